@@ -1,0 +1,97 @@
+"""Element types, and the spellings that users give them."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from cutlass_ops.arguments.errors import OperandError
+
+Kind = Literal["bool", "int", "float"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """One element type. There is one instance of each, so they compare by identity."""
+
+    name: str
+    """As NumPy and PyTorch spell it."""
+    short: str
+    """As `cutlass_library.DataType` spells it."""
+    kind: Kind
+    numpy: np.dtype[Any]
+
+    @property
+    def bytes(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def storage(self) -> DType:
+        """The type in memory: tf32 is only a permission to round f32."""
+        return F32 if self is TF32 else self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self.name,)
+
+
+BOOL = DType("bool", "bool", "bool", np.dtype(np.bool_))
+U8 = DType("uint8", "u8", "int", np.dtype(np.uint8))
+I8 = DType("int8", "s8", "int", np.dtype(np.int8))
+I16 = DType("int16", "s16", "int", np.dtype(np.int16))
+I32 = DType("int32", "s32", "int", np.dtype(np.int32))
+I64 = DType("int64", "s64", "int", np.dtype(np.int64))
+E4M3 = DType("float8_e4m3fn", "e4m3", "float", np.dtype(ml_dtypes.float8_e4m3fn))
+E5M2 = DType("float8_e5m2", "e5m2", "float", np.dtype(ml_dtypes.float8_e5m2))
+F16 = DType("float16", "f16", "float", np.dtype(np.float16))
+BF16 = DType("bfloat16", "bf16", "float", np.dtype(ml_dtypes.bfloat16))
+F32 = DType("float32", "f32", "float", np.dtype(np.float32))
+TF32 = DType("tfloat32", "tf32", "float", np.dtype(np.float32))
+F64 = DType("float64", "f64", "float", np.dtype(np.float64))
+
+DTYPES = (BOOL, U8, I8, I16, I32, I64, E4M3, E5M2, F16, BF16, F32, TF32, F64)
+FP8 = (E4M3, E5M2)
+
+_BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.short)} | {
+    "i8": I8,
+    "i16": I16,
+    "i32": I32,
+    "i64": I64,
+    "float8_e4m3": E4M3,
+    "half": F16,
+    "fp16": F16,
+    "float": F32,
+    "fp32": F32,
+    "double": F64,
+    "fp64": F64,
+}
+
+
+def as_dtype(value: Any, what: str = "dtype") -> DType:
+    """Reads a torch or NumPy dtype, a `cutlass_library.DataType` or a name. `what` is for the error."""
+    if isinstance(value, DType):
+        return value
+    found = None
+    if isinstance(value, enum.Enum):
+        found = _BY_NAME.get(value.name)
+    elif isinstance(value, str):
+        found = _BY_NAME.get(value.lower().removeprefix("torch."))
+    elif type(value).__module__ == "torch":
+        found = _BY_NAME.get(str(value).removeprefix("torch."))
+    elif value is not None:
+        try:
+            numpy = np.dtype(value).newbyteorder("=")
+            # By value and not by name: ml_dtypes' float8_e4m3 is another format than e4m3fn.
+            found = next((dtype for dtype in DTYPES if dtype.numpy == numpy), None)
+        except (TypeError, ValueError):
+            pass
+    if found is None:
+        names = ", ".join(dtype.name for dtype in DTYPES)
+        raise OperandError(f"{what} is {value!r}, which is not a supported type. Use one of: {names}.")
+    return found

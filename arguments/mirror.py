@@ -1,0 +1,128 @@
+"""A kernel's argument struct, stated once as data: each field's type and where its value comes from.
+
+The ctypes class, the packing and the compiler's proof of the layout are all derived from this.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass_ops.arguments.sources import Source
+from cutlass_ops.arguments.tuples import CuteTuple, Empty, cute_tuple, is_empty, leaf_name
+
+
+@dataclass(frozen=True)
+class Field:
+    ctype: Any
+    source: Source
+
+
+@dataclass(frozen=True)
+class Struct:
+    name: str
+    members: tuple[tuple[str, Member], ...]
+
+
+@dataclass(frozen=True)
+class Tuple:
+    """A `cute::tuple`; an int among the elements is static."""
+
+    elements: tuple[Member | int, ...]
+
+
+@dataclass(frozen=True)
+class Array:
+    elements: tuple[Field, ...]
+
+
+Member = Field | Struct | Tuple | Array
+
+
+def struct(name: str, /, **members: Member) -> Struct:
+    return Struct(name, tuple(members.items()))
+
+
+@functools.lru_cache(maxsize=4096)
+def ctype_of(member: Member) -> Any:
+    if isinstance(member, Field):
+        return member.ctype
+    if isinstance(member, Array):
+        return member.elements[0].ctype * len(member.elements)
+    if isinstance(member, Tuple):
+        return cute_tuple(_spec(member))
+    if not member.members:
+        return Empty
+    fields = [(name, ctype_of(inner)) for name, inner in member.members]
+    return type(member.name, (ctypes.Structure,), {"_fields_": fields})
+
+
+def _spec(member: Member | int) -> Any:
+    if isinstance(member, Tuple):
+        return tuple(_spec(element) for element in member.elements)
+    return member if isinstance(member, int) else ctype_of(member)
+
+
+def _stored(member: Tuple, path: tuple[int, ...] = ()) -> Iterator[tuple[str, Member]]:
+    for index, element in enumerate(member.elements):
+        if isinstance(element, Tuple):
+            yield from _stored(element, (*path, index))
+        elif not isinstance(element, int) and not is_empty(ctype_of(element)):
+            yield leaf_name((*path, index)), element
+
+
+def placed_fields(member: Member, offset: int = 0) -> Iterator[tuple[int, Field]]:
+    """Every field with its byte offset in the ctypes class, in memory order."""
+    if isinstance(member, Field):
+        yield offset, member
+    elif isinstance(member, Array):
+        for index, element in enumerate(member.elements):
+            yield offset + index * ctypes.sizeof(element.ctype), element
+    else:
+        for name, inner in _stored(member) if isinstance(member, Tuple) else member.members:
+            yield from placed_fields(inner, offset + getattr(ctype_of(member), name).offset)
+
+
+def _eso_designator(spec: tuple[Any, ...], path: tuple[int, ...]) -> str:
+    rest = _eso_designator(spec[path[0]], path[1:]) if path[1:] else ""
+    return ".rest_" * path[0] + ".first_" + rest
+
+
+def cpp_members(ctype: Any, designator: str = "", offset: int = 0) -> Iterator[tuple[str, int, Any]]:
+    """The C++ designator, the offset and the type of all that a ctypes class holds, at any depth."""
+    if designator:
+        yield designator.removeprefix("."), offset, ctype
+    if issubclass(ctype, CuteTuple):
+        for (path, inner), start in zip(ctype.leaves, ctype.offsets, strict=True):
+            yield from cpp_members(inner, designator + _eso_designator(ctype.spec, path), offset + start)
+    elif issubclass(ctype, ctypes.Structure) and ctype is not Empty:
+        for name, inner, *_ in ctype._fields_:
+            yield from cpp_members(inner, f"{designator}.{name}", offset + getattr(ctype, name).offset)
+    elif issubclass(ctype, ctypes.Array):
+        element: Any = ctype._type_
+        for index in range(ctypes.sizeof(ctype) // ctypes.sizeof(element)):
+            yield from cpp_members(element, f"{designator}[{index}]", offset + index * ctypes.sizeof(element))
+
+
+def opaque(size: int) -> Any:
+    """The ctypes type for a CUTLASS number class, such as `half_t`, which is only ever left zero."""
+    return {1: _Opaque8, 2: _Opaque16, 4: _Opaque32, 8: _Opaque64}[size]
+
+
+def is_opaque(ctype: Any) -> bool:
+    return ctype in (_Opaque8, _Opaque16, _Opaque32, _Opaque64)
+
+
+class _Opaque8(ctypes.c_uint8): ...
+
+
+class _Opaque16(ctypes.c_uint16): ...
+
+
+class _Opaque32(ctypes.c_uint32): ...
+
+
+class _Opaque64(ctypes.c_uint64): ...

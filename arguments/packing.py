@@ -1,0 +1,74 @@
+"""Fills a mirrored struct once, leaving holes for what changes from call to call."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.mirror import Struct, ctype_of, placed_fields
+from cutlass_ops.arguments.sources import Bindings, Late
+from cutlass_ops.arguments.tuples import check_range
+
+_FORMATS: dict[Any, str] = {
+    ctypes.c_void_p: "Q",
+    ctypes.c_int64: "q",
+    ctypes.c_float: "f",
+    ctypes.c_double: "d",
+    ctypes.c_bool: "?",
+}
+
+
+class Template:
+    """The bytes of one launch's arguments. It is never changed, so threads can share it."""
+
+    def __init__(self, mirror: Struct, bindings: Bindings, slots: Mapping[str, int]) -> None:
+        """`slots` gives the position of each buffer's address, and of each number, in `pack`'s list."""
+        arguments = ctype_of(mirror)()
+        holes = []
+        for offset, field in placed_fields(mirror):
+            value = field.source.read(bindings)
+            if isinstance(value, Late):
+                holes.append((offset, field.ctype, value))
+            else:
+                check_range(field.ctype, value, f"The kernel argument {field.source}")
+                field.ctype.from_buffer(arguments, offset).value = value
+
+        # One struct.pack call over the fixed runs and the holes costs less than setting ctypes fields.
+        fixed, end, layout = bytes(arguments), 0, "="
+        self._parts: list[Any] = []
+        self._holes: list[tuple[int, int, int]] = []
+        self._late = [(ctype, late) for _, ctype, late in holes]
+        for offset, ctype, late in holes:
+            layout += f"{offset - end}s{_FORMATS[ctype]}"
+            self._holes.append((len(self._parts) + 1, slots[late.name], late.offset))
+            self._parts += [fixed[end:offset], None]
+            end = offset + ctypes.sizeof(ctype)
+        self._parts.append(fixed[end:])
+        self._pack = struct.Struct(f"{layout}{len(fixed) - end}s").pack
+
+    def pack(self, values: Sequence[Any]) -> bytes:
+        parts = self._parts.copy()
+        for position, slot, offset in self._holes:
+            parts[position] = values[slot] + offset if offset else values[slot]
+        try:
+            return self._pack(*parts)
+        except (OverflowError, struct.error):
+            for (position, _, _), (ctype, late) in zip(self._holes, self._late, strict=True):
+                parts[position] = _fitted(parts[position], ctype, late.name)
+            return self._pack(*parts)
+
+
+def _fitted(value: Any, ctype: Any, name: str) -> Any:
+    """What `struct` refuses: a float too large for f32, a whole float for an integer, or too large an integer."""
+    if ctype in (ctypes.c_float, ctypes.c_double):
+        try:
+            return ctype(value).value
+        except OverflowError:
+            return math.inf if value > 0 else -math.inf
+    if not -(2**63) <= value < 2**63:
+        raise OperandError(f"{name} is {value}, which does not fit in the 64 bits of integer arithmetic.")
+    return int(value)

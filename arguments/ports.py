@@ -1,0 +1,127 @@
+"""How an epilogue's values enter and leave a kernel, and the argument struct of each way."""
+
+from __future__ import annotations
+
+from ctypes import c_bool, c_double, c_float, c_int32, c_int64, c_void_p
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I64, DType
+from cutlass_ops.arguments.mirror import Field, Member, Struct, Tuple, opaque, struct
+from cutlass_ops.arguments.sources import Constant, IsRead, Offset, Pointer, Scalar, Setting, Stride
+from cutlass_ops.arguments.views import Layout
+
+BATCH, ROW, COLUMN = 0, 1, 2
+"""The axes of every view that a GEMM launch binds."""
+
+Reduction = Literal["sum", "max", "min"]
+Route = Literal[
+    "accumulator",  # the product
+    "left",  # the first accumulator of a gated pair
+    "right",  # the second
+    "number",  # a scalar passed by value
+    "index",  # an affine function of the position
+    "scalar",  # one element in memory for each batch
+    "row",  # one element for each column
+    "column",  # one element for each row
+    "load",  # a matrix of any strides
+    "store",
+    "tma_load",  # a matrix that TMA moves through shared memory
+    "tma_store",
+    "C",  # the same, in the SM90 collective's own two slots
+    "D",
+    "to_row",  # a reduction over M
+    "to_column",  # a reduction over N
+    "to_scalar",
+]
+
+
+@dataclass(frozen=True)
+class Port:
+    """One op of the epilogue visitor. `name` is a C++ identifier."""
+
+    name: str
+    route: Route
+    dtype: DType
+    """The type in memory."""
+    layout: Layout = "row"
+    """TMA routes only."""
+    reduction: Reduction | None = None
+    partial: DType = F32
+    """Reductions only: the type that they are carried out in."""
+
+
+_NUMBERS: dict[DType, Any] = {BOOL: c_bool, I64: c_int64, F32: c_float, F64: c_double}
+NULL = Field(c_void_p, Constant())
+
+
+def pointer(port: str) -> Field:
+    return Field(c_void_p, Pointer(port))
+
+
+def stride(port: str, dim: int) -> Field:
+    return Field(c_int64, Stride(port, dim))
+
+
+def cute_stride(port: str, layout: Layout) -> Tuple:
+    """CuTe's (row, column, batch) strides, in which the unit one is static."""
+    if layout == "row":
+        return Tuple((stride(port, ROW), 1, stride(port, BATCH)))
+    return Tuple((1, stride(port, COLUMN), stride(port, BATCH)))
+
+
+def partials_of(port: str) -> str:
+    """The name of the view that holds a reduction's results for single tiles."""
+    return f"{port}.partials"
+
+
+def counters_of(port: str) -> str:
+    """The name of the view that counts a reduction's finished tiles. It must start as zeros."""
+    return f"{port}.counters"
+
+
+def group_of(port: str) -> str:
+    """The name of the setting that says how many batches go into one result."""
+    return f"{port}.group"
+
+
+def _strides(port: str) -> Struct:
+    return struct("Strides", batch=stride(port, BATCH), row=stride(port, ROW), column=stride(port, COLUMN))
+
+
+def port_arguments(port: Port) -> Struct:
+    name = port.name
+    if port.route in ("accumulator", "left", "right", "D"):
+        return struct("Empty")
+    if port.route == "C":
+        return struct("FromC", is_read=Field(c_bool, IsRead(name)))
+    if port.route == "number":
+        return struct("Number", value=Field(_NUMBERS[port.dtype], Scalar(name)))
+    if port.route == "index":
+        return struct("Index", first=Field(c_int64, Offset(name)), strides=_strides(name))
+    if port.route == "tma_load":
+        zero = Field(opaque(port.dtype.bytes), Constant())
+        return struct(
+            "AuxLoad", ptr_aux=pointer(name), null_default=zero, dAux=cute_stride(name, port.layout)
+        )
+    if port.route == "tma_store":
+        return struct("AuxStore", ptr_aux=pointer(name), dAux=cute_stride(name, port.layout))
+    if port.reduction is not None:
+        return struct(
+            "Reduce",
+            data=pointer(name),
+            strides=_strides(name),
+            partials=pointer(partials_of(name)),
+            counters=pointer(counters_of(name)),
+            first_batch=Field(c_int32, Setting("first_batch")),
+            group=Field(c_int32, Setting(group_of(name))),
+        )
+    return struct("Strided", data=pointer(name), strides=_strides(name))
+
+
+def visitor_arguments(ports: tuple[Port, ...]) -> Member:
+    """CUTLASS keeps up to four ops in a plain struct, and more in a `cute::tuple`."""
+    ops = tuple(port_arguments(port) for port in ports)
+    if len(ops) > 4:
+        return Tuple(ops)
+    return Struct("Visitor", tuple((f"op_{index}", op) for index, op in enumerate(ops)))

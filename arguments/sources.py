@@ -1,0 +1,105 @@
+"""Where the value of an argument field comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from cutlass_ops.arguments.views import View
+
+
+@dataclass(frozen=True)
+class Late:
+    """A value that each call supplies: the address or the number called `name`, plus `offset`."""
+
+    name: str
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Bindings:
+    """What one launch gives to the ports of its kernel."""
+
+    settings: Mapping[str, int]
+    """Extents, and run-time choices such as the raster order."""
+    views: Mapping[str, View]
+    scalars: Mapping[str, Late | float] = field(default_factory=dict)
+    unread: frozenset[str] = frozenset()
+    """Input ports that yield zeros without touching memory."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: int = 0
+
+    def read(self, bindings: Bindings) -> int:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+
+    def read(self, bindings: Bindings) -> int:
+        return bindings.settings[self.name]
+
+
+@dataclass(frozen=True)
+class Scalar:
+    port: str
+
+    def read(self, bindings: Bindings) -> Late | float:
+        return bindings.scalars[self.port]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A port's first element, or null if the port is not read."""
+
+    port: str
+
+    def read(self, bindings: Bindings) -> Late | int:
+        view = bindings.views[self.port]
+        return 0 if self.port in bindings.unread else Late(view.buffer, view.offset * view.dtype.bytes)
+
+
+@dataclass(frozen=True)
+class IsRead:
+    port: str
+
+    def read(self, bindings: Bindings) -> int:
+        return self.port not in bindings.unread
+
+
+@dataclass(frozen=True)
+class Offset:
+    """A port's offset in elements: the first value of an index."""
+
+    port: str
+
+    def read(self, bindings: Bindings) -> int:
+        return bindings.views[self.port].offset
+
+
+@dataclass(frozen=True)
+class Extent:
+    port: str
+    dim: int
+
+    def read(self, bindings: Bindings) -> int:
+        return bindings.views[self.port].shape[self.dim]
+
+
+@dataclass(frozen=True)
+class Stride:
+    """In elements. An axis of extent 1 gets 0, which suits every alignment, whatever the tensor says."""
+
+    port: str
+    dim: int
+
+    def read(self, bindings: Bindings) -> int:
+        view = bindings.views[self.port]
+        return view.strides[self.dim] if view.shape[self.dim] > 1 else 0
+
+
+Source = Constant | Setting | Scalar | Pointer | IsRead | Offset | Extent | Stride

@@ -1,0 +1,126 @@
+"""Strided windows on named buffers: all that planning knows about a tensor."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.errors import OperandError
+
+Layout = Literal["row", "column"]
+Part = Literal["first", "second", "even", "odd"]
+
+MAX_ALIGNMENT = 16
+"""No kernel asks for more, in bytes."""
+
+
+def as_layout(value: Any, what: str) -> Layout:
+    """Reads "row", "column" or a `cutlass_library.LayoutType`."""
+    name = value.name if isinstance(value, enum.Enum) else value
+    if name in ("row", "RowMajor"):
+        return "row"
+    if name in ("column", "ColumnMajor"):
+        return "column"
+    raise OperandError(f'{what} is {value!r}. Use "row" or "column".')
+
+
+def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Row-major strides without padding."""
+    return tuple(math.prod(max(extent, 1) for extent in shape[i + 1 :]) for i in range(len(shape)))
+
+
+class Dynamic(int):
+    """A stand-in value for a named size that is only known when the kernel runs."""
+
+    name: str
+
+    def __new__(cls, value: int, name: str) -> Dynamic:
+        size = super().__new__(cls, value)
+        size.name = name
+        return size
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+
+@dataclass(frozen=True)
+class View:
+    """Elements at `offset + sum(index * strides)` in `buffer`. It holds no address."""
+
+    buffer: str
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    base_alignment: int = MAX_ALIGNMENT
+    """What the buffer's address is known to be a multiple of, in bytes."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def arranged(self, dims: Sequence[int | None]) -> View:
+        """The given axes in the given order; None makes an axis of extent 1."""
+        shape = tuple(1 if dim is None else self.shape[dim] for dim in dims)
+        strides = tuple(0 if dim is None else self.strides[dim] for dim in dims)
+        return replace(self, shape=shape, strides=strides)
+
+    def transposed(self) -> View:
+        return self.arranged([*range(self.rank - 2), -1, -2])
+
+    def broadcast(self, shape: Sequence[int]) -> View:
+        """Stretches axes of extent 1, and adds leading ones, to reach `shape`."""
+        view = self.arranged([*[None] * (len(shape) - self.rank), *range(self.rank)])
+        strides = (
+            s if have == want else 0 for s, have, want in zip(view.strides, view.shape, shape, strict=True)
+        )
+        return replace(view, shape=tuple(shape), strides=tuple(strides))
+
+    def narrowed(self, dim: int, start: int, extent: int, step: int = 1) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[dim], strides[dim] = extent, strides[dim] * step
+        offset = self.offset + start * self.strides[dim]
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def part(self, dim: int, part: Part) -> View:
+        """One of the two halves, or every other element, of an axis of even extent."""
+        half = self.shape[dim] // 2
+        start, step = {"first": (0, 1), "second": (half, 1), "even": (0, 2), "odd": (1, 2)}[part]
+        return self.narrowed(dim, start, half, step)
+
+    def has_layout(self, layout: Layout) -> bool:
+        """Whether the last axis (row-major) or the one before it is contiguous."""
+        unit = -1 if layout == "row" else -2
+        return self.strides[unit] == 1 or self.shape[unit] <= 1 or self.size == 0
+
+    def alignment(self, layout: Layout) -> int:
+        """The widest access, in bytes, that tiles every contiguous line of a matrix in `layout`."""
+        unit = self.rank - (1 if layout == "row" else 2)
+        steps = [s for dim, s in enumerate(self.strides) if dim != unit and self.shape[dim] > 1]
+        return math.gcd(
+            self.base_alignment, math.gcd(self.offset, self.shape[unit], *steps) * self.dtype.bytes
+        )
+
+    def byte_range(self) -> tuple[int, int]:
+        """The first byte and the one past the last, relative to the buffer's address."""
+        if self.size == 0:
+            return 0, 0
+        reach = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
+        low = self.offset + sum(r for r in reach if r < 0)
+        high = self.offset + sum(r for r in reach if r > 0) + 1
+        return low * self.dtype.bytes, high * self.dtype.bytes
+
+
+def packed(buffer: str, dtype: DType, shape: Sequence[int], layout: Layout = "row") -> View:
+    """A new buffer without padding."""
+    if layout == "column" and len(shape) >= 2:
+        return packed(buffer, dtype, (*shape[:-2], shape[-1], shape[-2])).transposed()
+    return View(buffer, dtype, tuple(shape), packed_strides(shape))

@@ -1,0 +1,1 @@
+"""Builds kernels with NVRTC and the host compiler, and keeps them on disk."""

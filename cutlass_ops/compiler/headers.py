@@ -1,0 +1,138 @@
+"""Finds the headers that the compilers read, and digests their contents for the cache's keys."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from cutlass_ops.arguments.errors import ToolchainError
+from cutlass_ops.compiler.cache import Cache
+from cutlass_ops.emitter import INCLUDE_DIRECTORY
+
+_CUDA_INCLUDE = "nvidia/cu13/include"
+_CUDA_WHEELS = ("nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-cuda-runtime")
+
+
+@dataclass(frozen=True)
+class Headers:
+    directories: tuple[str, ...]
+    digest: str
+    """Of names and contents, never of locations, so that a cache can move between machines."""
+
+
+@functools.cache
+def _wheel(name: str) -> metadata.Distribution:
+    try:
+        return metadata.distribution(name)
+    except metadata.PackageNotFoundError:
+        raise ToolchainError(
+            f"The package {name} is not installed, and kernels need its headers. Reinstall cutlass-ops with its"
+            " dependencies."
+        ) from None
+
+
+def _walk(root: str, prefix: str = "") -> Iterator[str]:
+    with os.scandir(os.path.join(root, prefix)) as entries:
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            if entry.is_dir():
+                yield from _walk(root, f"{prefix}{entry.name}/")
+            elif entry.is_file():
+                yield prefix + entry.name
+
+
+def _contents_digest(root: str, names: list[str]) -> str:
+    digest = hashlib.sha256()
+    for name in names:
+        content = Path(root, name).read_bytes()
+        digest.update(f"{name}\0{len(content)}\0".encode() + content)
+    return digest.hexdigest()
+
+
+def _remembered_digest(root: str, names: list[str]) -> str:
+    """Reads thousands of files only if their sizes or times have changed since a process last did."""
+    stamps = ((name, os.stat(f"{root}/{name}")) for name in names)
+    stamp = "".join(f"{name}\0{s.st_size}\0{s.st_mtime_ns}\0{s.st_ctime_ns}\0" for name, s in stamps)
+    key, cache = hashlib.sha256(os.fsencode(f"{root}\0{stamp}")).hexdigest(), Cache.current()
+    if (known := cache.read(key, "headers")) is not None:
+        return known.decode()
+    digest = _contents_digest(root, names)
+    cache.write(key, "headers", digest.encode())
+    return digest
+
+
+@functools.cache
+def _cuda_headers() -> Headers:
+    version = _wheel("nvidia-cuda-cccl").version
+    if not version.startswith("13.0."):
+        raise ToolchainError(
+            f"nvidia-cuda-cccl {version} is installed, but CUTLASS 4.2.0 compiles under NVRTC only with 13.0. Run"
+            " `pip install 'nvidia-cuda-cccl==13.0.*'`."
+        )
+    roots, digests = [], []
+    for name in _CUDA_WHEELS:
+        # The wheels may share a folder with cuBLAS and others, or not even with each other.
+        root = str(_wheel(name).locate_file(_CUDA_INCLUDE))
+        names = sorted(
+            re.findall(rf"^{_CUDA_INCLUDE}/([^,]+),", _wheel(name).read_text("RECORD") or "", re.MULTILINE)
+        )
+        try:
+            digests.append(_remembered_digest(root, names or list(_walk(root))))
+        except OSError as error:
+            raise ToolchainError(
+                f"The headers of {name} cannot be read ({error}). Reinstall that package."
+            ) from None
+        roots.append(root)
+    return Headers(tuple(dict.fromkeys((f"{roots[0]}/cccl", *roots))), "".join(digests))
+
+
+def _cutlass_at(include: str) -> Headers:
+    try:
+        return Headers((include,), _remembered_digest(include, list(_walk(include))))
+    except OSError as error:
+        raise ToolchainError(
+            f"CUTLASS's headers cannot be read ({error}). Check CUTLASS_PATH, or reinstall nvidia-cutlass."
+        ) from None
+
+
+@functools.cache
+def _installed_cutlass() -> Headers:
+    return _cutlass_at(str(_wheel("nvidia-cutlass").locate_file("cutlass_library/source/include")))
+
+
+def _cutlass_headers() -> Headers:
+    chosen = os.environ.get("CUTLASS_PATH")
+    if not chosen:
+        return _installed_cutlass()
+    for include in (Path(chosen, "include"), Path(chosen)):
+        if (include / "cutlass" / "cutlass.h").is_file():
+            return _cutlass_at(str(include.absolute()))  # Looked at every time: a checkout gets edited.
+    raise ToolchainError(
+        f"CUTLASS_PATH is {chosen!r}, which has no include/cutlass/cutlass.h. Point it at a CUTLASS 4.2 checkout, or"
+        " unset it to use the installed headers."
+    )
+
+
+def library_headers() -> Headers:
+    """CUTLASS's and CUDA's."""
+    cutlass, cuda = _cutlass_headers(), _cuda_headers()
+    return Headers(
+        (str(INCLUDE_DIRECTORY), *cutlass.directories, *cuda.directories), cutlass.digest + cuda.digest
+    )
+
+
+def own_headers_digest(source: str) -> str:
+    """Of this package's headers that `source` can reach."""
+    found: dict[str, str] = {}
+    pending = [source]
+    while pending:
+        for name in re.findall(r'^#include "(cutlass_ops/\w+\.hpp)"', pending.pop(), re.MULTILINE):
+            if name not in found:
+                found[name] = (INCLUDE_DIRECTORY / name).read_text()
+                pending.append(found[name])
+    return hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()

@@ -1,0 +1,62 @@
+"""Loads a host library from memory, and checks it against its cubin."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import threading
+
+from cutlass_ops.arguments.errors import CompileError, ToolchainError
+
+_MARKER = b"cutlass_ops layout facts"
+
+
+class Facts(ctypes.Structure):
+    """`cutlass_ops::Facts`"""
+
+    _fields_ = (
+        ("marker", ctypes.c_char * 32),
+        ("shared_bytes", ctypes.c_uint32),
+        ("params_bytes", ctypes.c_uint32),
+        ("offsets", ctypes.c_uint32 * 6),
+    )
+
+    def __str__(self) -> str:
+        return f"{self.params_bytes} bytes with members at {list(self.offsets)}, and {self.shared_bytes} bytes of shared memory"
+
+
+_loaded: dict[bytes, ctypes.CDLL] = {}
+_lock = threading.Lock()
+
+
+def load_library(image: bytes) -> ctypes.CDLL:
+    """Loads exactly the bytes that were checked, and needs no folder that allows execution."""
+    digest = hashlib.sha256(image).digest()
+    with _lock:
+        if digest not in _loaded:
+            # It stays open: the loader knows libraries by path, and would mistake a reused number for this one.
+            descriptor = os.memfd_create("cutlass-ops")
+            with open(descriptor, "wb", closefd=False) as file:
+                file.write(image)
+            try:
+                _loaded[digest] = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+            except OSError as error:
+                os.close(descriptor)
+                raise ToolchainError(
+                    f"A kernel's host library cannot be loaded ({error}). If the cache was filled on a newer system,"
+                    " give this one its own with CUTLASS_OPS_CACHE_DIR."
+                ) from None
+        return _loaded[digest]
+
+
+def agreed_facts(name: str, cubin: bytes, library: ctypes.CDLL) -> Facts:
+    """Refuses a kernel whose `Params` the two compilers have laid out differently."""
+    host, position = Facts.in_dll(library, "cutlass_ops_facts"), cubin.find(_MARKER)
+    device = Facts.from_buffer_copy(cubin, position) if position >= 0 else Facts()
+    if bytes(host) != bytes(device):
+        raise CompileError(
+            f"The compilers disagree about the parameters of {name}: the host has {host}, and NVRTC has {device}."
+            " Unset CXX and CUTLASS_PATH to use the supported toolchain."
+        )
+    return host

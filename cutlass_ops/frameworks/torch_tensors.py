@@ -1,0 +1,93 @@
+"""PyTorch. This module is imported only once a torch tensor has been seen."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from cutlass_ops.arguments.dtypes import U8
+from cutlass_ops.arguments.views import View, packed
+from cutlass_ops.frameworks.library import HOST, Library
+
+_NEEDS_GRADIENT = (
+    "requires a gradient, but `run` is not differentiable. Call it under `torch.no_grad()`, pass a detached tensor,"
+    " or wrap the call in a `torch.autograd.Function`."
+)
+_NEGATED = "is a lazily negated view. Pass its `.resolve_neg()`."
+_ON_HOST = (
+    "is a torch tensor that is not on a GPU. Move it with `.cuda()`, or pass a NumPy array to have it copied."
+)
+
+_is_grad_enabled = torch.is_grad_enabled
+
+
+class Torch(Library):
+    name = "torch"
+    note_written = staticmethod(torch.autograd.graph.increment_version)
+
+    def __init__(self) -> None:
+        # The public way builds a Stream object, which takes longer than the launch itself.
+        if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+            self.current_stream = raw  # type: ignore[method-assign]
+
+    def read(self, tensor: Any) -> tuple[int, tuple[Any, ...]]:
+        address = tensor.data_ptr()
+        if not tensor.is_cuda:
+            return address, (self, tensor.dtype, tensor.shape, tensor.stride(), HOST, address & 15, _ON_HOST)
+        objection = (
+            _NEEDS_GRADIENT
+            if tensor.requires_grad and _is_grad_enabled()
+            else _NEGATED
+            if tensor.is_neg()
+            else None
+        )
+        return address, (
+            self,
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+            tensor.get_device(),
+            address & 15,
+            objection,
+        )
+
+    def current_stream(self, device: int) -> int:
+        return torch.cuda.current_stream(device).cuda_stream
+
+    def _on(self, device: int, stream: int) -> Any:
+        """The allocator ties memory to the current stream, and reuses it only in that stream's order."""
+        if stream == self.current_stream(device):
+            return contextlib.nullcontext()
+        return torch.cuda.stream(
+            torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
+        )
+
+    def empty(self, view: View, device: int, stream: int, like: Any) -> tuple[Any, int]:
+        with self._on(device, stream):
+            tensor = torch.empty_strided(
+                view.shape, view.strides, dtype=getattr(torch, view.dtype.storage.name), device=device
+            )
+        return tensor, tensor.data_ptr()
+
+    def workspace(self, size: int, device: int, stream: int) -> tuple[Any, int]:
+        return self.empty(packed("workspace", U8, (size,)), device, stream, None)
+
+    def to_numpy(self, tensor: Any, view: View, address: int, device: int) -> Any:
+        # As integers, because torch cannot hand bf16 or fp8 to NumPy.
+        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[view.dtype.bytes]
+        return tensor.detach().resolve_neg().view(bits).cpu().numpy().view(view.dtype.numpy)
+
+    def from_numpy(self, array: Any, like: Any) -> Any:
+        bits = torch.from_numpy(array.view(np.dtype(f"i{array.itemsize}")))
+        return bits.view(getattr(torch, array.dtype.name)).to(like.device)
+
+
+def is_plain(kind: type) -> bool:
+    """A subclass that takes over dispatch, such as DTensor or FakeTensor, has no memory of its own."""
+    return getattr(kind, "__torch_dispatch__", None) is torch.Tensor.__torch_dispatch__
+
+
+TORCH = Torch()

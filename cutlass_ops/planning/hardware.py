@@ -1,0 +1,50 @@
+"""What kernel choice knows about a GPU."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+
+HOPPER = "sm_90a"
+_KNOWN = (80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+_USUAL_SM_COUNT = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}
+
+
+def as_arch(value: Any) -> str:
+    """Reads "sm_80", "sm_90a" and the like. Hopper's own instructions need the "a", so it always has it."""
+    found = re.fullmatch(r"sm_?(\d+)[af]?", value) if isinstance(value, str) else None
+    if found is None:
+        raise OperandError(f'arch is {value!r}. Use a name such as "sm_80", "sm_89" or "sm_90a".')
+    if int(found[1]) not in _KNOWN:
+        known = ", ".join(f"sm_{capability}" for capability in _KNOWN)
+        raise UnsupportedError(f"There are no kernels for {value}. They exist for {known}.")
+    return HOPPER if found[1] == "90" else f"sm_{found[1]}"
+
+
+def capability_of(arch: str) -> int:
+    return int(arch.removeprefix("sm_").removesuffix("a"))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: str
+    sm_count: int
+    index: int = 0
+
+    @staticmethod
+    def typical(arch: str) -> Gpu:
+        """Stands in where there is no device to ask."""
+        return Gpu(arch, _USUAL_SM_COUNT.get(capability_of(arch), 100))
+
+    @property
+    def capability(self) -> int:
+        return capability_of(self.arch)
+
+    @property
+    def shared_bytes(self) -> int:
+        """For one block."""
+        return _SHARED_KIB.get(self.capability, 99) * 1024

@@ -1,0 +1,58 @@
+"""A matrix product with its epilogue, and the user's wishes about how to compute it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.views import View
+from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.planning.fusion import Fusion
+
+
+@dataclass(frozen=True)
+class Choices:
+    api: int | None = None
+    tile: Tile | None = None
+    fast_accum: bool = False
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    """All views have the same batch axes, with stride 0 where they are broadcast."""
+
+    a: View
+    """(..., M, K)"""
+    b: View
+    """(..., N, K). With a gated epilogue N counts both members of each pair."""
+    accumulator: DType
+    fusion: Fusion
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.a.shape[:-2]
+
+    @property
+    def m(self) -> int:
+        return self.a.shape[-2]
+
+    @property
+    def n(self) -> int:
+        return self.b.shape[-2]
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[-1]
+
+    @property
+    def is_mixed(self) -> bool:
+        """int8 against a 16-bit float."""
+        return self.a.dtype.bytes != self.b.dtype.bytes
+
+    def with_views(self, change: Callable[[View], View]) -> GemmProblem:
+        return replace(self, a=change(self.a), b=change(self.b), fusion=self.fusion.with_views(change))
+
+    def transposed(self) -> GemmProblem:
+        """The same results, computed as the transpose."""
+        return replace(self, a=self.b, b=self.a, fusion=self.fusion.transposed())

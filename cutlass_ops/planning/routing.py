@@ -1,0 +1,98 @@
+"""Gives each of an epilogue's operands a way into the kernel, and binds those ports for a launch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from cutlass_ops.arguments.dtypes import I32
+from cutlass_ops.arguments.ports import Port, Route, counters_of, group_of, partials_of
+from cutlass_ops.arguments.sources import Bindings
+from cutlass_ops.arguments.views import View
+from cutlass_ops.emitter.visitor import Visitor
+from cutlass_ops.epilogues.fitting import INDEX_BUFFER
+from cutlass_ops.planning.fusion import Fusion, Sink, Source
+from cutlass_ops.planning.problem import GemmProblem
+from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Schedule
+
+_LOADS: dict[tuple[bool, bool], Route] = {
+    (False, False): "scalar",
+    (False, True): "row",
+    (True, False): "column",
+    (True, True): "load",
+}
+_REDUCTIONS: dict[tuple[bool, ...], Route] = {
+    (True, False): "to_row",
+    (False, True): "to_column",
+    (True, True): "to_scalar",
+}
+
+
+def _input(source: Source) -> Port:
+    origin = source.origin
+    if not isinstance(origin, View):
+        return Port(source.name, origin if isinstance(origin, str) else "number", source.dtype)
+    route = (
+        "index" if origin.buffer == INDEX_BUFFER else _LOADS[origin.strides[-2] != 0, origin.strides[-1] != 0]
+    )
+    return Port(source.name, route, source.dtype)
+
+
+def _output(sink: Sink) -> Port:
+    # Merging a batch of single rows into M can leave nothing to reduce along either axis.
+    if sink.reduction is None or not any(sink.reduced[1:]):
+        return Port(sink.name, "store", sink.view.dtype.storage)
+    return Port(
+        sink.name,
+        _REDUCTIONS[sink.reduced[1:]],
+        sink.view.dtype.storage,
+        reduction=sink.reduction,
+        partial=sink.partial,
+    )
+
+
+def direct_visitor(fusion: Fusion) -> Visitor:
+    """With ports that work in either generation, for any strides."""
+    return Visitor(tuple(map(_input, fusion.sources)), tuple(map(_output, fusion.sinks)), fusion.formula)
+
+
+def port_views(fusion: Fusion) -> dict[str, View]:
+    loads = {source.name: source.origin for source in fusion.sources if isinstance(source.origin, View)}
+    return loads | {sink.name: sink.view for sink in fusion.sinks}
+
+
+def main_output(fusion: Fusion) -> Sink | None:
+    """The full-size output whose layout steers the kernel: D, or else the first."""
+    matrices = [sink for sink in fusion.sinks if sink.reduction is None]
+    return next((sink for sink in matrices if sink.view.buffer == "D"), matrices[0] if matrices else None)
+
+
+def reduction_workspace(
+    schedule: Schedule, problem: GemmProblem, visitor: Visitor, tile: tuple[int, int]
+) -> Bindings:
+    """What the reductions' ports need, for all of a problem's launches together."""
+    settings, views, batches = {}, {}, math.prod(problem.batch)
+    reducing = {port.name for port in visitor.outputs if port.reduction}
+    for sink in problem.fusion.sinks:
+        if sink.name in reducing:
+            tiles = [-(-extent // step) for extent, step in zip(sink.view.shape[-2:], tile, strict=True)]
+            kept = [axis for axis in (0, 1) if not sink.reduced[1 + axis]]
+            group = batches if sink.reduced[0] else 1
+            stripes, length = (tiles[kept[0]], tile[kept[0]]) if kept else (1, 1)
+            settings[group_of(sink.name)] = group
+            views[partials_of(sink.name)] = schedule.reserve(SCRATCH, sink.partial, (batches, *tiles, length))
+            views[counters_of(sink.name)] = schedule.reserve(ZEROED, I32, (batches // group, stripes))
+    return Bindings(settings, views)
+
+
+def bind(problem: GemmProblem, shared: Bindings, **settings: int) -> Bindings:
+    """For one launch, whose problem has a single batch axis."""
+    fusion = problem.fusion
+    extents = {"m": problem.m, "n": problem.n, "k": problem.k, "batches": problem.batch[0]}
+    return replace(
+        shared,
+        settings={**extents, **shared.settings, **settings},
+        views={"A": problem.a, "B": problem.b, **port_views(fusion), **shared.views},
+        scalars={s.name: s.origin for s in fusion.sources if not isinstance(s.origin, View | str)},
+        unread=frozenset(source.name for source in fusion.sources if not source.is_read),
+    )

@@ -1,0 +1,246 @@
+"""Which CUTLASS 3.x kernels are legal for a problem."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cutlass_ops.arguments.dtypes import BOOL, F32, F64, FP8, I16, I64, TF32
+from cutlass_ops.arguments.ports import Port, Route
+from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View
+from cutlass_ops.emitter.family import Matrix
+from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.emitter.visitor import Visitor
+from cutlass_ops.epilogues.graph import PARTS, Pairing
+from cutlass_ops.planning.candidate import Candidate
+from cutlass_ops.planning.choice_3x import default_tiles, estimated_cycles, raster
+from cutlass_ops.planning.hardware import HOPPER, Gpu
+from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.repacking import layout_of
+from cutlass_ops.planning.routing import direct_visitor, main_output, port_views
+
+_MOST_BATCHES = 2**20
+"""CUTLASS counts a launch's tiles in an int."""
+_MOST_ACCUMULATOR_REGISTERS = 208
+_MOST_STAGES = 12
+_TMA_BUDGET = 14
+"""Bytes of staging for each element of a subtile, beyond C's and D's. Further matrices bypass TMA."""
+_NOT_FOR_TMA = (BOOL, I16, I64, F64)
+
+
+def tma_objection(view: View) -> str | None:
+    layout = layout_of(view)
+    if layout is None:
+        return "it has no contiguous axis"
+    if (alignment := view.alignment(layout)) < MAX_ALIGNMENT:
+        return f"its address, strides and contiguous extent are multiples of only {alignment} bytes, and TMA needs 16"
+    unit, lines = (-1, -2) if layout == "row" else (-2, -1)
+    if view.shape[lines] > 1 and view.strides[lines] < view.shape[unit]:
+        return "its rows overlap"
+    if any(
+        stride * view.dtype.bytes >= 2**40
+        for stride, extent in zip(view.strides, view.shape, strict=True)
+        if extent > 1
+    ):
+        return "a stride is past TMA's limit of 2^40 bytes"
+    return None
+
+
+def _layout(view: View) -> Layout:
+    return layout_of(view) or "row"
+
+
+def _tma_visitor(problem: GemmProblem) -> Visitor:
+    """Moves every matrix that TMA can address onto it, as far as shared memory is to spare."""
+    visitor, views = direct_visitor(problem.fusion), port_views(problem.fusion)
+    able = [
+        port
+        for port in visitor.ports
+        if port.route in ("load", "store")
+        and port.dtype not in _NOT_FOR_TMA
+        and not tma_objection(views[port.name])
+    ]
+    # Only the C slot can be switched off at run time, which beta = 0 needs.
+    c = min(
+        (port for port in able if port.route == "load"),
+        key=lambda port: views[port.name].buffer != "C",
+        default=None,
+    )
+    d = min(
+        (port for port in able if port.route == "store"),
+        key=lambda port: views[port.name].buffer != "D",
+        default=None,
+    )
+    routed: dict[Port, Port] = {}
+    budget = _TMA_BUDGET
+    for port in able:
+        route: Route = (
+            "C" if port is c else "D" if port is d else "tma_load" if port.route == "load" else "tma_store"
+        )
+        need = {"tma_load": 4, "tma_store": 2}.get(route, 0) * port.dtype.bytes
+        if need <= budget:
+            budget -= need
+            routed[port] = replace(port, route=route, layout=_layout(views[port.name]))
+    results = sorted(
+        zip(visitor.outputs, visitor.formula.results, strict=True), key=lambda pair: pair[0] is d
+    )
+    return Visitor(
+        tuple(routed.get(port, port) for port in visitor.inputs),
+        tuple(routed.get(port, port) for port, _ in results),
+        replace(visitor.formula, results=tuple(node for _, node in results)),
+    )
+
+
+def _epilogue_bytes(kernel: Gemm3x) -> int:
+    """An upper bound on the shared memory that is not the mainloop's. It follows CUTLASS's builder."""
+    tile, subtile = kernel.tile, kernel.threads // 2 * kernel.subtile_n
+    subtiles = tile.m * kernel.output_n // subtile
+    c, d = kernel.visitor.port("C"), kernel.visitor.port("D")
+    c_bytes, d_bytes = c.dtype.bytes if c else 0, d.dtype.bytes if d else 2
+    stores, loads = min(subtiles, 2), min(subtiles, 4)
+    if c_bytes == d_bytes > 1:
+        loads = max(loads, stores + 1)
+    shares = d is not None and c_bytes == d_bytes > 1
+    total = subtile * (loads * c_bytes + (0 if shares else stores * d_bytes))
+    for port in kernel.visitor.ports:
+        value_bytes = (
+            port.partial.bytes
+            if port.reduction
+            else 8
+            if port.dtype.kind == "int"
+            else max(port.dtype.bytes, 4)
+        )
+        warps = kernel.threads // 32
+        total += {
+            "tma_load": loads * subtile * port.dtype.bytes + 1024,
+            "tma_store": stores * subtile * port.dtype.bytes + 1024,
+            "row": kernel.output_n * value_bytes,
+            "column": tile.m * value_bytes,
+            "to_row": warps * kernel.output_n * value_bytes + 16,
+            "to_column": warps * tile.m * value_bytes + 16,
+            "to_scalar": warps * value_bytes + 16,
+        }.get(port.route, 0)
+    return -(-total // 1024) * 1024 + 1024  # The barriers come first, and the buffers are aligned to 1 KiB.
+
+
+def _stage_bytes(kernel: Gemm3x) -> int:
+    return kernel.tile.k * (kernel.tile.m * kernel.a.dtype.bytes + kernel.tile.n * kernel.b.dtype.bytes)
+
+
+def _accumulator_registers(kernel: Gemm3x) -> int:
+    copies = (
+        2 if kernel.a.dtype in FP8 and not kernel.fast_accum else 1
+    )  # Exact fp8 sums are promoted to a second set.
+    return kernel.tile.m * kernel.tile.n * copies // kernel.threads
+
+
+def objection(kernel: Gemm3x, gpu: Gpu) -> str | None:
+    tile, (cluster_m, cluster_n) = kernel.tile, kernel.tile.cluster
+    rows, columns = kernel.threads // 2, 32 if kernel.pairing else 16
+    if kernel.pairing == "halves" and kernel.b.layout == "column":
+        columns = 128  # Each half must be whole swizzle atoms.
+    if tile.m not in (64, 128, 256) or tile.m % rows or tile.n % columns or tile.n > 256:
+        return f"a {tile.schedule} tile needs an m of {rows} to 256 in powers of two and an n that is a multiple of {columns} up to 256, but it is {tile.label}"
+    widths = (kernel.a.dtype.bytes, kernel.b.dtype.bytes)
+    depths = [k for k in (16, 32, 64, 128, 256) if k * min(widths) >= 64 and k * max(widths) <= 512]
+    if tile.k not in depths:
+        return f"for these operands the tile's k must be among {tuple(depths)}, but it is {tile.k}"
+    if kernel.a.dtype in FP8 and not kernel.fast_accum and tile.k > 128:
+        return f"fp8 sums are promoted to f32 every 128 columns, so the tile's k cannot be {tile.k}"
+    if (
+        not {cluster_m, cluster_n} <= {1, 2, 4}
+        or cluster_m * cluster_n > 8
+        or kernel.output_n % (8 * cluster_m)
+    ):
+        return f"a cluster has 1, 2 or 4 blocks each way and 8 at most, and they share a tile in eights, which {tile.cluster} cannot"
+    if (registers := _accumulator_registers(kernel)) > _MOST_ACCUMULATOR_REGISTERS:
+        return f"a {tile.schedule} tile of {tile.label} needs {registers} accumulator registers; {_MOST_ACCUMULATOR_REGISTERS} fit"
+    stages = max(tile.stages or 0, 2)
+    if (need := stages * _stage_bytes(kernel) + _epilogue_bytes(kernel)) > gpu.shared_bytes:
+        return f"{stages} stages of {tile.label} need {need} B of shared memory; {gpu.arch} has {gpu.shared_bytes}"
+    if stages != tile.stages or stages > 32:
+        return f"the mainloop takes 2 to 32 stages, not {tile.stages}"
+    return None
+
+
+def _completed(kernel: Gemm3x, gpu: Gpu) -> Gemm3x:
+    """Fills in the schedule and the stages where the tile leaves them open."""
+
+    def changed(tile: Tile) -> Gemm3x:
+        return replace(kernel, tile=tile)
+
+    if kernel.tile.schedule is None:
+        fits = (
+            _accumulator_registers(changed(replace(kernel.tile, schedule="pingpong")))
+            <= _MOST_ACCUMULATOR_REGISTERS
+        )
+        kernel = changed(replace(kernel.tile, schedule="pingpong" if fits else "cooperative"))
+    if kernel.tile.stages is None:
+        stages = (gpu.shared_bytes - _epilogue_bytes(kernel)) // _stage_bytes(kernel)
+        kernel = changed(replace(kernel.tile, stages=max(2, min(stages, _MOST_STAGES))))
+    return kernel
+
+
+def type_objection(problem: GemmProblem, gpu: Gpu) -> str | None:
+    if gpu.arch != HOPPER:
+        return f"its kernels need {HOPPER}, and the target is {gpu.arch}"
+    if problem.a.dtype in (F32, F64):
+        return f"WGMMA has no exact {problem.a.dtype}" + (
+            "; pass allow_tf32=True to round" if problem.a.dtype is F32 else ""
+        )
+    return None
+
+
+def _oriented(problem: GemmProblem) -> GemmProblem:
+    """Only WGMMA's first operand can come through registers, to be converted or transposed there."""
+    is_second = problem.b.dtype.bytes < problem.a.dtype.bytes or (
+        problem.b.dtype is TF32 and _layout(problem.b) == "column"
+    )
+    return problem.transposed() if is_second else problem
+
+
+def _pairing(problem: GemmProblem) -> tuple[Pairing | None, GemmProblem, dict[str, int]]:
+    """Where both members are matrices that TMA can address, B becomes the first one and a distance."""
+    pairing = problem.fusion.pairing
+    if pairing is None or (pairing == "interleaved" and _layout(problem.b) == "column"):
+        return pairing, problem, {}
+    left, right = (problem.b.part(-2, part) for part in PARTS[pairing])
+    return "halves", replace(problem, b=left), {"half_stride": right.offset - left.offset}
+
+
+def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
+    """The kernel to use, or why there is none."""
+    if reason := type_objection(problem, gpu):
+        return reason
+    main, operands = main_output(problem.fusion), {"A": problem.a, "B": problem.b}
+    for name, view in (operands | ({main.view.buffer: main.view} if main else {})).items():
+        if reason := tma_objection(view):
+            return f"TMA cannot address {'the product' if name.startswith('<') else name}: {reason}"
+    uses_registers = problem.is_mixed or (
+        problem.a.dtype is TF32 and "column" in map(_layout, operands.values())
+    )
+    if problem.fusion.pairing and uses_registers:
+        return "a mainloop that converts or transposes an operand cannot pair columns"
+
+    whole = _oriented(problem)
+    if whole.b.dtype is TF32 and _layout(whole.b) == "column":
+        return "tf32 needs A or B to be contiguous along K"
+    pairing, problem, settings = _pairing(whole)
+    if pairing == "halves" and (
+        tma_objection(problem.b) or settings["half_stride"] * problem.b.dtype.bytes % MAX_ALIGNMENT
+    ):
+        return "TMA cannot address the two halves of B, because they are not aligned to 16 bytes"
+
+    a, b = (Matrix(view.dtype, _layout(view), MAX_ALIGNMENT) for view in (problem.a, problem.b))
+    visitor = _tma_visitor(problem)
+    tiles = [choices.tile] if choices.tile else default_tiles(a, b, uses_registers)
+    kernels = [
+        _completed(Gemm3x(gpu.arch, a, b, problem.accumulator, choices.fast_accum, t, visitor, pairing), gpu)
+        for t in tiles
+    ]
+    legal = tuple(kernel for kernel in kernels if objection(kernel, gpu) is None)
+    if not legal:
+        return objection(kernels[0], gpu) or ""
+    kernel = min(legal, key=lambda kernel: estimated_cycles(kernel, whole, gpu))
+    settings |= {"device": gpu.index, "sm_count": gpu.sm_count, **raster(kernel.tile, whole, gpu)}
+    return Candidate(kernel, problem, legal, _MOST_BATCHES, settings)

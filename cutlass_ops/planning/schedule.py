@@ -1,0 +1,37 @@
+"""The launches of one call, in order, and the workspace that they share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.sources import Bindings
+from cutlass_ops.arguments.views import View, packed
+from cutlass_ops.emitter.family import Description
+
+ZEROED, SCRATCH = "<zeroed>", "<scratch>"
+"""The workspace's two parts. The first is cleared before the first launch."""
+
+_GRANULE = 256
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Description
+    bindings: Bindings
+    alternatives: tuple[Description, ...] = ()
+    """What the same rule chooses at other sizes."""
+
+
+@dataclass
+class Schedule:
+    launches: list[Launch] = field(default_factory=list)
+    workspace: dict[str, int] = field(default_factory=lambda: {ZEROED: 0, SCRATCH: 0})
+    """Bytes in each part."""
+
+    def reserve(self, part: str, dtype: DType, shape: Sequence[int]) -> View:
+        start = self.workspace[part]
+        self.workspace[part] += -(-math.prod(shape) * dtype.bytes // _GRANULE) * _GRANULE
+        return replace(packed(part, dtype, shape), offset=start // dtype.bytes)

@@ -1,0 +1,1 @@
+"""The public plans, and the path of a call through them."""

@@ -1,0 +1,148 @@
+"""A call that has been checked, planned and loaded. Repeating it only fills in addresses and launches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.packing import Template
+from cutlass_ops.frameworks.library import Library
+from cutlass_ops.frameworks.numpy_arrays import NUMPY, Staged
+from cutlass_ops.frameworks.reading import stream_handle
+from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Schedule
+from cutlass_ops.plans.binding import Binding
+from cutlass_ops.plans.operands import Operands
+from cutlass_ops.plans.overlap import OverlapCheck
+from cutlass_ops.runtime.driver import Device
+from cutlass_ops.runtime.loading import LoadedKernel
+from cutlass_ops.runtime.memory import StreamBuffer
+
+_LEGACY_STREAM = 1
+
+
+class Call:
+    """Shared by threads, and so never changed after it is made."""
+
+    def __init__(
+        self,
+        operands: Operands,
+        binding: Binding,
+        check_overlap: OverlapCheck,
+        schedule: Schedule,
+        kernels: Sequence[LoadedKernel],
+        device: Device,
+    ) -> None:
+        libraries = {name: tensor.library for name, tensor in operands.tensors.items()}
+        self._first, self._library = next(iter(libraries.items()))
+        streamed = list(dict.fromkeys(library for library in libraries.values() if library.has_streams))
+        self._streamed: list[Library] = streamed
+        self._allocator = self._library if self._library.has_streams or not streamed else streamed[0]
+        self._current_stream = self._allocator.current_stream if len(streamed) < 2 else self._refuse_mixed
+        self._device, self._index = device, device.index
+        self._check_overlap = check_overlap
+
+        self._outputs = {name: view.buffer for name, view in binding.outputs.items()}
+        self._returns_dict = binding.graph.returns_dict
+        self._allocated = [view for view in binding.outputs.values() if view.buffer not in operands.views]
+        self._written = [
+            (n, note)
+            for n in self._outputs.values()
+            if n in libraries and (note := libraries[n].note_written)
+        ]
+        self._hooked = {name: library for name, library in libraries.items() if library.needs_hooks}
+        self._on_host = {
+            name: operands.views[name] for name, library in libraries.items() if library is NUMPY
+        }
+        if self._library is NUMPY:
+            self._on_host |= {view.buffer: view for view in self._allocated}
+
+        self._zeroed_bytes = schedule.workspace[ZEROED]
+        self._workspace_bytes = sum(schedule.workspace.values())
+        names = [*operands.objects, *(view.buffer for view in self._allocated), ZEROED, SCRATCH]
+        self._slots = {name: slot for slot, name in enumerate(names)}
+        self._launches = [
+            (kernel, Template(launch.kernel.mirror(), launch.bindings, self._slots).pack)
+            for launch, kernel in zip(schedule.launches, kernels, strict=True)
+        ]
+
+    def _refuse_mixed(self, device: int) -> int:
+        names = " and ".join(library.name for library in self._streamed)
+        raise OperandError(
+            f"The operands come from {names}, which each have their own current stream. Pass `stream=`."
+        )
+
+    def __call__(self, objects: dict[str, Any], values: list[Any], stream: Any) -> Any:
+        """`objects` and `values` are this call's own, and get the allocated outputs added."""
+        if stream is None:
+            handle = self._current_stream(self._index)
+        elif (handle := stream_handle(stream)) == _LEGACY_STREAM:
+            handle = 0
+        self._check_overlap(values)
+        for view in self._allocated:
+            objects[view.buffer], address = self._library.empty(
+                view, self._index, handle, objects[self._first]
+            )
+            values.append(address)
+
+        if self._on_host or self._hooked:
+            self._launch_with_exchanges(objects, values, handle)
+        else:
+            self._launch(values, handle)
+        for name, note_written in self._written:
+            note_written(objects[name])
+        if self._returns_dict:
+            return {name: objects[label] for name, label in self._outputs.items()}
+        return objects["D"]
+
+    def _launch(self, values: list[Any], stream: int) -> None:
+        workspace = zeroed = None
+        zeroed_bytes = self._zeroed_bytes
+        if self._workspace_bytes:
+            workspace, zeroed = self._allocator.workspace(self._workspace_bytes, self._index, stream)
+            values += (zeroed, zeroed + zeroed_bytes)
+        try:
+            # Everything is packed first, so that a number which does not fit is refused before any launch.
+            for kernel, arguments in [(kernel, pack(values)) for kernel, pack in self._launches]:
+                if status := kernel.launch(kernel.target, arguments, stream, zeroed, zeroed_bytes):
+                    raise kernel.error(status)
+                zeroed_bytes = 0
+        finally:
+            if type(workspace) is StreamBuffer:
+                workspace.release()
+
+    def _launch_with_exchanges(self, objects: dict[str, Any], values: list[Any], stream: int) -> None:
+        """Copies NumPy arrays in and out, and orders the launches with libraries whose streams we cannot see."""
+        self._check_host_arrays(objects, stream)
+        staged: dict[str, Staged] = {}
+        try:
+            for name, view in self._on_host.items():
+                staged[name] = Staged(objects[name], view, self._device, stream)
+                values[self._slots[name]] = staged[name].address
+                if name not in self._outputs.values():
+                    staged[name].upload()
+            for name, library in self._hooked.items():
+                library.before_launch(objects[name], self._index, stream)
+            self._launch(values, stream)
+            for name in staged.keys() & self._outputs.values():
+                staged[name].download()
+        finally:
+            for copy in staged.values():
+                copy.release()
+        if staged:
+            self._device.synchronize(stream)
+        for library in set(self._hooked.values()):
+            library.after_launch(self._index, stream)
+        for view in self._allocated:
+            objects[view.buffer] = self._library.finished(objects[view.buffer], objects[self._first])
+
+    def _check_host_arrays(self, objects: Mapping[str, Any], stream: int) -> None:
+        for name in self._on_host.keys() & self._outputs.values():
+            if not objects[name].flags.writeable:
+                raise OperandError(
+                    f"{name} is a read-only NumPy array. Pass a writable one, or leave it out."
+                )
+        if self._on_host and self._device.is_capturing(stream):
+            raise OperandError(
+                f"{next(iter(self._on_host))} is a NumPy array, whose copies a CUDA graph cannot capture. Pass a device tensor."
+            )

@@ -1,0 +1,104 @@
+"""The operands of one call, read but not yet checked against each other."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.specs import TensorSpec
+from cutlass_ops.arguments.views import Dynamic, View
+from cutlass_ops.epilogues.tracer import Fixed
+from cutlass_ops.frameworks.library import HOST, Described
+from cutlass_ops.frameworks.reading import NumberKey, read
+
+
+def output_label(name: str) -> str:
+    """What an output's buffer is called among the operands, and in errors."""
+    return "D" if name == "D" else f"out[{name!r}]"
+
+
+def is_output(label: str) -> bool:
+    return label == "D" or label.startswith("out[")
+
+
+def gather(first: dict[str, Any], C: Any, D: Any, out: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a call's operands by name, in a stable order."""
+    if C is not None:
+        first["C"] = C
+    if D is not None:
+        first["D"] = D
+    if out is not None:
+        if not isinstance(out, Mapping):
+            raise OperandError(
+                f'out is a {type(out).__name__}, but must be a dict such as {{"name": tensor}}. Pass D as `D=`.'
+            )
+        if D is not None and out.get("D") is not None:
+            raise OperandError("D was passed twice, as `D` and in `out`. Leave one of them out.")
+        first.update({output_label(name): buffer for name, buffer in out.items() if buffer is not None})
+    first.update(keywords)
+    return first
+
+
+@dataclass
+class Operands:
+    objects: Mapping[str, Any]
+    values: dict[str, Any] = field(default_factory=dict)
+    """Addresses and numbers, in the order of `objects`."""
+    keys: list[Any] = field(default_factory=list)
+    """All the rest about each, which makes the call's signature."""
+    views: dict[str, View] = field(default_factory=dict)
+    tensors: dict[str, Described] = field(default_factory=dict)
+    """Those that have data, which a TensorSpec has not."""
+    numbers: dict[str, NumberKey] = field(default_factory=dict)
+    fixed: dict[str, Fixed] = field(default_factory=dict)
+    dynamic: dict[str, int] = field(default_factory=dict)
+    """The stand-in value of each dynamic size."""
+
+    def device(self) -> int | None:
+        """The one GPU that the tensors are on, if any is on one."""
+        placed = {name: tensor.device for name, tensor in self.tensors.items() if tensor.device != HOST}
+        first = next(iter(placed), None)
+        for name, device in placed.items():
+            if first is not None and device != placed[first]:
+                raise OperandError(
+                    f"{name} is on device {device}, but {first} is on device {placed[first]}. Move one of them."
+                )
+        return None if first is None else placed[first]
+
+
+def _stand_ins(specs: Mapping[str, TensorSpec]) -> dict[str, int]:
+    """Distinct multiples of 256, so that two names never agree by chance and each keeps alignment."""
+    sizes: dict[str, int] = {}
+    for label, spec in specs.items():
+        for name in spec.names:
+            width = specs["B"].shape[-1] if "B" in specs and specs["B"].shape else None
+            # A name that first appears as a later operand's last axis can only be the gated half of N.
+            is_half = label not in ("A", "B") and spec.shape[-1:] == (name,) and width in sizes
+            sizes.setdefault(
+                name, Dynamic(sizes[str(width)] // 2 if is_half else 512 * (2 * len(sizes) + 1), name)
+            )
+    return sizes
+
+
+def read_operands(objects: Mapping[str, Any]) -> Operands:
+    operands = Operands(objects)
+    operands.dynamic = _stand_ins(
+        {name: item for name, item in objects.items() if isinstance(item, TensorSpec)}
+    )
+    for name, item in objects.items():
+        operands.values[name], key = read(name, item)
+        operands.keys.append(key)
+        if isinstance(key, NumberKey):
+            operands.numbers[name] = key
+        elif isinstance(key, Fixed):
+            operands.fixed[name] = key
+        elif isinstance(key, TensorSpec):
+            operands.views[name] = key.view(name, operands.dynamic)
+        else:
+            operands.tensors[name] = Described(*key)
+            operands.views[name] = operands.tensors[name].view(name)
+        if name not in operands.views and (name in ("A", "B") or is_output(name)):
+            raise OperandError(f"{name} is {item!r}, but must be a tensor.")
+    return operands

@@ -1,0 +1,79 @@
+"""What a call compiles to, for inspection and for building ahead of time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.mirror import ctype_of
+from cutlass_ops.compiler.build import build, jobs_for
+from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter.source import device_source
+from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.epilogues.graph import Graph
+
+
+class Kernel:
+    """One CUDA kernel. Which is chosen, its source and its arguments may change between releases."""
+
+    def __init__(self, description: Description) -> None:
+        self._description = description
+        self.name: str = description.name
+        """As profilers show it."""
+        self.api: int | None = description.api
+        """The CUTLASS generation, or None for a kernel that only copies."""
+        self.arch: str = description.arch
+        self.tile: Tile | None = getattr(description, "tile", None)
+        self.cubin: bytes | None = None
+        """Set by compiling."""
+
+    @property
+    def source(self) -> str:
+        return device_source(self._description)
+
+    @property
+    def arguments(self) -> Any:
+        """The ctypes mirror of the kernel's `Arguments`."""
+        return ctype_of(self._description.mirror())
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name} for {self.arch}>"
+
+
+class Program:
+    """The kernels of a call. `plan.lower(...)` makes one."""
+
+    def __init__(self, descriptions: Sequence[Description], epilogue: Graph) -> None:
+        self.kernels: list[Kernel] = [Kernel(description) for description in dict.fromkeys(descriptions)]
+        """Every kernel that the call launches or, with dynamic sizes, can select."""
+        self.epilogue = epilogue
+        """The traced function, which prints readably and draws itself in a notebook."""
+
+    @property
+    def source(self) -> str:
+        """The emitted C++: one translation unit after another."""
+        return "\n".join(kernel.source for kernel in self.kernels)
+
+    def compile(self) -> Program:
+        """Builds whatever the cache lacks. Needs no GPU."""
+        par_compile([self])
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Program of {', '.join(kernel.name for kernel in self.kernels) or 'no kernels'}>"
+
+
+def par_compile(programs: Iterable[Program], workers: int | None = None) -> list[Program]:
+    """Builds many programs at once, by default in as many processes as cores and memory allow."""
+    listed: list[Any] = list(programs) if isinstance(programs, Iterable) else [None]
+    if not all(isinstance(program, Program) for program in listed):
+        raise OperandError(f"programs is {programs!r}, but must be a list of what `plan.lower(...)` returns.")
+    if workers is not None and (not isinstance(workers, int) or workers < 1):
+        raise OperandError(f"workers is {workers!r}, but must be a positive integer or None.")
+    kernels = [kernel for program in listed for kernel in program.kernels]
+    for kernel, binary in zip(
+        kernels, build(jobs_for([kernel._description for kernel in kernels]), workers), strict=True
+    ):
+        kernel.cubin = binary.cubin
+    return listed

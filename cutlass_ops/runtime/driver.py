@@ -1,0 +1,110 @@
+"""The CUDA driver: devices, their contexts, and failures as `DeviceError`.
+
+This uses `cuda.bindings` directly, because importing `cuda.core` would add most of a second to the first call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass_ops.arguments.errors import DeviceError, OperandError
+
+_NO_GPU = "`run` needs an NVIDIA GPU with a CUDA 13 driver (580 or later); `lower`, `compile` and `reference` do not."
+
+
+@functools.cache
+def _initialised() -> tuple[Any, str]:
+    """The bindings, or why they cannot be used."""
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except Exception:
+        return None, "No CUDA driver was found (libcuda.so.1 cannot be loaded)."
+    if status != 0:
+        return None, f"The CUDA driver found no usable GPU ({status.name})."
+    if (version := driver.cuDriverGetVersion()[1]) < 13000:
+        return None, f"The driver supports only CUDA {version // 1000}.{version % 1000 // 10}."
+    return driver, ""
+
+
+def bindings() -> Any:
+    driver, reason = _initialised()
+    if driver is None:
+        raise DeviceError(f"{reason} {_NO_GPU}")
+    return driver
+
+
+def failure(status: int, doing: str) -> DeviceError:
+    driver = bindings()
+    known, text = driver.cuGetErrorString(driver.CUresult(status))
+    name = driver.CUresult(status).name
+    hint = (
+        " CUDA cannot be used in a forked child; start workers with 'spawn'."
+        if "NOT_INITIALIZED" in name
+        else ""
+    )
+    return DeviceError(f"{doing} failed with {name}{f': {text.decode()}' if known == 0 else ''}.{hint}")
+
+
+def call(function: str, *args: Any) -> Any:
+    """Calls the driver, and returns its one result if it has one."""
+    status, *results = getattr(bindings(), function)(*args)
+    if status != 0:
+        raise failure(int(status), function)
+    return results[0] if results else None
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    capability: int
+    """Such as 90."""
+    sm_count: int
+    handle: Any
+
+    @functools.cached_property
+    def context(self) -> Any:
+        """The primary one, which PyTorch, CuPy and JAX use too."""
+        return call("cuDevicePrimaryCtxRetain", self.handle)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        call("cuCtxPushCurrent", self.context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+    def synchronize(self, stream: int) -> None:
+        with self.current():
+            call("cuStreamSynchronize", stream)
+
+    def is_capturing(self, stream: int) -> bool:
+        with self.current():
+            return int(call("cuStreamIsCapturing", stream)) != 0
+
+
+@functools.cache
+def device(index: int) -> Device:
+    if not 0 <= index < (count := call("cuDeviceGetCount")):
+        raise OperandError(f"An operand is on device {index}, but the visible devices are 0 to {count - 1}.")
+    handle, attributes = call("cuDeviceGet", index), bindings().CUdevice_attribute
+    major, minor, sm_count = (
+        call("cuDeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    )
+    return Device(index, 10 * major + minor, sm_count, handle)
+
+
+def current_device_index() -> int:
+    """Of the calling thread's context, or 0 if it has none."""
+    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+
+
+os.register_at_fork(after_in_child=_initialised.cache_clear)

@@ -1,0 +1,75 @@
+"""Puts a compiled kernel on a device, ready for its host library to launch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+
+from cutlass_ops.arguments.errors import CompileError, DeviceError
+from cutlass_ops.compiler.build import Binary, build, jobs_for
+from cutlass_ops.emitter.family import Description
+from cutlass_ops.runtime.driver import Device, bindings, call, failure
+
+_ENTRY_POINTS = (
+    "cuCtxGetCurrent",
+    "cuCtxPushCurrent",
+    "cuCtxPopCurrent",
+    "cuMemsetD8Async",
+    "cuTensorMapEncodeTiled",
+    "cuLaunchKernelEx",
+)
+"""In the order of `cutlass_ops::Driver`."""
+_REFUSED_BY_KERNEL = -1
+
+LAUNCH = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+)
+"""`cutlass_ops_launch(target, arguments, stream, zeroed, zeroed_bytes)`"""
+
+
+@functools.cache
+def _driver_table() -> ctypes.Array[ctypes.c_void_p]:
+    addresses = [int(call("cuGetProcAddress", name.encode(), 13000, 0)) for name in _ENTRY_POINTS]
+    return (ctypes.c_void_p * len(addresses))(*addresses)
+
+
+class LoadedKernel:
+    def __init__(self, binary: Binary, device: Device) -> None:
+        self.name = binary.name
+        with device.current():
+            module = call("cuModuleLoadData", binary.cubin)
+            function = call("cuModuleGetFunction", module, binary.name.encode())
+            attribute = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuFuncSetAttribute", function, attribute, binary.facts.shared_bytes)
+        self._target = (ctypes.c_void_p * 3)(
+            ctypes.addressof(_driver_table()), int(device.context), int(function)
+        )
+        self.target = ctypes.addressof(self._target)
+        """`cutlass_ops::Target`"""
+        self.launch = LAUNCH(("cutlass_ops_launch", binary.library))
+
+    def error(self, status: int) -> DeviceError | CompileError:
+        if status == _REFUSED_BY_KERNEL:
+            return CompileError(
+                f"{self.name} refused arguments that were planned for it. Please report this call's shapes."
+            )
+        return failure(status, f"Launching {self.name}")
+
+
+# Never unloaded: a captured CUDA graph may launch any of them at any later time.
+_loaded: dict[tuple[str, str, int], LoadedKernel] = {}
+_lock = threading.Lock()
+
+
+def load_kernels(descriptions: Sequence[Description], device: Device) -> list[LoadedKernel]:
+    """Compiles those that are neither loaded nor cached, side by side."""
+    pairs = jobs_for(descriptions)
+    keys = [(kernel.key, host.key, device.index) for kernel, host in pairs]
+    missing = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in _loaded}
+    for key, binary in zip(missing, build(list(missing.values())), strict=True):
+        with _lock:
+            if key not in _loaded:
+                _loaded[key] = LoadedKernel(binary, device)
+    return [_loaded[key] for key in keys]

@@ -1,0 +1,62 @@
+"""Device memory for operands whose library has no allocator that we can use."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from cutlass_ops.arguments.errors import DeviceError
+from cutlass_ops.runtime.driver import Device, bindings, call
+
+
+class StreamBuffer:
+    """Memory that is taken and given back in a stream's order, so neither waits. A CUDA graph captures both."""
+
+    def __init__(self, size: int, device: Device, stream: int) -> None:
+        from cuda import core
+
+        self._device = device
+        with device.current():
+            self._stream = core.Stream.from_handle(stream) if stream else core.LEGACY_DEFAULT_STREAM
+            pool = core.GraphMemoryResource if device.is_capturing(stream) else core.DeviceMemoryResource
+            try:
+                self._buffer = pool(device.index).allocate(max(size, 1), stream=self._stream)
+            except Exception as error:
+                raise DeviceError(
+                    f"Allocating {size} bytes on device {device.index} failed: {error}"
+                ) from None
+        self.address = int(self._buffer.handle)
+
+    def release(self) -> None:
+        with self._device.current():
+            self._buffer.close(self._stream)
+
+
+class OwnedBuffer:
+    """Memory for a result, which may outlive its stream. Freeing it waits for the device."""
+
+    def __init__(self, size: int, device: Device) -> None:
+        with device.current():
+            self.address = int(call("cuMemAlloc", max(size, 1)))
+        weakref.finalize(self, _free, self.address, device).atexit = False
+
+
+def _free(address: int, device: Device) -> None:
+    with device.current():
+        bindings().cuMemFree(address)
+
+
+def upload(address: int, array: Any, device: Device, stream: int) -> None:
+    """`array` is a contiguous NumPy array. It may be changed as soon as this returns."""
+    if array.nbytes:
+        with device.current():
+            call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
+            call("cuStreamSynchronize", stream)
+
+
+def download(array: Any, address: int, device: Device, stream: int) -> None:
+    """Fills a contiguous NumPy array, and waits."""
+    with device.current():
+        if array.nbytes:
+            call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, stream)
+        call("cuStreamSynchronize", stream)

@@ -1,0 +1,58 @@
+"""What a family of kernels supplies, so that compiling, caching and launching are written once."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.mirror import Struct
+from cutlass_ops.arguments.views import Layout
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """What a GEMM kernel requires of A, an (M, K) matrix, or of B, which it sees as (N, K)."""
+
+    dtype: DType
+    layout: Layout
+    """So "row" means K-major for both."""
+    alignment: int
+    """In bytes, of the address, the contiguous extent and every other stride."""
+
+    @property
+    def vector(self) -> int:
+        return self.alignment // self.dtype.bytes
+
+
+@dataclass(frozen=True)
+class Description(ABC):
+    """One kernel, without sizes or pointers."""
+
+    arch: str
+
+    api: ClassVar[int | None] = None
+    """The CUTLASS generation, for a kernel that is built on one."""
+    namespace: ClassVar[str]
+
+    @property
+    def header(self) -> str:
+        return f"{self.namespace}.hpp"
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The entry point, as profilers show it."""
+
+    @abstractmethod
+    def mirror(self) -> Struct:
+        """`Launcher::Arguments`."""
+
+    @abstractmethod
+    def types(self) -> str:
+        """C++ for both compilers that ends by declaring `Launcher`."""
+
+    def device_code(self) -> str:
+        """C++ that only the device compiler sees."""
+        return ""

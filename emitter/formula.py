@@ -1,0 +1,112 @@
+"""All of an epilogue's arithmetic, as one scalar C++ function.
+
+Its signature depends on the operands alone, and the kernel needs only its declaration. The host library
+is therefore the same for every formula over the same operands.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from cutlass_ops.arguments import dtypes
+from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.ports import Port
+from cutlass_ops.emitter.cpp import literal, value_type
+from cutlass_ops.epilogues.graph import Cast, Constant, Node, Parameter, reachable
+from cutlass_ops.epilogues.operations import Operation
+
+_INTEGERS = {
+    dtypes.U8: "unsigned char",
+    dtypes.I8: "signed char",
+    dtypes.I16: "short",
+    dtypes.I32: "int",
+    dtypes.I64: "long long",
+}
+
+
+@dataclass(frozen=True)
+class Formula:
+    nodes: tuple[Node, ...]
+    """Its leaves are constants and parameters."""
+    results: tuple[int, ...]
+    """One node for each output port."""
+    real: DType
+    """f32 or f64: the type of float arithmetic."""
+    is_fast: bool
+    """Whether operations take their fast forms."""
+
+    @property
+    def cost(self) -> int:
+        """Roughly, instructions for each element."""
+        operations = [node.op for node in self.nodes if isinstance(node.op, Operation)]
+        return sum(op.fast_cost if self.is_fast and op.fast else op.cost for op in operations)
+
+
+def _cast(text: str, dtype: DType) -> str:
+    if dtype.kind == "int":
+        return f"cutlass_ops::to_integer<{_INTEGERS[dtype]}>({text})"
+    if dtype.kind == "bool":
+        return f"{text} != 0"
+    return (
+        f"cutlass_ops::round_to_{dtype.short}({text})"
+        if dtype.bytes < 4
+        else f"{value_type('float', dtype)}({text})"
+    )
+
+
+def _result_type(port: Port) -> str:
+    dtype = port.partial if port.reduction else port.dtype
+    return value_type(dtype.kind, dtype)
+
+
+def declaration(formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> str:
+    parameters = [f"{value_type(port.dtype.kind, formula.real)} {port.name}" for port in inputs]
+    parameters += [f"{_result_type(port)}& {port.name}" for port in outputs]
+    line = ", ".join(parameters)
+    return (
+        "CUTLASS_DEVICE void formula("
+        + (line if len(line) < 80 else "\n    " + ",\n    ".join(parameters))
+        + ")"
+    )
+
+
+def _stored_node(formula: Formula, index: int, port: Port) -> int:
+    """A final cast to a float is skipped, because the store rounds in the same way."""
+    node = formula.nodes[index]
+    is_repeated = node.op == Cast(port.dtype) and port.dtype.kind == "float" and port.reduction is None
+    return node.inputs[0] if is_repeated else index
+
+
+def definition(formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> str:
+    results = [
+        _stored_node(formula, index, port) for index, port in zip(formula.results, outputs, strict=True)
+    ]
+    names: dict[int, str] = {}
+    lines: list[str] = []
+    for index in reachable(formula.nodes, results):
+        op, sources, kind = formula.nodes[index]
+        if isinstance(op, Parameter | Constant):
+            names[index] = op.name if isinstance(op, Parameter) else literal(op.value, formula.real)
+            continue
+        arguments = [names[source] for source in sources]
+        if isinstance(op, Cast):
+            text = _cast(arguments[0], op.dtype)
+        else:
+            assert isinstance(op, Operation)
+            text = _filled(op.fast if formula.is_fast and op.fast else op.cuda, arguments)
+        names[index] = f"v{len(lines)}"
+        lines.append(f"  {value_type(kind, formula.real)} const {names[index]} = {text};")
+    for index, port in zip(results, outputs, strict=True):
+        needs_cast = (
+            port.dtype.kind == "int"
+            and port.reduction is None
+            and formula.nodes[index].op != Cast(port.dtype)
+        )
+        lines.append(f"  {port.name} = {_cast(names[index], port.dtype) if needs_cast else names[index]};")
+    return "\n".join([declaration(formula, inputs, outputs) + " {", *lines, "}"])
+
+
+def _filled(expression: str, arguments: list[str]) -> str:
+    # Not str.format: a user's expression may have braces of its own.
+    return re.sub(r"\{(\d+)\}", lambda match: arguments[int(match[1])], expression)

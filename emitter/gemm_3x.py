@@ -1,0 +1,108 @@
+"""The CUTLASS 3.x GEMM: TMA and WGMMA on sm_90a, warp-specialised and persistent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass_ops.arguments.dtypes import FP8, DType
+from cutlass_ops.arguments.gemm import universal_3x
+from cutlass_ops.arguments.mirror import Struct
+from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag
+from cutlass_ops.emitter.family import Description, Matrix
+from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.emitter.visitor import Visitor
+from cutlass_ops.epilogues.graph import Pairing
+
+
+def _shape(*extents: int | str) -> str:
+    return "cute::Shape<" + ", ".join(f"cute::Int<{e}>" if isinstance(e, int) else e for e in extents) + ">"
+
+
+@dataclass(frozen=True)
+class Gemm3x(Description):
+    a: Matrix
+    b: Matrix
+    accumulator: DType
+    fast_accum: bool
+    tile: Tile
+    visitor: Visitor
+    pairing: Pairing | None
+    """How a gated kernel finds the two members of a pair in B. `tile.n` counts both."""
+
+    api = 3
+    namespace = "gemm_3x"
+
+    @property
+    def header(self) -> str:
+        return "gated_3x.hpp" if self.pairing else "gemm_3x.hpp"
+
+    @property
+    def name(self) -> str:
+        return f"cutlass_ops_gemm_3x_{self.a.dtype.short}_{self.tile.label}_{self.tile.schedule}"
+
+    @property
+    def threads(self) -> int:
+        """That share one tile."""
+        return 256 if self.tile.schedule == "cooperative" else 128
+
+    @property
+    def output_n(self) -> int:
+        return self.tile.n // 2 if self.pairing else self.tile.n
+
+    @property
+    def subtile_n(self) -> int:
+        """The epilogue stores a tile in pieces this wide. Rows of 64 bytes keep TMA efficient."""
+        d = self.visitor.port("D")
+        if d and d.dtype.bytes == 1 and self.output_n % 64 == 0 and self.threads == 128:
+            return 64
+        return 32 if self.output_n % 32 == 0 else 16
+
+    def mirror(self) -> Struct:
+        mixed = self.a.dtype.bytes != self.b.dtype.bytes
+        return universal_3x(
+            self.a.layout, self.b.layout, self.visitor.ports, halves=self.pairing == "halves", mixed=mixed
+        )
+
+    def _slot(self, route: str) -> str:
+        port = self.visitor.port(route)
+        return f"""\
+using Element{route} = {ELEMENTS[port.dtype] if port else "void"};
+using Layout{route} = {layout_tag(port.layout if port else "row")};"""
+
+    def types(self) -> str:
+        a, b, tile = self.a, self.b, self.tile
+        is_cooperative = tile.schedule == "cooperative"
+        schedule = "Cooperative" if is_cooperative else "Pingpong"
+        schedule += "FP8FastAccum" if self.fast_accum and a.dtype in FP8 else ""
+        n: int | str = tile.n
+        extent_n, layout_b = "int", layout_tag(b.layout, transposed=True)
+        if self.pairing == "halves":
+            n, extent_n = _shape(self.output_n, 2), "cute::Shape<int, cute::_2>"
+            layout_b = "HalvesKMajor" if b.layout == "row" else "HalvesNMajor"
+        epilogue = "EpilogueOf<Stages, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>"
+        if self.pairing:
+            epilogue = f"Gated<{epilogue}, TileMap, {self.pairing.capitalize()}>"
+        return f"""\
+using Mainloop = MainloopOf<
+    {ELEMENTS[a.dtype]}, {layout_tag(a.layout)},  // A
+    {ELEMENTS[b.dtype]}, {layout_b},  // B
+    {ELEMENTS[self.accumulator]},  // accumulator
+    {_shape(tile.m, n, tile.k)},  // tile
+    {_shape(*tile.cluster, 1)},  // cluster
+    {tile.stages},  // stages
+    cutlass::gemm::KernelTmaWarpSpecialized{schedule}>;
+
+// void: the epilogue does not use that slot of the collective.
+{self._slot("C")}
+{self._slot("D")}
+using TileMap = Map<{tile.m}, {self.output_n}, {self.threads}, {self.subtile_n}>;  // tile, threads, subtile width
+using Stages = StagesOf<TileMap, {tile.k}, ElementC, ElementD>;
+
+{self.visitor.types("ElementC", "ElementD")}
+
+using Epilogue = {epilogue};
+using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, {extent_n}, int, int>, Mainloop, Epilogue>;
+using Launcher = LauncherOf<Kernel>;"""
+
+    def device_code(self) -> str:
+        return self.visitor.definition()

@@ -1,0 +1,99 @@
+"""Holds a graph against the shapes of one call, and lays its operands along the accumulator's axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from cutlass_ops.arguments.dtypes import I64
+from cutlass_ops.arguments.errors import EpilogueError, OperandError
+from cutlass_ops.arguments.views import View
+from cutlass_ops.epilogues.diagnostics import located
+from cutlass_ops.epilogues.graph import Access, Counting, Graph, Output
+from cutlass_ops.epilogues.sizes import ACCUMULATOR, evaluate_size
+
+INDEX_BUFFER = "<index>"
+"""The name of a view whose offsets are themselves the values."""
+
+
+def _shapes(views: Mapping[str, View]) -> dict[str, tuple[int, ...]]:
+    return {name: view.shape for name, view in views.items()}
+
+
+def place(access: Access, rank: int, views: Mapping[str, View]) -> View:
+    """The view that an access reads, with the accumulator's rank but not yet broadcast."""
+    if isinstance(access.source, Counting):
+        view = View(INDEX_BUFFER, I64, (max(evaluate_size(access.source.length, _shapes(views)), 0),), (1,))
+    else:
+        view = views[access.source]
+    for axis in filter(None, access.axes):
+        for part in axis.parts:
+            extent = view.shape[axis.dim]
+            if extent % 2 and extent != 1:
+                raise OperandError(
+                    f"{view.buffer} has an axis of extent {extent}, which the epilogue splits in two along with the"
+                    f" accumulator's {views[ACCUMULATOR].shape[-1]} columns. Give it that many, or 1."
+                )
+            view = view if extent == 1 else view.part(axis.dim, part)
+    return view.arranged([None if axis is None else axis.dim for axis in access.padded(rank)])
+
+
+def value_shape(output: Output, product: tuple[int, ...]) -> tuple[int, ...]:
+    """An output's shape in the accumulator's axis order, before any reduction."""
+    return (*product[:-1], product[-1] // 2) if output.is_paired else product
+
+
+def buffer_shape(output: Output, product: tuple[int, ...]) -> tuple[int, ...]:
+    shape = value_shape(output, product)
+    return tuple(1 if dim is None else shape[dim] for dim in output.dims)
+
+
+def check_shapes(graph: Graph, views: Mapping[str, View]) -> None:
+    shapes, product = _shapes(views), views[ACCUMULATOR].shape
+    for requirement in graph.requirements:
+        left, right = evaluate_size(requirement.left, shapes), evaluate_size(requirement.right, shapes)
+        if left != right:
+            raise EpilogueError(
+                located(requirement.message.format(left=left, right=right), requirement.where)
+            )
+
+    for output, accesses in zip(graph.outputs, graph.accesses, strict=True):
+        shape = value_shape(output, product)
+        for access in accesses:
+            if any(
+                have not in (1, want)
+                for have, want in zip(place(access, graph.rank, views).shape, shape, strict=True)
+            ):
+                raise _misfit(access, graph, views, shape)
+        found = tuple(evaluate_size(size, shapes) for size in output.extents)
+        if found != shape:
+            raise OperandError(
+                f"The output {output.name!r} has shape {found}, but a fused output must have the shape {shape} of the"
+                " accumulator. Compute it outside the epilogue."
+            )
+        if output.reduction in ("max", "min") and 0 in [
+            e for dim, e in enumerate(shape) if dim not in output.dims
+        ]:
+            raise OperandError(
+                f"The output {output.name!r} is the {output.reduction}imum over an empty axis of {shape}, which has"
+                " no value. Skip the call when the problem is empty."
+            )
+
+
+def _misfit(access: Access, graph: Graph, views: Mapping[str, View], shape: tuple[int, ...]) -> OperandError:
+    used = place(access, graph.rank, views).shape
+    if not isinstance(access.source, str):
+        return OperandError(
+            f"An index of shape {used} does not broadcast against {shape}. Take it from the value it masks."
+        )
+    given = views[access.source].shape
+    as_used = "" if used[len(used) - len(given) :] == given else f" and is used as {used}"
+    against = "the accumulator's" if shape == views[ACCUMULATOR].shape else "the gated value's"
+    is_column = len(given) == 1 and given[0] == shape[-2]
+    advice = (
+        f"For one value in each row, pass {access.source}[:, None]."
+        if is_column
+        else f"Use a shape such as (), {shape[-1:]}, {(shape[-2], 1)} or {shape}."
+    )
+    return OperandError(
+        f"{access.source} has shape {given}{as_used}, which does not broadcast to {against} {shape}. {advice}"
+    )
