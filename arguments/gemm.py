@@ -95,10 +95,13 @@ def _mainloop(layout_a: Layout, layout_b: Layout, halves: bool, mixed: bool) -> 
 
 def _collective_epilogue(ports: tuple[Port, ...]) -> Struct:
     members: dict[str, Member] = {}
+    # The builder gives an unused C the layout of D.
+    by_columns = any(port.route == "D" and port.layout == "column" for port in ports)
+    unused = Tuple((1, _ZERO, _ZERO) if by_columns else (_ZERO, 1, _ZERO))
     for slot in ("C", "D"):
         port = next((port for port in ports if port.route == slot), None)
         members[f"ptr_{slot}"] = pointer(port.name) if port else NULL
-        members[f"d{slot}"] = cute_stride(port.name, port.layout) if port else Tuple((_ZERO, 1, _ZERO))
+        members[f"d{slot}"] = cute_stride(port.name, port.layout) if port else unused
     return struct("Epilogue", thread=visitor_arguments(ports), **members)
 
 

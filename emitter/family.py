@@ -41,6 +41,11 @@ class Description(ABC):
         return f"{self.namespace}.hpp"
 
     @property
+    def macros(self) -> tuple[str, ...]:
+        """Defined before any header."""
+        return ()
+
+    @property
     @abstractmethod
     def name(self) -> str:
         """The entry point, as profilers show it."""

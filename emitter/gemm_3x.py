@@ -13,6 +13,8 @@ from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.epilogues.graph import Pairing
 
+_USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})
+
 
 def _shape(*extents: int | str) -> str:
     return "cute::Shape<" + ", ".join(f"cute::Int<{e}>" if isinstance(e, int) else e for e in extents) + ">"
@@ -35,6 +37,13 @@ class Gemm3x(Description):
     @property
     def header(self) -> str:
         return "gated_3x.hpp" if self.pairing else "gemm_3x.hpp"
+
+    @property
+    def macros(self) -> tuple[str, ...]:
+        # Without them CUTLASS makes such a tile from narrow instructions, at two thirds of the speed.
+        # They take seconds to parse, so other tiles go without.
+        is_usual = _USUAL_WIDTHS.issuperset((self.tile.n, self.output_n))
+        return () if is_usual else ("CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
 
     @property
     def name(self) -> str:

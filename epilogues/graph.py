@@ -235,9 +235,15 @@ class Builder:
         return [op for op in ops if isinstance(op, Access) and op.source == ACCUMULATOR]
 
     def pruned(self, outputs: Sequence[Output]) -> tuple[tuple[Node, ...], tuple[Output, ...]]:
-        """Only the nodes that the outputs need, renumbered."""
-        kept = reachable(self.nodes, [output.node for output in outputs])
-        number = {old: new for new, old in enumerate(kept)}
+        """Only the nodes that the outputs need, in an order that the expression alone decides."""
+        number: dict[int, int] = {}
+        stack = [output.node for output in reversed(outputs)]
+        while stack:
+            if waiting := [i for i in self.nodes[stack[-1]].inputs if i not in number]:
+                stack += reversed(waiting)
+            else:
+                number.setdefault(stack.pop(), len(number))
+        kept = list(number)
         nodes = tuple(
             self.nodes[i]._replace(inputs=tuple(number[j] for j in self.nodes[i].inputs)) for i in kept
         )

@@ -135,7 +135,7 @@ _TABLE = (
     _activation("sigmoid", _sigmoid, 18, 8),
     _activation("silu", lambda x: x * _sigmoid(x), 18, 8),
     _activation("gelu", _gelu, 28, 10),
-    _activation("gelu_tanh", _gelu_tanh, 22, 9),
+    _activation("gelu_tanh", _gelu_tanh, 22, 6),
 )
 
 OPERATIONS = {operation.name: operation for operation in _TABLE}

@@ -71,6 +71,8 @@ class Recorder(Builder):
             return index
         if isinstance(op, Constant):
             return self.constant(_PYTHON_TYPES[kind](op.value))
+        if kind == "int" and isinstance(op, Number):
+            return self.number(op, kind)
         if kind == "float" and index in self._either_kind:
             # Taking the numbers as floats from the start lets `scale=2` and `scale=2.5` share a kernel.
             return self.rewrite(index, "as floats", _as_float)

@@ -73,7 +73,7 @@ class Job(ABC):
             remedy = (
                 "Check any `tile` and any operation of your own; otherwise report this with the two files."
             )
-            if "mirror mismatch" in log:
+            if errors and "mirror mismatch" in errors[0]:
                 remedy = "The headers' argument structs are not those of CUTLASS 4.2.0. Unset CUTLASS_PATH."
         return CompileError(
             f"{self.compiler} could not build {self.name}: {cause}\n{remedy}\nSource: {source}\nLog: {saved_log}"

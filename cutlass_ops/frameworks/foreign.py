@@ -13,13 +13,23 @@ from cutlass_ops.frameworks.library import HOST
 from cutlass_ops.frameworks.pointers import Pointers
 from cutlass_ops.runtime import driver
 
-_NO_SYNCHRONISATION, _LEGACY_STREAM = -1, 1
+_LEGACY_STREAM = 1
+
+
+class _Version3:
+    """cuda.core reads only version 3 of the array interface, which is version 2 with an optional stream."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.__cuda_array_interface__ = {**tensor.__cuda_array_interface__, "version": 3}
 
 
 def _imported(tensor: Any, stream: int) -> Any:
+    """Also makes `stream` wait for the tensor's producer."""
     from cuda.core.utils import StridedMemoryView
 
-    return StridedMemoryView.from_any_interface(tensor, stream_ptr=stream)
+    if hasattr(tensor, "__dlpack__"):
+        return StridedMemoryView.from_dlpack(tensor, stream_ptr=stream)
+    return StridedMemoryView.from_cuda_array_interface(_Version3(tensor), stream_ptr=stream)
 
 
 class Foreign(Pointers):
@@ -32,7 +42,7 @@ class Foreign(Pointers):
         self.name = name
 
     def _view(self, tensor: Any) -> Any:
-        return _imported(tensor, _NO_SYNCHRONISATION)
+        return _imported(tensor, -1)  # DLPack's way to ask for no synchronisation
 
     def read(self, tensor: Any) -> tuple[int, tuple[Any, ...]]:
         view = self._view(tensor)
@@ -73,7 +83,7 @@ class Jax(Foreign):
     is_writable = False
 
     def _view(self, tensor: Any) -> Any:
-        return super()._view(tensor.block_until_ready())
+        return _imported(tensor.block_until_ready(), _LEGACY_STREAM)  # JAX takes -1 for a handle.
 
     def before_launch(self, tensor: Any, device: int, stream: int) -> None:
         return

@@ -1,8 +1,12 @@
-"""Chooses a 3.x tile and the order of its blocks, from a model of waves and of the epilogue's weight."""
+"""Chooses a 3.x tile and the order of its blocks, from a model of waves and of the epilogue's weight.
+
+The constants come from timing each tile on an H200. They only have to rank the tiles.
+"""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.emitter.family import Matrix
@@ -11,32 +15,69 @@ from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import GemmProblem
 
+_BYTES_PER_CYCLE = 8192
+"""Multiply-adds that an SM's tensor cores do in a cycle, times the width of an element."""
+_SMALL_TILE_SLOWDOWN = 1.25
+"""A 64-row tile waits for L2 rather than for the tensor cores."""
+_RESIDENT_BYTES = 24 * 2**20
+"""What stays in L2 while the other operand streams past."""
+_NARROW_SWIZZLE_SLOWDOWN = {4: 1.0, 2: 1.005, 1: 1.03}
 
-def default_tiles(a: Matrix, b: Matrix, uses_registers: bool) -> list[Tile]:
+
+class Estimate(NamedTuple):
+    cycles: float
+    swizzle: int
+    raster: int
+
+
+def default_tiles(a: Matrix, b: Matrix, *, uses_registers: bool, is_gated: bool) -> list[Tile]:
+    """Few, since each takes most of a minute to compile. Ping-pong hides an epilogue behind the next tile."""
     k = 128 // max(a.dtype.bytes, b.dtype.bytes)
+    small = Tile(64, 128, k, schedule="pingpong")
     if uses_registers:
-        return [
-            Tile(64, 128, k, schedule="pingpong"),
-            Tile(128, 128, k, cluster=(2, 1), schedule="cooperative"),
-        ]
+        return [small, Tile(128, 128, k, cluster=(2, 1), schedule="cooperative")]
+    wide = (192,) if is_gated else (160, 192)
+    # The square tile turns cooperative where ping-pong has too few registers.
     return [
-        Tile(64, 128, k, schedule="pingpong"),
+        small,
         Tile(128, 128, k, cluster=(2, 1)),
-        Tile(128, 192, k, cluster=(2, 1), schedule="pingpong"),
+        *(Tile(128, n, k, None, (2, 1), "pingpong") for n in wide),
     ]
 
 
-def _grid(tile: Tile, problem: GemmProblem, swizzle: int = 1) -> tuple[int, int]:
-    steps = [blocks * swizzle for blocks in tile.cluster]
-    return (-(-problem.m // (tile.m * steps[0])) * steps[0], -(-problem.n // (tile.n * steps[1])) * steps[1])
+def _blocks(tile: Tile, problem: GemmProblem, swizzle: int) -> int:
+    """CUTLASS rounds both sides of the grid up to whole swizzles of clusters, and computes the padding too."""
+    count = math.prod(problem.batch)
+    for extent, side, cluster in zip((problem.m, problem.n), (tile.m, tile.n), tile.cluster, strict=True):
+        count *= -(-extent // (side * cluster * swizzle)) * cluster * swizzle
+    return count
 
 
-def estimated_cycles(kernel: Gemm3x, problem: GemmProblem, gpu: Gpu) -> float:
-    tile = kernel.tile
-    waves = -(-math.prod(_grid(tile, problem)) * math.prod(problem.batch) // gpu.sm_count)
-    return waves * (tile.m * tile.n + 3000)
+def _tile_cycles(kernel: Gemm3x, problem: GemmProblem) -> tuple[float, float]:
+    """Of one tile's mainloop and of its epilogue."""
+    tile, width = kernel.tile, max(kernel.a.dtype.bytes, kernel.b.dtype.bytes)
+    mainloop = tile.m * tile.n * -(-problem.k // tile.k) * tile.k * width / _BYTES_PER_CYCLE
+    instructions = kernel.visitor.formula.cost + len(kernel.visitor.ports)
+    epilogue = 400 + 60 * instructions + tile.m * kernel.output_n / 128 * (instructions + 2)
+    return mainloop * (_SMALL_TILE_SLOWDOWN if tile.m == 64 else 1), epilogue
 
 
-def raster(tile: Tile, problem: GemmProblem, gpu: Gpu) -> dict[str, int]:
-    swizzle = next(s for s in (4, 2, 1) if _grid(tile, problem, s) == _grid(tile, problem))
-    return {"swizzle": swizzle, "raster": RASTER_ALONG_M if problem.n > problem.m else RASTER_ALONG_N}
+def estimate(kernel: Gemm3x, problem: GemmProblem, gpu: Gpu) -> Estimate:
+    """The kernel's time under the best order of its blocks."""
+    mainloop, epilogue = _tile_cycles(kernel, problem)
+    # Even a hidden epilogue takes issue slots from the mainloop, and the last one is never hidden.
+    hidden = max(mainloop, epilogue) + 0.15 * min(mainloop, epilogue)
+    per_wave = hidden if kernel.tile.schedule == "pingpong" else mainloop + epilogue
+
+    # Consecutive blocks walk along one operand, which is read again for each stripe of the other.
+    is_along_m = problem.n > 2 * problem.m
+    walked = (problem.a if is_along_m else problem.b).shape[-2] * problem.k * kernel.b.dtype.bytes
+    estimates = []
+    for swizzle, slowdown in _NARROW_SWIZZLE_SLOWDOWN.items():
+        waves = -(-_blocks(kernel.tile, problem, swizzle) // gpu.sm_count)
+        cycles = (waves - 1) * per_wave + mainloop + epilogue
+        # Padding that adds no wave still draws power, and large products run at the power limit.
+        cycles *= (_blocks(kernel.tile, problem, swizzle) / _blocks(kernel.tile, problem, 1)) ** 0.5
+        cycles *= slowdown if walked > _RESIDENT_BYTES else 1
+        estimates.append(Estimate(cycles, swizzle, RASTER_ALONG_M if is_along_m else RASTER_ALONG_N))
+    return min(estimates, key=lambda option: option.cycles)

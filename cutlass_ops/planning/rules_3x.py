@@ -13,7 +13,7 @@ from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.epilogues.graph import PARTS, Pairing
 from cutlass_ops.planning.candidate import Candidate
-from cutlass_ops.planning.choice_3x import default_tiles, estimated_cycles, raster
+from cutlass_ops.planning.choice_3x import default_tiles, estimate
 from cutlass_ops.planning.hardware import HOPPER, Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.repacking import layout_of
@@ -233,7 +233,11 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
 
     a, b = (Matrix(view.dtype, _layout(view), MAX_ALIGNMENT) for view in (problem.a, problem.b))
     visitor = _tma_visitor(problem)
-    tiles = [choices.tile] if choices.tile else default_tiles(a, b, uses_registers)
+    tiles = (
+        [choices.tile]
+        if choices.tile
+        else default_tiles(a, b, uses_registers=uses_registers, is_gated=bool(pairing))
+    )
     kernels = [
         _completed(Gemm3x(gpu.arch, a, b, problem.accumulator, choices.fast_accum, t, visitor, pairing), gpu)
         for t in tiles
@@ -241,6 +245,11 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     legal = tuple(kernel for kernel in kernels if objection(kernel, gpu) is None)
     if not legal:
         return objection(kernels[0], gpu) or ""
-    kernel = min(legal, key=lambda kernel: estimated_cycles(kernel, whole, gpu))
-    settings |= {"device": gpu.index, "sm_count": gpu.sm_count, **raster(kernel.tile, whole, gpu)}
+    best, kernel = min(((estimate(k, whole, gpu), k) for k in legal), key=lambda pair: pair[0].cycles)
+    settings |= {
+        "device": gpu.index,
+        "sm_count": gpu.sm_count,
+        "swizzle": best.swizzle,
+        "raster": best.raster,
+    }
     return Candidate(kernel, problem, legal, _MOST_BATCHES, settings)

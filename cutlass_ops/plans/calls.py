@@ -40,7 +40,7 @@ class Call:
         self._allocator = self._library if self._library.has_streams or not streamed else streamed[0]
         self._current_stream = self._allocator.current_stream if len(streamed) < 2 else self._refuse_mixed
         self._device, self._index = device, device.index
-        self._check_overlap = check_overlap
+        self._check_overlap = check_overlap.check
 
         self._outputs = {name: view.buffer for name, view in binding.outputs.items()}
         self._returns_dict = binding.graph.returns_dict
@@ -65,6 +65,8 @@ class Call:
             (kernel, Template(launch.kernel.mirror(), launch.bindings, self._slots).pack)
             for launch, kernel in zip(schedule.launches, kernels, strict=True)
         ]
+        is_plain = len(self._launches) == 1 and not (self._workspace_bytes or self._on_host or self._hooked)
+        self._only_launch = self._launches[0] if is_plain else None
 
     def _refuse_mixed(self, device: int) -> int:
         names = " and ".join(library.name for library in self._streamed)
@@ -72,7 +74,7 @@ class Call:
             f"The operands come from {names}, which each have their own current stream. Pass `stream=`."
         )
 
-    def __call__(self, objects: dict[str, Any], values: list[Any], stream: Any) -> Any:
+    def launch(self, objects: dict[str, Any], values: list[Any], stream: Any) -> Any:
         """`objects` and `values` are this call's own, and get the allocated outputs added."""
         if stream is None:
             handle = self._current_stream(self._index)
@@ -85,7 +87,11 @@ class Call:
             )
             values.append(address)
 
-        if self._on_host or self._hooked:
+        if self._only_launch is not None:  # The usual case, where every microsecond shows.
+            kernel, pack = self._only_launch
+            if status := kernel.launch(kernel.target, pack(values), handle, None, 0):
+                raise kernel.error(status)
+        elif self._on_host or self._hooked:
             self._launch_with_exchanges(objects, values, handle)
         else:
             self._launch(values, handle)

@@ -37,7 +37,8 @@ def gather(first: dict[str, Any], C: Any, D: Any, out: Any, keywords: Mapping[st
         if D is not None and out.get("D") is not None:
             raise OperandError("D was passed twice, as `D` and in `out`. Leave one of them out.")
         first.update({output_label(name): buffer for name, buffer in out.items() if buffer is not None})
-    first.update(keywords)
+    if keywords:
+        first.update(keywords)
     return first
 
 

@@ -88,7 +88,7 @@ class OverlapCheck:
                         )
                     )
 
-    def __call__(self, addresses: Sequence[int]) -> None:
+    def check(self, addresses: Sequence[int]) -> None:
         for slot, other_slot, below, above, in_place, view, other in self._pairs:
             distance = addresses[other_slot] - addresses[slot]
             if (

@@ -77,7 +77,7 @@ class Plan(ABC):
                 if len(self._calls) >= _MOST_CALLS:
                     del self._calls[next(iter(self._calls))]
                 self._calls[(*objects, *operands.keys)] = call
-        return call(objects, values, stream)
+        return call.launch(objects, values, stream)
 
     def _bind_for_device(self, operands: Operands) -> tuple[Binding, Scheduler]:
         """NumPy arrays are checked as they are, and their kernels are chosen for the copies."""
@@ -87,9 +87,9 @@ class Plan(ABC):
             for name, t in operands.tensors.items()
             if t.library is NUMPY
         }
-        return binding, self._bind(replace(operands, views=operands.views | staged))[
-            1
-        ] if staged else scheduler
+        if staged:
+            _, scheduler = self._bind(replace(operands, views=operands.views | staged))
+        return binding, scheduler
 
     def _prepare(self, operands: Operands) -> Call:
         for name in operands.views:
@@ -109,7 +109,7 @@ class Plan(ABC):
         given = [view.buffer for view in binding.outputs.values() if view.buffer in operands.views]
         slots = {name: slot for slot, name in enumerate(operands.objects)}
         check_overlap = OverlapCheck(operands.views, given, binding.fusion, slots)
-        check_overlap(list(operands.values.values()))
+        check_overlap.check(list(operands.values.values()))
 
         device = driver.device(driver.current_device_index() if index is None else index)
         gpu = _gpu_of(device)

@@ -40,7 +40,8 @@ template <class From, class To> struct LauncherOf {
 
   // A tile passes through shared memory, so that each side is walked along its own denser axis.
   CUTLASS_DEVICE static void run(Params const& params, char* shared) {
-    auto const& [source, target] = params;
+    auto const& source = params.source;
+    auto const& target = params.target;
     To* tile = reinterpret_cast<To*>(shared);
     bool down_columns = llabs(source.strides[1]) < llabs(source.strides[2]);
     int fast = threadIdx.x % kTile;

@@ -109,6 +109,8 @@ template <class Base, class TileMap, class Pairing> struct Gated : Base {
                             Coord tile, Accumulators const& accumulators, WideMma, Rest&&... rest) {
     using T = cute::conditional_t<cute::is_std_integral<typename Accumulators::value_type>::value, int, float>;
     auto folded = cute::make_tensor<Pair<T>>(cute::partition_shape_C(Mma{}, cute::take<0, 2>(Tile{})));
+    static_assert(decltype(cute::size<2>(accumulators) + cute::size<2>(folded))::value == 2,
+                  "folding needs each tile to be one instruction wide");
     CUTLASS_PRAGMA_UNROLL
     for (int m = 0; m < cute::size<1>(folded); ++m) Pairing::fold(accumulators, folded, m);
     return Base::store(loads, load_state, stores, store_state, narrowed(shape), Tile{}, flattened(tile), folded, Mma{},

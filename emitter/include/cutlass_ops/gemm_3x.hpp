@@ -24,12 +24,16 @@ using EpilogueOf = typename builder::Sm90TmaBuilderImpl<
                                                                   Stages::DispatchPolicy::FragmentSize, false, false>,
                         typename Stages::DispatchPolicy>>::CollectiveOp;
 
+// The builder for mainloops that load A through registers reads the count from `bytes`.
+template <int kStages> struct StageCount : cutlass::gemm::collective::StageCount<kStages> {
+  static constexpr int bytes = kStages;
+};
+
 template <class ElementA, class LayoutA, class ElementB, class LayoutB, class Accumulator, class Tile, class Cluster,
           int kStages, class Schedule>
 using MainloopOf = typename cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, ElementA, LayoutA, 16 / sizeof(ElementA), ElementB, LayoutB,
-    16 / sizeof(ElementB), Accumulator, Tile, Cluster, cutlass::gemm::collective::StageCount<kStages>,
-    Schedule>::CollectiveOp;
+    16 / sizeof(ElementB), Accumulator, Tile, Cluster, StageCount<kStages>, Schedule>::CollectiveOp;
 
 template <class KernelType> struct LauncherOf {
   using Arguments = typename KernelType::Arguments;

@@ -2,7 +2,9 @@
 // driver's entry points, so it also loads on a machine without a GPU.
 #pragma once
 #include <cstring>
+#include <new>
 #include <type_traits>
+#include <vector>
 
 #include "cutlass_ops/prelude.hpp"
 
@@ -34,15 +36,41 @@ struct Encoding {
 };
 static thread_local Encoding encoding;
 
+// Params is a function of Arguments alone, and encoding its TMA descriptors takes microseconds. A model's
+// calls come round again with the same addresses, so each thread keeps the latest few.
+template <class Launcher> struct Prepared {
+  typename Launcher::Arguments arguments;
+  typename Launcher::Params params;
+  bool is_valid = false;
+
+  static Prepared& slot_for(void const* packed) {
+    constexpr unsigned kSlotBits = 5;
+    static thread_local std::vector<Prepared> slots(1 << kSlotBits);
+    uint64_t hash = 0, word;
+    for (size_t i = 0; i < sizeof(arguments); i += sizeof(word)) {
+      std::memcpy(&word, static_cast<char const*>(packed) + i, sizeof(word));
+      hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+    }
+    return slots[hash >> (64 - kSlotBits)];
+  }
+
+  int prepare(void const* packed, Driver const* driver) {
+    if (is_valid && std::memcmp(&arguments, packed, sizeof(arguments)) == 0) return CUDA_SUCCESS;
+    is_valid = false;
+    std::memcpy(static_cast<void*>(&arguments), packed, sizeof(arguments));
+    if (!Launcher::accepts(arguments)) return kRefusedByKernel;
+    encoding = {driver, CUDA_SUCCESS};
+    new (&params) typename Launcher::Params(Launcher::params(arguments));
+    is_valid = encoding.result == CUDA_SUCCESS;
+    return encoding.result;
+  }
+};
+
 template <class Launcher>
 int enqueue(Target const& target, void const* packed, CUstream stream, CUdeviceptr zeroed, size_t zeroed_bytes) {
-  typename Launcher::Arguments arguments;
-  std::memcpy(static_cast<void*>(&arguments), packed, sizeof(arguments));
-  if (!Launcher::accepts(arguments)) return kRefusedByKernel;
-
-  encoding = {target.driver, CUDA_SUCCESS};
-  auto params = Launcher::params(arguments);
-  if (encoding.result != CUDA_SUCCESS) return encoding.result;
+  auto& prepared = Prepared<Launcher>::slot_for(packed);
+  if (int status = prepared.prepare(packed, target.driver)) return status;
+  auto& params = prepared.params;
   if (zeroed_bytes != 0) {
     if (CUresult result = target.driver->fill(zeroed, 0, zeroed_bytes, stream)) return result;
   }

@@ -54,20 +54,20 @@ __device__ __forceinline__ float exp2(float x) {
   return x;
 }
 
-// 1 / (1 + 2^x)
-__device__ __forceinline__ float logistic2(float x) {
-  float result = 1.f + exp2(x);
+__device__ __forceinline__ float sigmoid(float x) {
+  float result = 1.f + exp2(-kLog2E * x);
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
   return result;
 }
 
-__device__ __forceinline__ float sigmoid(float x) { return logistic2(-kLog2E * x); }
 __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
 
-// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+// The special-function unit bounds this epilogue, and its own tanh needs it once where a sigmoid needs it twice.
 __device__ __forceinline__ float gelu_tanh(float x) {
-  constexpr float kScale = -2 * kLog2E * 0.79788456080286535588f;
-  return x * logistic2(x * fmaf(x * x, kScale * 0.044715f, kScale));
+  constexpr float kScale = 0.79788456080286535588f;
+  float t = x * fmaf(x * x, kScale * 0.044715f, kScale), half = 0.5f * x;
+  asm("tanh.approx.f32 %0, %0;" : "+f"(t));
+  return fmaf(half, t, half);
 }
 
 // The polynomial is a weighted minimax fit of log2 of the normal distribution's tail. It keeps

@@ -1,0 +1,1 @@
+"""Times cutlass-ops against cuBLAS and PyTorch: `python -m benchmarks`."""

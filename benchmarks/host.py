@@ -1,0 +1,48 @@
+"""What a call costs on the host."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+
+import cutlass_ops as ops
+
+_FIRST_CALL = """
+import time, torch, cutlass_ops as ops
+A, B, D = (torch.ones(shape, device="cuda", dtype=torch.bfloat16) for shape in ((128, 64), (128, 64), (128, 128)))
+torch.cuda.synchronize()
+start = time.perf_counter()
+ops.Gemm().run(A, B.T, None, D)
+torch.cuda.synchronize()
+print(time.perf_counter() - start)
+"""
+
+
+def _host_microseconds(call: Callable[[], object], count: int = 500) -> float:
+    """Few enough calls that the launch queue never fills and makes the host wait."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return 1e6 * (time.perf_counter() - start) / count
+
+
+def repeated_call() -> dict[str, float]:
+    """Microseconds for 128 x 128 x 64."""
+    A, W, D = (torch.randn(shape, device="cuda").bfloat16() for shape in ((128, 64), (128, 64), (128, 128)))
+    plan, B = ops.Gemm(), W.T
+    contenders = {"ours": lambda: plan.run(A, B, None, D), "peer": lambda: torch.mm(A, B, out=D)}
+    rounds = [{name: _host_microseconds(call) for name, call in contenders.items()} for _ in range(23)][2:]
+    return {name: statistics.median(times[name] for times in rounds) for name in contenders}
+
+
+def first_call() -> float:
+    """Seconds from making a plan to its first result, in a new process that finds the kernel in the cache."""
+    return statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", _FIRST_CALL])) for _ in range(3)
+    )

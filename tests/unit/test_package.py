@@ -1,0 +1,56 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+LAYERS = ["arguments", "epilogues", "emitter", "planning", "compiler", "runtime", "frameworks", "plans"]
+"""From the bottom up. A module may import from its own layer and from those before it."""
+OUTSIDE = {
+    "torch": {"frameworks"},
+    "cupy": {"frameworks"},
+    "cuda": {"compiler", "runtime", "frameworks"},
+    "subprocess": {"compiler"},
+    "cutlass_cppgen": set(),
+}
+
+
+def imports(layer):
+    for path in (ROOT / "cutlass_ops" / layer).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path.name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_every_subpackage_is_a_layer():
+    assert {path.parent.name for path in ROOT.glob("cutlass_ops/*/__init__.py")} == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_only_downward(layer):
+    for file, name in imports(layer):
+        package, *rest = name.split(".")
+        if package == "cutlass_ops":
+            assert rest[0] in LAYERS[: LAYERS.index(layer) + 1], f"{layer}/{file} imports {name}"
+        assert layer in OUTSIDE.get(package, {layer}), f"{layer}/{file} imports {name}"
+        assert name != "cuda.bindings.driver" or layer == "runtime", f"{layer}/{file} calls the driver"
+
+
+def test_importing_touches_no_gpu_no_torch_and_no_files(tmp_path):
+    (tmp_path / "arguments.py").write_text("raise RuntimeError('the project of the user was imported')")
+    script = (
+        "import sys, cutlass_ops;"
+        "print([m for m in ('torch', 'cupy', 'cuda.bindings', 'cuda.core', 'scipy') if m in sys.modules],"
+        " 'libcuda' in open('/proc/self/maps').read())"
+    )
+    environment = {"PYTHONPATH": ":".join([str(ROOT), *sys.path]), "HOME": str(tmp_path)}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
+    )
+    assert printed.strip() == "[] False"
+    assert [path.name for path in tmp_path.iterdir()] == ["arguments.py"]

@@ -1,0 +1,147 @@
+"""Which kernels a call gets."""
+
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import torch.nn.functional as F
+
+import cutlass_ops as ops
+from cutlass_ops import TensorSpec, Tile
+from cutlass_ops.plans.operands import read_operands
+
+GOLDEN = Path(__file__).parents[1] / "data" / "golden"
+
+
+def linear(m=256, n=256, k=256, dtype="bf16", **keywords):
+    return TensorSpec((m, k), dtype, **keywords), TensorSpec((k, n), dtype, strides=(1, k))
+
+
+def generations(program):
+    return [kernel.api for kernel in program.kernels]
+
+
+def launches(plan, **operands):
+    return plan._bind(read_operands(operands))[1](plan._target(None)).launches
+
+
+@pytest.mark.parametrize(
+    ("options", "operands", "expected"),
+    [
+        ({}, linear(), [3]),
+        ({}, linear(m=13), [3]),
+        ({"api": 2}, linear(), [2]),
+        ({"arch": "sm_80"}, linear(), [2]),
+        ({"arch": "sm_120"}, linear(), [2]),
+        ({}, linear(k=33), [2]),
+        ({}, linear(n=250), [2]),
+        ({}, linear(alignment=2), [2]),
+        ({}, linear(dtype="f32"), [2]),
+        ({"allow_tf32": True}, linear(dtype="f32"), [3]),
+        ({}, linear(dtype="tf32"), [3]),
+        ({}, linear(dtype="f64"), [2]),
+        ({}, linear(dtype="int8"), [3]),
+        ({}, linear(dtype="int8", strides=(1, 256)), [None, 3]),
+        ({}, linear(strides=(512, 2)), [None, 3]),
+        ({"arch": "sm_89"}, linear(dtype="e4m3"), [2]),
+        ({"epilogue": F.glu}, linear(), [3]),
+        ({"epilogue": F.glu, "api": 2}, linear(), [2, 2]),
+        ({}, linear(m=0), []),
+    ],
+)
+def test_generation(options, operands, expected):
+    assert generations(ops.Gemm(**options).lower(*operands)) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "operands", "message"),
+    [
+        ({"api": 3}, linear(k=33), "TMA cannot address A.*only 2 bytes"),
+        ({"api": 3}, linear(dtype="f32"), "allow_tf32"),
+        ({"api": 3, "arch": "sm_80"}, linear(), "need sm_90a"),
+        ({"tile": Tile(100, 128, 64)}, linear(), "(?s)3.x.*100x128x64.*2.x.*100x128x64"),
+        ({"tile": Tile(128, 256, 64, schedule="pingpong")}, linear(), "256 accumulator registers"),
+        ({"tile": Tile(128, 128, 64, stages=9)}, linear(), "B of shared memory"),
+        ({"tile": Tile(128, 128, 64, cluster=(2, 1)), "api": 2}, linear(), "only in 3.x"),
+        ({"element_accumulator": "f16"}, linear(), "accumulates in float32"),
+    ],
+)
+def test_what_cannot_be_built_says_why(options, operands, message):
+    with pytest.raises(ops.UnsupportedError, match=message):
+        ops.Gemm(**options).lower(*operands)
+
+
+def test_a_given_tile_is_completed_and_kept():
+    (kernel,) = ops.Gemm(tile=Tile(128, 256, 64, cluster=(2, 1))).lower(*linear()).kernels
+    assert (kernel.arch, kernel.tile) == ("sm_90a", Tile(128, 256, 64, 4, (2, 1), "cooperative"))
+    assert kernel.cubin is None
+
+
+@pytest.mark.parametrize("api", [2, 3])
+def test_sizes_and_numbers_are_run_time_values(api):
+    def epilogue(accum, s, t):
+        return accum * (1 - s) + t * accum.shape[0]
+
+    sources = {
+        ops.Gemm(epilogue=epilogue, api=api).lower(*linear(m, n, k), **numbers).source
+        for (m, n, k), numbers in (((1, 64, 64), {"s": 1, "t": 0.0}), ((40, 72, 80), {"t": True, "s": 0.5}))
+    }
+    assert len(sources) == 1
+    C = TensorSpec((256, 256), "bf16")
+    assert (
+        len(
+            {
+                ops.Gemm(api=api).lower(*linear(), C, **numbers).source
+                for numbers in ({}, {"alpha": 2, "beta": 0.5})
+            }
+        )
+        == 1
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"api": 2}, {"activation": "gelu"}, {"epilogue": F.glu}])
+def test_a_dynamic_size_lists_every_kernel_that_it_can_select(options):
+    plan = ops.Gemm(**options)
+    listed = {kernel.source for kernel in plan.lower(*linear("M", 4096, 1024)).kernels}
+    chosen = {plan.lower(*linear(m, 4096, 1024)).source for m in (1, 2, 7, 64, 100, 513, 2000, 8192, 16384)}
+    assert chosen <= listed
+    assert len(listed) <= 5
+
+
+def test_a_batch_over_one_weight_is_one_tall_product():
+    (launch,) = launches(ops.Gemm(), A=TensorSpec((32, 3, 64), "f16"), B=TensorSpec((64, 64), "f16"))
+    assert (launch.bindings.settings["m"], launch.bindings.settings["batches"]) == (96, 1)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"])
+def test_every_type_layout_and_alignment_gets_a_kernel(arch):
+    types = [(t, t) for t in ("f16", "bf16", "f32", "tf32", "f64", "int8", "e4m3")] + [("bf16", "int8")]
+    for (a, b), size, a_rows, b_rows in itertools.product(types, (1, 7, 34, 36, 4096), (0, 1), (0, 1)):
+        strides = [(size, 1), (1, size)]
+        operands = TensorSpec((size, size), a, strides[a_rows]), TensorSpec((size, size), b, strides[b_rows])
+        assert generations(ops.Gemm(arch=arch).lower(*operands))[-1] in (2, 3)
+
+
+def test_users_names_never_reach_cpp_as_they_are():
+    def epilogue(accum, **operands):
+        return {'a"); x(': accum + sum(operands.values())}
+
+    source = (
+        ops.Gemm(epilogue=epilogue)
+        .lower(*linear(), **dict.fromkeys(("class", "größe", "gr-e", "a;}"), 1.0))
+        .source
+    )
+    assert source.isascii()
+    assert "float in_class" in source and "float in_gr_e_2" in source and "float& out_a_x" in source
+
+
+@pytest.mark.parametrize("api", [2, 3])
+def test_emitted_source_is_the_golden_copy(api):
+    """After a deliberate change, run with UPDATE_GOLDEN=1 and read the diff."""
+    plan = ops.Gemm(activation="gelu_tanh", api=api, tile=Tile(128, 128, 64))
+    source = plan.lower(*linear(), bias=TensorSpec((256,), "bf16")).source
+    golden = GOLDEN / f"bias_gelu_{api}x.cu"
+    if os.environ.get("UPDATE_GOLDEN"):
+        golden.write_text(source)
+    assert source == golden.read_text()

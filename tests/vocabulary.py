@@ -1,0 +1,115 @@
+"""One use of each operation, written for real torch tensors. The CPU and GPU tests both walk these."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from cutlass_ops import epilogues
+
+SPECIAL_VALUES = [
+    *(0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -2.5, 2.0, -2.0, 3.0, -3.0, 6.0, 20.0, 21.0, -20.0),
+    *(100.0, -100.0, 1e-3, 1e4, math.inf, -math.inf, math.nan),
+]
+
+_UNARY = (
+    *(
+        "abs",
+        "neg",
+        "sign",
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sqrt",
+        "rsqrt",
+        "erf",
+        "tanh",
+    ),
+    *(
+        "sin",
+        "cos",
+        "round",
+        "floor",
+        "ceil",
+        "trunc",
+        "sigmoid",
+        "reciprocal",
+        "square",
+        "isnan",
+        "isinf",
+        "isfinite",
+    ),
+    *("logical_not", "relu", "tril", "triu"),
+)
+_ACTIVATIONS = (
+    "silu",
+    "gelu",
+    "hardswish",
+    "hardsigmoid",
+    "hardtanh",
+    "relu6",
+    "softplus",
+    "elu",
+    "mish",
+    "leaky_relu",
+)
+_BINARY = (
+    *(
+        "add",
+        "sub",
+        "mul",
+        "maximum",
+        "minimum",
+        "remainder",
+        "fmod",
+        "floor_divide",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+    ),
+    *("logical_and", "logical_or", "logical_xor"),
+)
+
+FLOAT_CASES = {
+    **{name: (lambda x, y, f=getattr(torch, name): f(x)) for name in _UNARY},
+    **{name: (lambda x, y, f=getattr(F, name): f(x)) for name in _ACTIVATIONS},
+    **{name: getattr(torch, name) for name in (*_BINARY, "div", "pow")},
+    **{f"power {p}": (lambda x, y, p=p: x**p) for p in (2, 3, 4, 0.5, -0.5, -1, -2, 1.5)},
+    "two to the": lambda x, y: 2**x,
+    "gelu_tanh": lambda x, y: F.gelu(x, approximate="tanh"),
+    "gelu_fast": lambda x, y: epilogues.gelu_fast(x),
+    "gelu_new": lambda x, y: epilogues.gelu_new(x),
+    "gelu_quick": lambda x, y: epilogues.gelu_quick(x),
+    "leaky_relu 0.2": lambda x, y: F.leaky_relu(x, 0.2),
+    "softplus 2 5": lambda x, y: F.softplus(x, beta=2, threshold=5),
+    "threshold": lambda x, y: F.threshold(x, 0.5, -7.0),
+    "clamp": lambda x, y: x.clamp(-1, 2),
+    "clamp to a tensor": lambda x, y: x.clamp(min=y),
+    "where": lambda x, y: torch.where((x > 0) & ~(y > 1) | (x == y), x, y),
+    "masked_fill": lambda x, y: x.masked_fill(y > 0, -math.inf),
+    "nan_to_num": lambda x, y: x.nan_to_num(1.0, 2.0, 3.0),
+    "addcmul": lambda x, y: torch.addcmul(x, y, y, value=2),
+    "halved": lambda x, y: x / 2,
+    "indices": lambda x, y: epilogues.row_index(x) * 1000 + epilogues.column_index(x),
+}
+
+INTEGER_CASES = {
+    **{name: getattr(torch, name) for name in (*_BINARY, "bitwise_and", "bitwise_or", "bitwise_xor")},
+    **{
+        name: (lambda x, y, f=getattr(torch, name): f(x))
+        for name in ("abs", "neg", "sign", "bitwise_not", "relu", "round")
+    },
+    "shifts": lambda x, y: (x << 3) + (y >> 2),
+    "truncating division": lambda x, y: torch.div(x, y, rounding_mode="trunc"),
+    "power": lambda x, y: (x % 7) ** (y % 11),
+    "square": lambda x, y: x**2,
+    "clamp": lambda x, y: x.clamp(-5, 2**24 + 1),
+    "wrap to int16": lambda x, y: x.short(),
+}
