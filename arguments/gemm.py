@@ -105,9 +105,7 @@ def _collective_epilogue(ports: tuple[Port, ...]) -> Struct:
     return struct("Epilogue", thread=visitor_arguments(ports), **members)
 
 
-def universal_3x(
-    layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...], *, halves: bool, mixed: bool
-) -> Struct:
+def universal_3x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...], *, halves: bool, mixed: bool) -> Struct:
     """`GemmUniversal::Arguments` of CUTLASS 3.x. With `halves`, N is the two-level shape (n, 2)."""
     no_cluster = struct("dim3", **{axis: Field(c_uint32, Constant()) for axis in "xyz"})
     n = Tuple((_setting("n"), 2)) if halves else _setting("n")

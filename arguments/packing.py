@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.arguments.mirror import Struct, ctype_of, placed_fields
+from cutlass_ops.arguments.mirror import Field, Struct, ctype_of, placed_fields
 from cutlass_ops.arguments.sources import Bindings, Late
 from cutlass_ops.arguments.tuples import check_range
 
@@ -22,19 +23,24 @@ _FORMATS: dict[Any, str] = {
 }
 
 
+@functools.lru_cache(maxsize=256)
+def _layout(mirror: Struct) -> tuple[Any, tuple[tuple[int, Field], ...]]:
+    return ctype_of(mirror), tuple(placed_fields(mirror))
+
+
 class Template:
     """The bytes of one launch's arguments. It is never changed, so threads can share it."""
 
     def __init__(self, mirror: Struct, bindings: Bindings, slots: Mapping[str, int]) -> None:
         """`slots` gives the position of each buffer's address, and of each number, in `pack`'s list."""
-        arguments = ctype_of(mirror)()
-        holes = []
-        for offset, field in placed_fields(mirror):
+        struct_type, fields = _layout(mirror)
+        arguments, holes = struct_type(), []
+        for offset, field in fields:
             value = field.source.read(bindings)
             if isinstance(value, Late):
                 holes.append((offset, field.ctype, value))
-            else:
-                check_range(field.ctype, value, f"The kernel argument {field.source}")
+            elif value:
+                check_range(field.ctype, value, field.source)
                 field.ctype.from_buffer(arguments, offset).value = value
 
         # One struct.pack call over the fixed runs and the holes costs less than setting ctypes fields.

@@ -101,9 +101,7 @@ def port_arguments(port: Port) -> Struct:
         return struct("Index", first=Field(c_int64, Offset(name)), strides=_strides(name))
     if port.route == "tma_load":
         zero = Field(opaque(port.dtype.bytes), Constant())
-        return struct(
-            "AuxLoad", ptr_aux=pointer(name), null_default=zero, dAux=cute_stride(name, port.layout)
-        )
+        return struct("AuxLoad", ptr_aux=pointer(name), null_default=zero, dAux=cute_stride(name, port.layout))
     if port.route == "tma_store":
         return struct("AuxStore", ptr_aux=pointer(name), dAux=cute_stride(name, port.layout))
     if port.reduction is not None:

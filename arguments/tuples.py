@@ -45,20 +45,18 @@ def leaf_name(path: tuple[int, ...]) -> str:
     return "item_" + "_".join(map(str, path))
 
 
-def check_range(ctype: Any, value: Any, what: str) -> None:
+def check_range(ctype: Any, value: Any, what: object) -> None:
     """Refuses an integer that ctypes would wrap in silence."""
-    if isinstance(value, int) and getattr(ctype, "_type_", None) in tuple("bBhHiIlLqQP"):
-        if (ctype(value).value or 0) != value:
-            raise OperandError(f"{what} is {value}, which does not fit in {8 * ctypes.sizeof(ctype)} bits.")
+    is_integer = isinstance(value, int) and getattr(ctype, "_type_", None) in tuple("bBhHiIlLqQP")
+    if is_integer and (ctype(value).value or 0) != value:
+        raise OperandError(f"{what} is {value}, which does not fit in {8 * ctypes.sizeof(ctype)} bits.")
 
 
 def is_empty(spec: Any) -> bool:
     """Whether C++ counts the type as an empty class."""
     if isinstance(spec, tuple):
         return all(is_empty(element) for element in spec)
-    return (
-        isinstance(spec, int) or issubclass(spec, Empty) or (issubclass(spec, CuteTuple) and not spec.leaves)
-    )
+    return isinstance(spec, int) or issubclass(spec, Empty) or (issubclass(spec, CuteTuple) and not spec.leaves)
 
 
 @dataclass(frozen=True)
@@ -119,9 +117,7 @@ def _checked(spec: Any) -> Any:
         return tuple(_checked(element) for element in spec)
     if isinstance(spec, int) or (isinstance(spec, type) and issubclass(spec, _CTYPES)):
         return spec
-    raise OperandError(
-        f"A tuple's element is {spec!r}. Use a ctypes type, an int (static) or a tuple of them."
-    )
+    raise OperandError(f"A tuple's element is {spec!r}. Use a ctypes type, an int (static) or a tuple of them.")
 
 
 def _leaves(spec: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

@@ -79,9 +79,7 @@ class View:
     def broadcast(self, shape: Sequence[int]) -> View:
         """Stretches axes of extent 1, and adds leading ones, to reach `shape`."""
         view = self.arranged([*[None] * (len(shape) - self.rank), *range(self.rank)])
-        strides = (
-            s if have == want else 0 for s, have, want in zip(view.strides, view.shape, shape, strict=True)
-        )
+        strides = (s if have == want else 0 for s, have, want in zip(view.strides, view.shape, shape, strict=True))
         return replace(view, shape=tuple(shape), strides=tuple(strides))
 
     def narrowed(self, dim: int, start: int, extent: int, step: int = 1) -> View:
@@ -105,9 +103,7 @@ class View:
         """The widest access, in bytes, that tiles every contiguous line of a matrix in `layout`."""
         unit = self.rank - (1 if layout == "row" else 2)
         steps = [s for dim, s in enumerate(self.strides) if dim != unit and self.shape[dim] > 1]
-        return math.gcd(
-            self.base_alignment, math.gcd(self.offset, self.shape[unit], *steps) * self.dtype.bytes
-        )
+        return math.gcd(self.base_alignment, math.gcd(self.offset, self.shape[unit], *steps) * self.dtype.bytes)
 
     def byte_range(self) -> tuple[int, int]:
         """The first byte and the one past the last, relative to the buffer's address."""

@@ -44,9 +44,7 @@ def _run_suite(name: str, suite: Suite) -> None:
 def main() -> None:
     names = [*SUITES, "host"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", metavar="suite", help=f"any of {', '.join(names)} (default: all)"
-    )
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(names)} (default: all)")
     chosen = parser.parse_args().suites or names
     if unknown := set(chosen) - set(names):
         parser.error(f"there is no suite called {unknown.pop()}")
@@ -56,17 +54,13 @@ def main() -> None:
     cublas = next((d.version for d in metadata.distributions(name="nvidia-cublas")), "unknown")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuBLAS {cublas}")
     suites = {name: SUITES[name] for name in chosen if name != "host"}
-    ops.par_compile(
-        [suite.plan.lower(**suite.specs(shape)) for suite in suites.values() for shape in suite.shapes]
-    )
+    ops.par_compile([suite.plan.lower(**suite.specs(shape)) for suite in suites.values() for shape in suite.shapes])
     torch.manual_seed(0)
     for name, suite in suites.items():
         _run_suite(name, suite)
     if "host" in chosen:
         times = host.repeated_call()
-        print(
-            f"\nhost time of a repeated call: {times['ours']:.1f} us, torch.mm(out=) {times['peer']:.1f} us"
-        )
+        print(f"\nhost time of a repeated call: {times['ours']:.1f} us, torch.mm(out=) {times['peer']:.1f} us")
         print(f"first call in a new process, kernel cached: {host.first_call():.2f} s")
 
 

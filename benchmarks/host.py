@@ -43,6 +43,4 @@ def repeated_call() -> dict[str, float]:
 
 def first_call() -> float:
     """Seconds from making a plan to its first result, in a new process that finds the kernel in the cache."""
-    return statistics.median(
-        float(subprocess.check_output([sys.executable, "-c", _FIRST_CALL])) for _ in range(3)
-    )
+    return statistics.median(float(subprocess.check_output([sys.executable, "-c", _FIRST_CALL])) for _ in range(3))

@@ -23,9 +23,7 @@ class Suite:
     peer: Callable[..., Any]
     expected: Callable[..., torch.Tensor]
     """D in f32, from the product and the extra operands."""
-    extras: Callable[[int, int], dict[str, tuple[tuple[int, ...], torch.dtype]]] = field(
-        default=lambda m, n: {}
-    )
+    extras: Callable[[int, int], dict[str, tuple[tuple[int, ...], torch.dtype]]] = field(default=lambda m, n: {})
     dtype: torch.dtype = torch.bfloat16
     columns_per_output: int = 1
 

@@ -49,9 +49,7 @@ def _cast(text: str, dtype: DType) -> str:
     if dtype.kind == "bool":
         return f"{text} != 0"
     return (
-        f"cutlass_ops::round_to_{dtype.short}({text})"
-        if dtype.bytes < 4
-        else f"{value_type('float', dtype)}({text})"
+        f"cutlass_ops::round_to_{dtype.short}({text})" if dtype.bytes < 4 else f"{value_type('float', dtype)}({text})"
     )
 
 
@@ -64,11 +62,7 @@ def declaration(formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port,
     parameters = [f"{value_type(port.dtype.kind, formula.real)} {port.name}" for port in inputs]
     parameters += [f"{_result_type(port)}& {port.name}" for port in outputs]
     line = ", ".join(parameters)
-    return (
-        "CUTLASS_DEVICE void formula("
-        + (line if len(line) < 80 else "\n    " + ",\n    ".join(parameters))
-        + ")"
-    )
+    return "CUTLASS_DEVICE void formula(" + (line if len(line) < 80 else "\n    " + ",\n    ".join(parameters)) + ")"
 
 
 def _stored_node(formula: Formula, index: int, port: Port) -> int:
@@ -79,9 +73,7 @@ def _stored_node(formula: Formula, index: int, port: Port) -> int:
 
 
 def definition(formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> str:
-    results = [
-        _stored_node(formula, index, port) for index, port in zip(formula.results, outputs, strict=True)
-    ]
+    results = [_stored_node(formula, index, port) for index, port in zip(formula.results, outputs, strict=True)]
     names: dict[int, str] = {}
     lines: list[str] = []
     for index in reachable(formula.nodes, results):
@@ -98,11 +90,7 @@ def definition(formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port, 
         names[index] = f"v{len(lines)}"
         lines.append(f"  {value_type(kind, formula.real)} const {names[index]} = {text};")
     for index, port in zip(results, outputs, strict=True):
-        needs_cast = (
-            port.dtype.kind == "int"
-            and port.reduction is None
-            and formula.nodes[index].op != Cast(port.dtype)
-        )
+        needs_cast = port.dtype.kind == "int" and port.reduction is None and formula.nodes[index].op != Cast(port.dtype)
         lines.append(f"  {port.name} = {_cast(names[index], port.dtype) if needs_cast else names[index]};")
     return "\n".join([declaration(formula, inputs, outputs) + " {", *lines, "}"])
 

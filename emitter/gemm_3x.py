@@ -13,6 +13,7 @@ from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.epilogues.graph import Pairing
 
+_LIGHT_ROUTES = ("accumulator", "number", "scalar", "row", "column", "D")
 _USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})
 
 
@@ -60,10 +61,13 @@ class Gemm3x(Description):
 
     @property
     def subtile_n(self) -> int:
-        """The epilogue stores a tile in pieces this wide. Rows of 64 bytes keep TMA efficient."""
+        """The epilogue stores a tile in pieces this wide, with two barriers for each."""
         d = self.visitor.port("D")
-        if d and d.dtype.bytes == 1 and self.output_n % 64 == 0 and self.threads == 128:
-            return 64
+        if d and self.output_n % 64 == 0 and self.threads == 128:
+            # Wide pieces need more registers and shared memory, which further matrices and reductions would lack.
+            is_light = self.tile.m > 64 and all(port.route in _LIGHT_ROUTES for port in self.visitor.ports)
+            if d.dtype.bytes == 1 or (d.dtype.bytes == 2 and is_light):
+                return 64
         return 32 if self.output_n % 32 == 0 else 16
 
     def mirror(self) -> Struct:

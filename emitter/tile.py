@@ -39,9 +39,7 @@ class Tile:
             raise OperandError(f"A tile's cluster is {self.cluster!r}, but must be a pair such as (2, 1).")
         object.__setattr__(self, "cluster", tuple(_positive(blocks, "cluster") for blocks in self.cluster))
         if self.schedule is not None and self.schedule not in SCHEDULES:
-            raise OperandError(
-                f'A tile\'s schedule is {self.schedule!r}. Use "pingpong", "cooperative" or None.'
-            )
+            raise OperandError(f'A tile\'s schedule is {self.schedule!r}. Use "pingpong", "cooperative" or None.')
 
     @property
     def label(self) -> str:

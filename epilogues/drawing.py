@@ -37,7 +37,7 @@ def _arrange(boxes: list[_Box]) -> None:
         box.level = max((boxes[i].level + 1 for i in box.inputs), default=0)
         for i in box.inputs:
             users[i].append(box)
-    levels = defaultdict(list)
+    levels: dict[int, list[int]] = defaultdict(list)
     for index, box in reversed(list(enumerate(boxes))):
         box.level = min((user.level - 1 for user in users[index]), default=box.level)
         levels[box.level].insert(0, index)
@@ -69,9 +69,7 @@ def as_svg(graph: Graph) -> str:
             source = boxes[index]
             x = box.x + box.width * ((position + 1) / (len(box.inputs) + 1) - 0.5)
             y = source.y + _HEIGHT
-            bend = (
-                0 if box.level == source.level + 1 else max(source.width, box.width)
-            )  # around what lies between
+            bend = 0 if box.level == source.level + 1 else max(source.width, box.width)  # around what lies between
             path = f"M{source.x:.0f},{y} C{source.x + bend:.0f},{y + 20} {x + bend:.0f},{box.y - 20} {x:.0f},{box.y}"
             shapes.append(f'<path d="{path}" fill="none" stroke="#6b7280"/>')
     for box in boxes:

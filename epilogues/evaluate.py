@@ -35,16 +35,12 @@ def rounded(values: Any, dtype: DType) -> Any:
 
 def _read(access: Access, operands: Mapping[str, Any], shapes: Shapes) -> Any:
     source = access.source
-    array = (
-        np.arange(evaluate_size(source.length, shapes)) if isinstance(source, Counting) else operands[source]
-    )
+    array = np.arange(evaluate_size(source.length, shapes)) if isinstance(source, Counting) else operands[source]
     axes = [axis for axis in access.axes if axis is not None]
     for axis in axes:
         for part in axis.parts:
             half = array.shape[axis.dim] // 2
-            cut = {"first": np.s_[:half], "second": np.s_[half:], "even": np.s_[0::2], "odd": np.s_[1::2]}[
-                part
-            ]
+            cut = {"first": np.s_[:half], "second": np.s_[half:], "even": np.s_[0::2], "odd": np.s_[1::2]}[part]
             array = array if array.shape[axis.dim] == 1 else array[(np.s_[:],) * axis.dim + (cut,)]
     order = [axis.dim for axis in axes]
     shape = [1 if axis is None else array.shape[axis.dim] for axis in access.axes]
@@ -90,8 +86,6 @@ def evaluate(graph: Graph, operands: Mapping[str, Any], dtypes: Mapping[str, DTy
                 if last_use[source] == index:
                     del values[source]
         return {
-            output.name: rounded(
-                _finish(output, values[output.node], shapes[ACCUMULATOR]), dtypes[output.name]
-            ).copy()
+            output.name: rounded(_finish(output, values[output.node], shapes[ACCUMULATOR]), dtypes[output.name]).copy()
             for output in graph.outputs
         }

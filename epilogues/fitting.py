@@ -52,16 +52,13 @@ def check_shapes(graph: Graph, views: Mapping[str, View]) -> None:
     for requirement in graph.requirements:
         left, right = evaluate_size(requirement.left, shapes), evaluate_size(requirement.right, shapes)
         if left != right:
-            raise EpilogueError(
-                located(requirement.message.format(left=left, right=right), requirement.where)
-            )
+            raise EpilogueError(located(requirement.message.format(left=left, right=right), requirement.where))
 
     for output, accesses in zip(graph.outputs, graph.accesses, strict=True):
         shape = value_shape(output, product)
         for access in accesses:
             if any(
-                have not in (1, want)
-                for have, want in zip(place(access, graph.rank, views).shape, shape, strict=True)
+                have not in (1, want) for have, want in zip(place(access, graph.rank, views).shape, shape, strict=True)
             ):
                 raise _misfit(access, graph, views, shape)
         found = tuple(evaluate_size(size, shapes) for size in output.extents)
@@ -70,9 +67,7 @@ def check_shapes(graph: Graph, views: Mapping[str, View]) -> None:
                 f"The output {output.name!r} has shape {found}, but a fused output must have the shape {shape} of the"
                 " accumulator. Compute it outside the epilogue."
             )
-        if output.reduction in ("max", "min") and 0 in [
-            e for dim, e in enumerate(shape) if dim not in output.dims
-        ]:
+        if output.reduction in ("max", "min") and 0 in [e for dim, e in enumerate(shape) if dim not in output.dims]:
             raise OperandError(
                 f"The output {output.name!r} is the {output.reduction}imum over an empty axis of {shape}, which has"
                 " no value. Skip the call when the problem is empty."

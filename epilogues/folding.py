@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
+from cutlass_ops.arguments.dtypes import Kind
 from cutlass_ops.epilogues.graph import PARTS, Builder, Graph, Output
 from cutlass_ops.epilogues.operations import OPERATIONS
 
@@ -22,15 +23,11 @@ def fold(graph: Graph) -> Graph:
         if output.is_paired:
             outputs.append(output)
             continue
-        members = {
-            part: builder.take(output.node, graph.rank, columns, part) for part in PARTS[graph.pairing]
-        }
+        members = {part: builder.take(output.node, graph.rank, columns, part) for part in PARTS[graph.pairing]}
         if output.reduction is None or columns in output.dims:
-            outputs += [
-                replace(output, node=node, is_paired=True, part=part) for part, node in members.items()
-            ]
+            outputs += [replace(output, node=node, is_paired=True, part=part) for part, node in members.items()]
             continue
-        kind = "float" if graph.nodes[output.node].kind == "float" else "int"
+        kind: Kind = "float" if graph.nodes[output.node].kind == "float" else "int"
         both = [builder.convert(node, kind) for node in members.values()]
         node = builder.add(OPERATIONS[_COMBINE[output.reduction]], both, kind)
         outputs.append(replace(output, node=node, is_paired=True))

@@ -37,9 +37,7 @@ def _copy_of(value: Any, seen: dict[int, Any]) -> Any:
     if type(value) is dict and len(value) <= _LARGEST_CONTAINER:
         return {key: frozen(item, seen) for key, item in value.items()}
     attributes = {} if isinstance(value, type | types.ModuleType) else getattr(value, "__dict__", {})
-    if not hasattr(type(value), "shape") and any(
-        isinstance(item, int | float) for item in attributes.values()
-    ):
+    if not hasattr(type(value), "shape") and any(isinstance(item, int | float) for item in attributes.values()):
         with contextlib.suppress(Exception):  # An object may refuse to be copied in any way it likes.
             return copy.copy(value)
     return value
@@ -54,17 +52,15 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 
 def _frozen_function(function: types.FunctionType, seen: dict[int, Any]) -> types.FunctionType:
     original = function.__globals__
-    scope = {name: original[name] for name in ("__builtins__", "__name__", "__package__") if name in original}
+    scope: dict[str, Any] = {
+        name: original[name] for name in ("__builtins__", "__name__", "__package__") if name in original
+    }
     cells = tuple(types.CellType() for _ in function.__closure__ or ())
-    result = types.FunctionType(
-        function.__code__, scope, function.__name__, function.__defaults__, cells or None
-    )
+    result = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells or None)
     result.__kwdefaults__ = function.__kwdefaults__
     result.__dict__.update(function.__dict__)
     seen[id(function)] = result
-    scope.update(
-        {name: frozen(original[name], seen) for name in _global_names(function.__code__) if name in original}
-    )
+    scope.update({name: frozen(original[name], seen) for name in _global_names(function.__code__) if name in original})
     for cell, source in zip(cells, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable is not assigned yet.
             cell.cell_contents = frozen(source.cell_contents, seen)

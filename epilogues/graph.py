@@ -163,9 +163,7 @@ class Graph:
         return as_svg(self)
 
 
-def reachable(
-    nodes: Sequence[Node], roots: Iterable[int], known: Callable[[int], bool] | None = None
-) -> list[int]:
+def reachable(nodes: Sequence[Node], roots: Iterable[int], known: Callable[[int], bool] | None = None) -> list[int]:
     """The nodes that `roots` depend on, in order, without going into those that are `known`."""
     seen: set[int] = set()
     stack = list(roots)
@@ -204,9 +202,7 @@ class Builder:
         return done[root]
 
     def _rewrite_accesses(self, root: int, key: object, change: Callable[[Access], Access]) -> int:
-        return self.rewrite(
-            root, key, lambda n: n._replace(op=change(n.op)) if isinstance(n.op, Access) else n
-        )
+        return self.rewrite(root, key, lambda n: n._replace(op=change(n.op)) if isinstance(n.op, Access) else n)
 
     def arrange(self, root: int, rank: int, dims: Sequence[int | None]) -> int:
         """The value with its axes in the order `dims`; None is a new axis of extent 1."""
@@ -215,9 +211,7 @@ class Builder:
             axes = access.padded(rank)
             return access.with_axes([None if dim is None else axes[dim] for dim in dims])
 
-        return (
-            root if list(dims) == list(range(rank)) else self._rewrite_accesses(root, (rank, *dims), change)
-        )
+        return root if list(dims) == list(range(rank)) else self._rewrite_accesses(root, (rank, *dims), change)
 
     def take(self, root: int, rank: int, dim: int, part: Part) -> int:
         """Half of the value along `dim`."""
@@ -244,7 +238,5 @@ class Builder:
             else:
                 number.setdefault(stack.pop(), len(number))
         kept = list(number)
-        nodes = tuple(
-            self.nodes[i]._replace(inputs=tuple(number[j] for j in self.nodes[i].inputs)) for i in kept
-        )
+        nodes = tuple(self.nodes[i]._replace(inputs=tuple(number[j] for j in self.nodes[i].inputs)) for i in kept)
         return nodes, tuple(replace(output, node=number[output.node]) for output in outputs)

@@ -74,9 +74,7 @@ def _call(name: str, numpy: Callable[..., Any], cost: int, function: str | None 
     return Operation(name, 1, f"{function or name}({{0}})", numpy, cost=cost)
 
 
-def _helper(
-    name: str, function: str, numpy: Callable[..., Any], cost: int, symbol: str | None = None
-) -> Operation:
+def _helper(name: str, function: str, numpy: Callable[..., Any], cost: int, symbol: str | None = None) -> Operation:
     return Operation(name, 2, f"cutlass_ops::{function}({{0}}, {{1}})", numpy, "number", cost, symbol=symbol)
 
 

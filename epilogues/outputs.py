@@ -29,23 +29,17 @@ def read_outputs(recorder: Recorder, returned: Any, where: str) -> tuple[list[Ou
                 raise EpilogueError(f"An output's name must be a string, but got {name!r}.")
             output, pairing = _read_output(recorder, name, value)
         except EpilogueError as error:
-            raise EpilogueError(
-                located(str(error), value.line if isinstance(value, Reduced) else where)
-            ) from None
+            raise EpilogueError(located(str(error), value.line if isinstance(value, Reduced) else where)) from None
         outputs.append(output)
         pairings |= pairing
     if len(pairings) > 1:
-        message = (
-            "The epilogue pairs the accumulator both by halves and by adjacent columns. Use one of the two."
-        )
+        message = "The epilogue pairs the accumulator both by halves and by adjacent columns. Use one of the two."
         raise EpilogueError(located(message, where))
     if not pairings:
         return outputs, None
     # An output that does not read the accumulator has no width of its own, and takes the pairs'.
     reads = [bool(recorder.accumulator_accesses(output.node)) for output in outputs]
-    return [
-        o if read else replace(o, is_paired=True) for o, read in zip(outputs, reads, strict=True)
-    ], pairings.pop()
+    return [o if read else replace(o, is_paired=True) for o, read in zip(outputs, reads, strict=True)], pairings.pop()
 
 
 def _accumulator_dims(recorder: Recorder, name: str, value: Traced) -> tuple[list[int | None], set[Pairing]]:
@@ -112,8 +106,6 @@ def _read_output(recorder: Recorder, name: str, returned: Any) -> tuple[Output, 
             " columns or both, and over either all batch axes or none. Keep the other axes, and reduce them outside."
         )
     kept = [
-        None if i in returned.over else dim
-        for i, dim in enumerate(dims)
-        if returned.keepdim or i not in returned.over
+        None if i in returned.over else dim for i, dim in enumerate(dims) if returned.keepdim or i not in returned.over
     ]
     return Output(name, node, tuple(kept), extents, bool(pairing), returned.cast, returned.reduction), pairing

@@ -18,10 +18,7 @@ def _access_text(access: Access, accumulator: str) -> str:
     order = [axis.dim for axis in access.axes if axis is not None]
     if order != sorted(order):
         text += ".T" if order == [1, 0] else f".permute{tuple(order)}"
-    cuts = [
-        "None" if axis is None else "][..., ".join(_CUTS[p] for p in axis.parts) or ":"
-        for axis in access.axes
-    ]
+    cuts = ["None" if axis is None else "][..., ".join(_CUTS[p] for p in axis.parts) or ":" for axis in access.axes]
     if all(cut == ":" for cut in cuts):
         return text
     if len(cuts) > 1 and all(cut == ":" for cut in cuts[:-1]) and cuts[-1] != "None":
@@ -51,9 +48,7 @@ def output_suffix(output: Output, rank: int) -> str:
     if output.reduction is not None:
         over = tuple(dim - rank for dim in range(rank) if dim not in order)
         name = "sum" if output.reduction == "sum" else f"a{output.reduction}"
-        text = (
-            f".{name}({over[0] if len(over) == 1 else over}{', keepdim=True' if None in output.dims else ''})"
-        )
+        text = f".{name}({over[0] if len(over) == 1 else over}{', keepdim=True' if None in output.dims else ''})"
     if order != sorted(order):
         text += f".permute{tuple(sorted(order).index(dim) for dim in order)}"
     return text + (f".to({output.dtype})" if output.reduction and output.dtype else "")
@@ -75,8 +70,6 @@ def as_text(graph: Graph) -> str:
             text = f"{text}({', '.join(inputs)})"
         names.append(f"t{len(lines) - 1}")
         lines.append(f"    {names[-1]} = {text}")
-    results = {
-        output.name: names[output.node] + output_suffix(output, graph.rank) for output in graph.outputs
-    }
+    results = {output.name: names[output.node] + output_suffix(output, graph.rank) for output in graph.outputs}
     listed = "{" + ", ".join(f"{name!r}: {text}" for name, text in results.items()) + "}"
     return "\n".join([*lines, f"    return {listed if graph.returns_dict else results['D']}"])

@@ -13,7 +13,8 @@ from cutlass_ops.epilogues.applying import apply, as_traced
 from cutlass_ops.epilogues.diagnostics import current_line
 from cutlass_ops.epilogues.graph import Cast
 from cutlass_ops.epilogues.shaping import normal_dim
-from cutlass_ops.epilogues.values import Reduced, Traced, read_dtype
+from cutlass_ops.epilogues.sizes import Arithmetic
+from cutlass_ops.epilogues.values import Reduced, Size, Traced, read_dtype
 
 
 def cast(x: Any, dtype: Any) -> Any:
@@ -48,9 +49,9 @@ def reduce(reduction: Reduction, x: Any, dim: Any = None, keepdim: bool = False,
 def mean(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     value = as_traced(x)
     count = functools.reduce(operator.mul, (value.shape[axis] for axis in sorted(_axes(value, dim))), 1)
-    return reduce(
-        "sum", apply("mul", value, apply("div", 1.0, as_traced(count, value.recorder))), dim, keepdim
-    )
+    size = count.expression if isinstance(count, Size) else count
+    value.recorder.require(Arithmetic("max", size, 1), size, "This is the mean of no elements, which has no value.")
+    return reduce("sum", apply("mul", value, apply("div", 1.0, as_traced(count, value.recorder))), dim, keepdim)
 
 
 def extremum(reduction: Reduction, x: Any, other: Any = None, **options: Any) -> Any:

@@ -117,9 +117,7 @@ def _half(x: Traced, dim: int, part: Part) -> Traced:
         raise EpilogueError(f"The accumulator can be split only once, and only along its columns. {_SLICES}")
     size = x.sizes[dim]
     half = Arithmetic("//", size, 2)
-    x.recorder.require(
-        Arithmetic("*", half, 2), size, "An extent of {right} is odd and cannot be split into pairs."
-    )
+    x.recorder.require(Arithmetic("*", half, 2), size, "An extent of {right} is odd and cannot be split into pairs.")
     sizes = (*x.sizes[:dim], half, *x.sizes[dim + 1 :])
     return x.view_of(x.recorder.take(x.node, x.ndim, dim, part), sizes, (dim, part))
 
@@ -134,9 +132,7 @@ def _require_middle(x: Traced, dim: int, cut: Any) -> None:
 
 
 def _sliced(x: Traced, dim: int, cut: slice) -> Traced:
-    start, stop, step = (
-        size_expression(v) if v is not None else None for v in (cut.start, cut.stop, cut.step)
-    )
+    start, stop, step = (size_expression(v) if v is not None else None for v in (cut.start, cut.stop, cut.step))
     if any(v is not None and size_expression(v) is None for v in (cut.start, cut.stop, cut.step)):
         raise EpilogueError(f"A slice's bounds must be ints or sizes. {_SLICES}")
     from_start = start in (None, 0)

@@ -19,9 +19,7 @@ from cutlass_ops.epilogues.sizes import Arithmetic
 from cutlass_ops.epilogues.values import Reduced, Symbolic, Traced, UnknownName, read_dtype, size_expression
 
 
-def _to(
-    x: Any, dtype: Any = None, *, copy: bool = False, non_blocking: bool = False, device: Any = None
-) -> Any:
+def _to(x: Any, dtype: Any = None, *, copy: bool = False, non_blocking: bool = False, device: Any = None) -> Any:
     return x if dtype is None or (isinstance(dtype, str) and dtype == "cuda") else results.cast(x, dtype)
 
 
@@ -31,9 +29,7 @@ def _clone(x: Traced) -> Traced:
 
 def _full_like(x: Traced, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Traced:
     value = as_traced(fill_value, x.recorder)
-    filled = Traced(
-        x.recorder, x.recorder.convert(value.node, x.kind) if dtype is None else value.node, x.sizes
-    )
+    filled = Traced(x.recorder, x.recorder.convert(value.node, x.kind) if dtype is None else value.node, x.sizes)
     return filled if dtype is None else results.cast(filled, dtype)
 
 
@@ -42,9 +38,7 @@ def _arange(*bounds: Any, dtype: Any = None, device: Any = None) -> Traced:
     start, stop = (0, *bounds) if len(bounds) == 1 else bounds[:2]
     first, end = size_expression(start), size_expression(stop)
     if len(bounds) > 2 or first is None or end is None:
-        raise EpilogueError(
-            "`arange` can be fused only over sizes and without a step, as in `arange(x.shape[-1])`."
-        )
+        raise EpilogueError("`arange` can be fused only over sizes and without a step, as in `arange(x.shape[-1])`.")
     positions = functions.counting(like, end if first == 0 else Arithmetic("-", end, first))
     positions = positions if first == 0 else apply("add", positions, start)
     return positions if dtype is None else results.cast(positions, dtype)
@@ -67,9 +61,7 @@ def _nan_to_num(x: Traced, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
 
 
 def _matmul(*args: Any) -> Any:
-    raise EpilogueError(
-        "An epilogue works element by element, so it cannot hold a second product. Use a second plan."
-    )
+    raise EpilogueError("An epilogue works element by element, so it cannot hold a second product. Use a second plan.")
 
 
 def _swapped(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -170,6 +162,7 @@ _ALIASES = {
         "movedim": "moveaxis",
         "unsqueeze": "expand_dims",
         "reshape": "view",
+        "chunk": "tensor_split",
         "expand": "broadcast_to",
         "clone": "copy positive",
         "contiguous": "detach",
@@ -211,6 +204,8 @@ def call(spelling: str, *args: Any, **kwargs: Any) -> Any:
         raise _unknown(spelling)
     if kwargs.pop("out", None) is not None:
         raise EpilogueError(f"`{spelling}` cannot write to `out=` inside an epilogue. Use its result.")
+    if name in ("max", "min") and "axis" in kwargs:  # NumPy's method, which returns no indices
+        name = f"a{name}"
     kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
     if "other" in kwargs and name not in ("where", "max", "min") and len(args) == 1:
         args = (*args, kwargs.pop("other"))

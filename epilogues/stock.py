@@ -41,9 +41,7 @@ def _read_activation(activation: Any) -> tuple[str | None, tuple[Any, ...]]:
             raise EpilogueError("they must be numbers")
         FUNCTIONS[name](0.5, *numbers)
     except (TypeError, EpilogueError):
-        names = [
-            p for p in inspect.signature(FUNCTIONS[name]).parameters if p not in ("x", "args", "approximate")
-        ]
+        names = [p for p in inspect.signature(FUNCTIONS[name]).parameters if p not in ("x", "args", "approximate")]
         takes = f"the numbers ({', '.join(names)})" if names else "no settings"
         raise EpilogueError(f"activation is {activation!r}, but {name} takes {takes}.") from None
     return name, numbers

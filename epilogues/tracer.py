@@ -72,9 +72,7 @@ class Epilogue:
         except (TypeError, ValueError):  # Built-ins, such as torch.relu, have none.
             parameters = [kinds("accum", kinds.POSITIONAL_ONLY)]
         if not parameters or parameters[0].kind in (kinds.KEYWORD_ONLY, kinds.VAR_KEYWORD):
-            raise self._refuse(
-                f"The epilogue {self.name} must take the accumulator as its first positional parameter."
-            )
+            raise self._refuse(f"The epilogue {self.name} must take the accumulator as its first positional parameter.")
         self._accumulator = parameters[0].name
         self._takes_any = any(p.kind is kinds.VAR_KEYWORD for p in parameters)
         self._parameters = {
@@ -91,13 +89,9 @@ class Epilogue:
         for name in given:
             if name in RESERVED or (name not in self._parameters and not self._takes_any):
                 close = difflib.get_close_matches(name, self._parameters, n=1)
-                advice = (
-                    f"Did you mean {close[0]!r}?" if close else "Leave it out, or add it to the function."
-                )
+                advice = f"Did you mean {close[0]!r}?" if close else "Leave it out, or add it to the function."
                 takes = ", ".join(self._parameters) or "no operands"
-                raise self._refuse(
-                    f"{name!r} was passed, but the epilogue {self.name} takes {takes}. {advice}"
-                )
+                raise self._refuse(f"{name!r} was passed, but the epilogue {self.name} takes {takes}. {advice}")
         for name, parameter in self._parameters.items():
             if name not in given and parameter.default is parameter.empty:
                 raise self._refuse(f"The epilogue {self.name} needs the operand {name!r}. Pass `{name}=...`.")
@@ -121,9 +115,7 @@ class Epilogue:
         given = {name: operand for name, operand in operands.items() if name != ACCUMULATOR}
         self._check_names(given)
         # In the function's order, so that the order of `run`'s keywords makes no other kernel.
-        given = {
-            name: given[name] for name in dict.fromkeys((*self._parameters, *sorted(given))) if name in given
-        }
+        given = {name: given[name] for name in dict.fromkeys((*self._parameters, *sorted(given))) if name in given}
         is_double = any(isinstance(operand, View) and operand.dtype is F64 for operand in operands.values())
         recorder = Recorder(shapes, F64 if is_double else F32)
         positional = [_stand_in(recorder, ACCUMULATOR, operands[ACCUMULATOR])]
@@ -135,11 +127,7 @@ class Epilogue:
             try:
                 returned = function(*positional, **keywords)
             except Exception as error:
-                cause = (
-                    ""
-                    if isinstance(error, Error)
-                    else f"Tracing {self.name} failed with {type(error).__name__}: "
-                )
+                cause = "" if isinstance(error, Error) else f"Tracing {self.name} failed with {type(error).__name__}: "
                 raise EpilogueError(located(f"{cause}{error}", line_of(error) or self._where)) from error
             outputs, pairing = read_outputs(recorder, returned, self._where)
         finally:

@@ -131,9 +131,7 @@ class _Tensor(Symbolic):
     __float__ = __int__ = __index__ = __complex__ = __array__ = _as_number
 
     def __iter__(self) -> Iterator[Any]:
-        raise EpilogueError(
-            "A traced value cannot be iterated or unpacked. To split it, write `x.chunk(2, dim=-1)`."
-        )
+        raise EpilogueError("A traced value cannot be iterated or unpacked. To split it, write `x.chunk(2, dim=-1)`.")
 
     def __getitem__(self, index: Any) -> Any:
         return _call("getitem", self, index)
@@ -145,9 +143,7 @@ class _Tensor(Symbolic):
 class Traced(_Tensor):
     """A tensor or a run-time number."""
 
-    def __init__(
-        self, recorder: Recorder, node: int, sizes: tuple[SizeExpression, ...], stored: DType | None = None
-    ):
+    def __init__(self, recorder: Recorder, node: int, sizes: tuple[SizeExpression, ...], stored: DType | None = None):
         self.recorder = recorder
         self.sizes = sizes
         self.stored = stored
@@ -160,9 +156,7 @@ class Traced(_Tensor):
     @property
     def node(self) -> int:
         if self.recorder.finished:
-            raise EpilogueError(
-                "This value was kept from an earlier trace. Compute it again inside the function."
-            )
+            raise EpilogueError("This value was kept from an earlier trace. Compute it again inside the function.")
         if self._is_stale:
             raise EpilogueError(
                 "This value was changed in place through another view of it, which cannot be fused. Write that"
@@ -200,9 +194,7 @@ class Traced(_Tensor):
         if isinstance(op, Access) and isinstance(op.source, str):
             self.recorder.inspected.add(op.source)
 
-    def view_of(
-        self, node: int, sizes: tuple[SizeExpression, ...], part: tuple[int, Part] | None = None
-    ) -> Traced:
+    def view_of(self, node: int, sizes: tuple[SizeExpression, ...], part: tuple[int, Part] | None = None) -> Traced:
         """A value that, on real tensors, would share this one's memory."""
         view = Traced(self.recorder, node, sizes, self.stored)
         view._relatives, view._region = self._relatives, self._region
@@ -217,9 +209,7 @@ class Traced(_Tensor):
             return result  # Those are immutable.
         opposite = {(id(parent), dim, _COMPLEMENTS[part]) for parent, dim, part in self._region}
         for other in self._relatives:
-            if other is not self and not any(
-                (id(p), dim, part) in opposite for p, dim, part in other._region
-            ):
+            if other is not self and not any((id(p), dim, part) in opposite for p, dim, part in other._region):
                 other._is_stale = True
         self._node, self.sizes, self.stored = result.node, result.sizes, None
         return self
@@ -244,13 +234,9 @@ for _special, _name in _BINARY.items():
 class Reduced(_Tensor):
     """A reduction. All that can be done with it is to give it a type and to return it."""
 
-    def __init__(
-        self, value: Traced, reduction: Reduction, over: frozenset[int], keepdim: bool, where: str
-    ) -> None:
+    def __init__(self, value: Traced, reduction: Reduction, over: frozenset[int], keepdim: bool, where: str) -> None:
         self.recorder = value.recorder
-        self.source = Traced(
-            value.recorder, value.node, value.sizes
-        )  # Later in-place changes must not reach it.
+        self.source = Traced(value.recorder, value.node, value.sizes)  # Later in-place changes must not reach it.
         self.reduction = reduction
         self.over = over
         self.keepdim = keepdim

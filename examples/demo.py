@@ -39,9 +39,7 @@ def compile_only():
     start = time.perf_counter()
     (kernel,) = plan.compile(x, w, bias=ops.TensorSpec((N,), "bf16")).kernels
     print(kernel.source)
-    print(
-        f"{kernel.name} for {kernel.arch}: {len(kernel.cubin)} bytes, ready in {time.perf_counter() - start:.0f} s."
-    )
+    print(f"{kernel.name} for {kernel.arch}: {len(kernel.cubin)} bytes, ready in {time.perf_counter() - start:.0f} s.")
     print("PyTorch sees no GPU here, so nothing was launched and no error or speed was measured.")
 
 

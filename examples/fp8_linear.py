@@ -22,9 +22,7 @@ w, w_scale = quantise_rows(torch.randn(768, 1024, device="cuda") / 32)  # and fo
 bias = torch.randn(768, device="cuda")
 y_scale = torch.tensor(10 / LARGEST, device="cuda")  # On the device, so it can change under a CUDA graph.
 
-out = ops.Gemm(epilogue=fp8_linear).run(
-    x, w.T, x_scale=x_scale, w_scale=w_scale.T, bias=bias, y_scale=y_scale
-)
+out = ops.Gemm(epilogue=fp8_linear).run(x, w.T, x_scale=x_scale, w_scale=w_scale.T, bias=bias, y_scale=y_scale)
 
 expected = (x.double() * x_scale) @ (w.double() * w_scale).T + bias
 torch.testing.assert_close(out["D"].double() * y_scale, expected, rtol=2**-4, atol=5e-3)

@@ -15,9 +15,7 @@ def gelu_backward(accum, pre):
     return {"D": gradient, "bias_gradient": gradient.sum(0)}
 
 
-pre = torch.randn(
-    512, 1024, device="cuda", dtype=torch.bfloat16
-)  # x @ w1.T + bias, saved by the forward pass
+pre = torch.randn(512, 1024, device="cuda", dtype=torch.bfloat16)  # x @ w1.T + bias, saved by the forward pass
 w = torch.randn(256, 1024, device="cuda", dtype=torch.bfloat16) / 16
 y_gradient = torch.randn(512, 256, device="cuda", dtype=torch.bfloat16)
 

@@ -77,9 +77,14 @@ _BINARY = (
     *("logical_and", "logical_or", "logical_xor"),
 )
 
+
+def _of_x(function):
+    return lambda x, y: function(x)
+
+
 FLOAT_CASES = {
-    **{name: (lambda x, y, f=getattr(torch, name): f(x)) for name in _UNARY},
-    **{name: (lambda x, y, f=getattr(F, name): f(x)) for name in _ACTIVATIONS},
+    **{name: _of_x(getattr(torch, name)) for name in _UNARY},
+    **{name: _of_x(getattr(F, name)) for name in _ACTIVATIONS},
     **{name: getattr(torch, name) for name in (*_BINARY, "div", "pow")},
     **{f"power {p}": (lambda x, y, p=p: x**p) for p in (2, 3, 4, 0.5, -0.5, -1, -2, 1.5)},
     "two to the": lambda x, y: 2**x,
@@ -102,10 +107,7 @@ FLOAT_CASES = {
 
 INTEGER_CASES = {
     **{name: getattr(torch, name) for name in (*_BINARY, "bitwise_and", "bitwise_or", "bitwise_xor")},
-    **{
-        name: (lambda x, y, f=getattr(torch, name): f(x))
-        for name in ("abs", "neg", "sign", "bitwise_not", "relu", "round")
-    },
+    **{name: _of_x(getattr(torch, name)) for name in ("abs", "neg", "sign", "bitwise_not", "relu", "round")},
     "shifts": lambda x, y: (x << 3) + (y >> 2),
     "truncating division": lambda x, y: torch.div(x, y, rounding_mode="trunc"),
     "power": lambda x, y: (x % 7) ** (y % 11),

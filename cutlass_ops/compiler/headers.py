@@ -78,15 +78,11 @@ def _cuda_headers() -> Headers:
     for name in _CUDA_WHEELS:
         # The wheels may share a folder with cuBLAS and others, or not even with each other.
         root = str(_wheel(name).locate_file(_CUDA_INCLUDE))
-        names = sorted(
-            re.findall(rf"^{_CUDA_INCLUDE}/([^,]+),", _wheel(name).read_text("RECORD") or "", re.MULTILINE)
-        )
+        names = sorted(re.findall(rf"^{_CUDA_INCLUDE}/([^,]+),", _wheel(name).read_text("RECORD") or "", re.MULTILINE))
         try:
             digests.append(_remembered_digest(root, names or list(_walk(root))))
         except OSError as error:
-            raise ToolchainError(
-                f"The headers of {name} cannot be read ({error}). Reinstall that package."
-            ) from None
+            raise ToolchainError(f"The headers of {name} cannot be read ({error}). Reinstall that package.") from None
         roots.append(root)
     return Headers(tuple(dict.fromkeys((f"{roots[0]}/cccl", *roots))), "".join(digests))
 
@@ -121,18 +117,26 @@ def _cutlass_headers() -> Headers:
 def library_headers() -> Headers:
     """CUTLASS's and CUDA's."""
     cutlass, cuda = _cutlass_headers(), _cuda_headers()
-    return Headers(
-        (str(INCLUDE_DIRECTORY), *cutlass.directories, *cuda.directories), cutlass.digest + cuda.digest
-    )
+    return Headers((str(INCLUDE_DIRECTORY), *cutlass.directories, *cuda.directories), cutlass.digest + cuda.digest)
+
+
+def _included(text: str) -> list[str]:
+    return re.findall(r'^#include "(cutlass_ops/\w+\.hpp)"', text, re.MULTILINE)
+
+
+@functools.lru_cache(maxsize=256)
+def _own_header(path: str, changed: int) -> tuple[str, list[str]]:
+    text = Path(path).read_text()
+    return hashlib.sha256(text.encode()).hexdigest(), _included(text)
 
 
 def own_headers_digest(source: str) -> str:
     """Of this package's headers that `source` can reach."""
-    found: dict[str, str] = {}
-    pending = [source]
+    digests: dict[str, str] = {}
+    pending = _included(source)
     while pending:
-        for name in re.findall(r'^#include "(cutlass_ops/\w+\.hpp)"', pending.pop(), re.MULTILINE):
-            if name not in found:
-                found[name] = (INCLUDE_DIRECTORY / name).read_text()
-                pending.append(found[name])
-    return hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()
+        if (name := pending.pop()) not in digests:
+            path = f"{INCLUDE_DIRECTORY}/{name}"
+            digests[name], further = _own_header(path, os.stat(path).st_mtime_ns)
+            pending += further
+    return "".join(digests[name] for name in sorted(digests))

@@ -23,7 +23,10 @@ class Facts(ctypes.Structure):
     )
 
     def __str__(self) -> str:
-        return f"{self.params_bytes} bytes with members at {list(self.offsets)}, and {self.shared_bytes} bytes of shared memory"
+        return (
+            f"{self.params_bytes} bytes with members at {list(self.offsets)}, and {self.shared_bytes} bytes of"
+            " shared memory"
+        )
 
 
 _loaded: dict[bytes, ctypes.CDLL] = {}

@@ -50,7 +50,7 @@ class Job(ABC):
     @functools.cached_property
     def key(self) -> str:
         parts = (self.source, own_headers_digest(self.source), self.headers.digest, *self._settings())
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+        return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:40]
 
     def _includes(self) -> list[str]:
         return [f"-I{directory}" for directory in self.headers.directories]
@@ -58,21 +58,15 @@ class Job(ABC):
     def failure(self, status: int, log: str, cache: Cache) -> Error:
         source = cache.keep_for_reading(f"failed-{self.key}{self.suffix}", self.source)
         saved_log = cache.keep_for_reading(f"failed-{self.key}.log", log)
-        errors = [
-            line.strip()[:300] for line in log.splitlines() if re.search(r"\b(error|fatal|undefined)\b", line)
-        ]
+        errors = [line.strip()[:300] for line in log.splitlines() if re.search(r"\b(error|fatal|undefined)\b", line)]
         if status < 0:
             cause, remedy = (
                 f"it was ended by signal {-status}.",
                 "A Hopper kernel needs about 4 GB of free memory.",
             )
         else:
-            cause = "\n  " + "\n  ".join(
-                errors[:3] or log.strip().splitlines()[-3:] or [f"exit status {status}"]
-            )
-            remedy = (
-                "Check any `tile` and any operation of your own; otherwise report this with the two files."
-            )
+            cause = "\n  " + "\n  ".join(errors[:3] or log.strip().splitlines()[-3:] or [f"exit status {status}"])
+            remedy = "Check any `tile` and any operation of your own; otherwise report this with the two files."
             if errors and "mirror mismatch" in errors[0]:
                 remedy = "The headers' argument structs are not those of CUTLASS 4.2.0. Unset CUTLASS_PATH."
         return CompileError(
@@ -91,9 +85,7 @@ def _nvrtc_version() -> str:
 
         return "{1}.{2}".format(*nvrtc.nvrtcVersion())
     except Exception as error:
-        raise ToolchainError(
-            f"NVRTC was not found ({str(error).splitlines()[0]}). {_INSTALL_NVRTC}"
-        ) from None
+        raise ToolchainError(f"NVRTC was not found ({str(error).splitlines()[0]}). {_INSTALL_NVRTC}") from None
 
 
 @dataclass(frozen=True)
@@ -165,11 +157,8 @@ class HostJob(Job):
                     "-o",
                     str(output),
                 ]
-        cause = (
-            f"CXX is {self.cxx!r}, which was not found"
-            if self.cxx.strip()
-            else "Neither g++ nor c++ is on PATH"
-        )
+        cause = f"CXX is {self.cxx!r}, which was not found" if self.cxx.strip() else "Neither g++ nor c++ is on PATH"
         raise ToolchainError(
-            f"{cause}. Each kernel needs a host C++17 compiler once: install one (`apt install g++`), or set CXX to its path."
+            f"{cause}. Each kernel needs a host C++17 compiler once: install one (`apt install g++`), or set CXX"
+            " to its path."
         )

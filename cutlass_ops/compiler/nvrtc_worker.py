@@ -25,9 +25,7 @@ def main(source: str, cubin: str, *options: str) -> int:
     try:
         from cuda.bindings import nvrtc
 
-        _, program = nvrtc.nvrtcCreateProgram(
-            Path(source).read_bytes(), Path(source).name.encode(), 0, [], []
-        )
+        _, program = nvrtc.nvrtcCreateProgram(Path(source).read_bytes(), Path(source).name.encode(), 0, [], [])
     except Exception as error:
         print(error)
         return NO_NVRTC

@@ -63,9 +63,7 @@ class Foreign(Pointers):
             _imported(tensor, stream or _LEGACY_STREAM)
 
     def finished(self, result: Any, like: Any) -> Any:
-        module = (
-            like.__array_namespace__() if hasattr(like, "__array_namespace__") else sys.modules.get(self.name)
-        )
+        module = like.__array_namespace__() if hasattr(like, "__array_namespace__") else sys.modules.get(self.name)
         return module.from_dlpack(result) if module is not None and hasattr(module, "from_dlpack") else result
 
     def after_launch(self, device: int, stream: int) -> None:

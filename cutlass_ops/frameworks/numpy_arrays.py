@@ -53,9 +53,7 @@ class Staged:
         self.address, self.release = buffer.address, buffer.release
 
     def upload(self) -> None:
-        memory.upload(
-            self.address, np.ascontiguousarray(self._array, self._dtype), self._device, self._stream
-        )
+        memory.upload(self.address, np.ascontiguousarray(self._array, self._dtype), self._device, self._stream)
 
     def download(self) -> None:
         landing = np.empty(self._array.shape, self._dtype)

@@ -62,20 +62,14 @@ def from_pointer(
     """Wraps device memory that the caller owns. Strides count elements and default to packed row-major."""
     spec = TensorSpec(shape, dtype, strides)
     if spec.names:
-        raise OperandError(
-            f"from_pointer needs numbers for its shape and strides, but got the name {spec.names[0]!r}."
-        )
+        raise OperandError(f"from_pointer needs numbers for its shape and strides, but got the name {spec.names[0]!r}.")
     view = spec.view("", {})
     try:
         address, device = operator.index(address), operator.index(device)
     except TypeError:
-        raise OperandError(
-            f"address is {address!r} and device is {device!r}, but both must be integers."
-        ) from None
+        raise OperandError(f"address is {address!r} and device is {device!r}, but both must be integers.") from None
     if not 0 <= address < 2**64 or (address == 0 and view.size) or device < 0:
-        raise OperandError(
-            f"address {address:#x} on device {device} cannot hold a tensor of shape {view.shape}."
-        )
+        raise OperandError(f"address {address:#x} on device {device} cannot hold a tensor of shape {view.shape}.")
     return DeviceArray(address, view.shape, view.dtype, view.strides, device)
 
 
@@ -96,9 +90,7 @@ class Pointers(Library):
 
     def empty(self, view: View, device: int, stream: int, like: Any) -> tuple[Any, int]:
         buffer = memory.OwnedBuffer(view.size * view.dtype.bytes, driver.device(device))
-        return DeviceArray(
-            buffer.address, view.shape, view.dtype, view.strides, device, buffer
-        ), buffer.address
+        return DeviceArray(buffer.address, view.shape, view.dtype, view.strides, device, buffer), buffer.address
 
 
 POINTERS = Pointers()

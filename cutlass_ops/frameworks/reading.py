@@ -90,9 +90,7 @@ def read(name: str, operand: Any) -> tuple[Any, Any]:
         return reader(operand)
     except (RuntimeError, BufferError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise OperandError(
-            f"{name} is not a dense, strided tensor that can be read in place ({cause})."
-        ) from error
+        raise OperandError(f"{name} is not a dense, strided tensor that can be read in place ({cause}).") from error
 
 
 def stream_handle(stream: Any) -> int:
@@ -103,11 +101,7 @@ def stream_handle(stream: Any) -> int:
         stream = stream.cuda_stream
     elif type(stream).__module__.startswith(("cuda.", "cupy")):  # cuda.bindings' handles, and CuPy before 14
         stream = stream.ptr if hasattr(stream, "ptr") else int(stream)
-    if (
-        isinstance(stream, bool)
-        or not hasattr(stream, "__index__")
-        or not 0 <= operator.index(stream) < 2**64
-    ):
+    if isinstance(stream, bool) or not hasattr(stream, "__index__") or not 0 <= operator.index(stream) < 2**64:
         raise OperandError(
             f"stream is {stream!r}. Pass a handle, or an object with `__cuda_stream__` or `cuda_stream`."
         )

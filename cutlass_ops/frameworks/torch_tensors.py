@@ -17,9 +17,7 @@ _NEEDS_GRADIENT = (
     " or wrap the call in a `torch.autograd.Function`."
 )
 _NEGATED = "is a lazily negated view. Pass its `.resolve_neg()`."
-_ON_HOST = (
-    "is a torch tensor that is not on a GPU. Move it with `.cuda()`, or pass a NumPy array to have it copied."
-)
+_ON_HOST = "is a torch tensor that is not on a GPU. Move it with `.cuda()`, or pass a NumPy array to have it copied."
 
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -38,11 +36,7 @@ class Torch(Library):
         if not tensor.is_cuda:
             return address, (self, tensor.dtype, tensor.shape, tensor.stride(), HOST, address & 15, _ON_HOST)
         objection = (
-            _NEEDS_GRADIENT
-            if tensor.requires_grad and _is_grad_enabled()
-            else _NEGATED
-            if tensor.is_neg()
-            else None
+            _NEEDS_GRADIENT if tensor.requires_grad and _is_grad_enabled() else _NEGATED if tensor.is_neg() else None
         )
         return address, (
             self,

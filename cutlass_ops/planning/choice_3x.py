@@ -19,9 +19,11 @@ _BYTES_PER_CYCLE = 8192
 """Multiply-adds that an SM's tensor cores do in a cycle, times the width of an element."""
 _SMALL_TILE_SLOWDOWN = 1.25
 """A 64-row tile waits for L2 rather than for the tensor cores."""
+_EXTRA_COLUMNS = 10
+"""What it costs to read A once for each tile, in columns of that tile. It favours wide ones."""
 _RESIDENT_BYTES = 24 * 2**20
 """What stays in L2 while the other operand streams past."""
-_NARROW_SWIZZLE_SLOWDOWN = {4: 1.0, 2: 1.005, 1: 1.03}
+_NARROW_SWIZZLE_SLOWDOWN = {4: 1.0, 2: 1.005, 1: 1.015}
 
 
 class Estimate(NamedTuple):
@@ -56,7 +58,7 @@ def _blocks(tile: Tile, problem: GemmProblem, swizzle: int) -> int:
 def _tile_cycles(kernel: Gemm3x, problem: GemmProblem) -> tuple[float, float]:
     """Of one tile's mainloop and of its epilogue."""
     tile, width = kernel.tile, max(kernel.a.dtype.bytes, kernel.b.dtype.bytes)
-    mainloop = tile.m * tile.n * -(-problem.k // tile.k) * tile.k * width / _BYTES_PER_CYCLE
+    mainloop = tile.m * (tile.n + _EXTRA_COLUMNS) * -(-problem.k // tile.k) * tile.k * width / _BYTES_PER_CYCLE
     instructions = kernel.visitor.formula.cost + len(kernel.visitor.ports)
     epilogue = 400 + 60 * instructions + tile.m * kernel.output_n / 128 * (instructions + 2)
     return mainloop * (_SMALL_TILE_SLOWDOWN if tile.m == 64 else 1), epilogue

@@ -63,17 +63,11 @@ class Fusion:
 
     @property
     def views(self) -> list[View]:
-        return [s.origin for s in self.sources if isinstance(s.origin, View)] + [
-            sink.view for sink in self.sinks
-        ]
+        return [s.origin for s in self.sources if isinstance(s.origin, View)] + [sink.view for sink in self.sinks]
 
     def with_views(self, change: Callable[[View], View]) -> Fusion:
-        sources = (
-            replace(s, origin=change(s.origin)) if isinstance(s.origin, View) else s for s in self.sources
-        )
-        return replace(
-            self, sources=tuple(sources), sinks=tuple(replace(s, view=change(s.view)) for s in self.sinks)
-        )
+        sources = (replace(s, origin=change(s.origin)) if isinstance(s.origin, View) else s for s in self.sources)
+        return replace(self, sources=tuple(sources), sinks=tuple(replace(s, view=change(s.view)) for s in self.sinks))
 
     def transposed(self) -> Fusion:
         """For the transposed product. Rows, columns and indices are all strides, so the formula stays."""
@@ -91,15 +85,33 @@ def storing_accumulator(view: View) -> Fusion:
 
 
 def _sink(name: str, output: Output, buffer: View, graph: Graph, shape: tuple[int, ...], real: DType) -> Sink:
-    view = buffer.arranged(
-        [output.dims.index(dim) if dim in output.dims else None for dim in range(graph.rank)]
-    )
+    view = buffer.arranged([output.dims.index(dim) if dim in output.dims else None for dim in range(graph.rank)])
     view = (view.part(-1, output.part) if output.part else view).broadcast(shape)
     if output.reduction is None:
         return Sink(name, view)
     kept = [dim in output.dims for dim in range(graph.rank)]
     partial = real if graph.nodes[output.node].kind == "float" else I64
     return Sink(name, view, output.reduction, (not any(kept[:-2]), not kept[-2], not kept[-1]), partial)
+
+
+def _leaf(
+    node: Node, graph: Graph, views: Mapping[str, View], numbers: Mapping[str, Late | float], real: DType
+) -> tuple[str, DType, View | Product | Late | float] | None:
+    """The label, the type and the origin of a node that comes from outside the formula."""
+    op, dtype = node.op, {"bool": BOOL, "int": I64, "float": real}[node.kind]
+    if isinstance(op, Number):
+        return op.name, dtype, numbers[op.name]
+    if isinstance(op, Measure):
+        return "size", dtype, evaluate_size(op.size, {name: view.shape for name, view in views.items()})
+    if not isinstance(op, Access):
+        return None
+    if op.source != ACCUMULATOR:
+        view = place(op, graph.rank, views).broadcast(value_shape(graph.outputs[0], views[ACCUMULATOR].shape))
+        return op.source if isinstance(op.source, str) else "index", view.dtype.storage, view
+    if graph.pairing is None:
+        return "accum", views[ACCUMULATOR].dtype, "accumulator"
+    member: Product = "left" if op.axes[-1] == Axis(graph.rank - 1, PARTS[graph.pairing][:1]) else "right"
+    return member, views[ACCUMULATOR].dtype, member
 
 
 def fuse(
@@ -111,48 +123,22 @@ def fuse(
 ) -> Fusion:
     """`views` has the tensor operands and the accumulator; `outputs` has a buffer for each output's name."""
     graph = fold(graph)
-    shapes = {name: view.shape for name, view in views.items()}
-    shape = value_shape(graph.outputs[0], shapes[ACCUMULATOR])
     types = [view.dtype for view in (*views.values(), *outputs.values())]
     real = F64 if F64 in types or any(node.op == Cast(F64) for node in graph.nodes) else F32
 
-    sources: dict[str, Source] = {}
-    nodes = []
-    for node in graph.nodes:
-        op, dtype = node.op, {"bool": BOOL, "int": I64, "float": real}[node.kind]
-        origin: View | Product | Late | float
-        if isinstance(op, Number):
-            label, origin = op.name, numbers[op.name]
-        elif isinstance(op, Measure):
-            label, origin = "size", evaluate_size(op.size, shapes)
-        elif isinstance(op, Access) and op.source == ACCUMULATOR:
-            parts = op.axes[-1].parts if op.axes[-1] else ()
-            origin = (
-                "accumulator"
-                if graph.pairing is None
-                else "left"
-                if parts[0] == PARTS[graph.pairing][0]
-                else "right"
-            )
-            label, dtype = "accum" if graph.pairing is None else origin, views[ACCUMULATOR].dtype
-        elif isinstance(op, Access):
-            origin = place(op, graph.rank, views).broadcast(shape)
-            label, dtype = op.source if isinstance(op.source, str) else "index", origin.dtype.storage
-        else:
-            nodes.append(node)
-            continue
+    nodes, sources = list(graph.nodes), {}
+    leaves = [(index, leaf) for index, node in enumerate(nodes) if (leaf := _leaf(node, graph, views, numbers, real))]
+    # In the function's order, so that the formula's signature does not depend on its arithmetic.
+    order = {label: place for place, label in enumerate(("accum", "left", "right", *graph.parameters[1:]))}
+    for index, (label, dtype, origin) in sorted(leaves, key=lambda item: order.get(item[1][0], len(order) + 3)):
         name = identifier("in", label, sources)
-        sources[name] = Source(
-            name, dtype, origin, not (isinstance(origin, View) and origin.buffer in unread)
-        )
-        nodes.append(node._replace(op=Parameter(name)))
+        sources[name] = Source(name, dtype, origin, not (isinstance(origin, View) and origin.buffer in unread))
+        nodes[index] = nodes[index]._replace(op=Parameter(name))
 
     sinks: dict[str, Sink] = {}
     for output in graph.outputs:
-        name = identifier("out", output.name, sinks)
+        name, shape = identifier("out", output.name, sinks), value_shape(output, views[ACCUMULATOR].shape)
         sinks[name] = _sink(name, output, outputs[output.name], graph, shape, real)
-    is_fast = real is F32 and all(
-        view.dtype.kind == "float" and view.dtype.bytes <= 2 for view in outputs.values()
-    )
+    is_fast = real is F32 and all(view.dtype.kind == "float" and view.dtype.bytes <= 2 for view in outputs.values())
     formula = Formula(tuple(nodes), tuple(output.node for output in graph.outputs), real, is_fast)
     return Fusion(tuple(sources.values()), tuple(sinks.values()), formula, graph.pairing)

@@ -41,11 +41,7 @@ def schedule_gemm(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Schedule:
     if problem.k == 0:
         problem = with_zero_operands(schedule, problem)
     problem = with_readable_operands(schedule, collapse(problem, MOST_EXTENT), gpu)
-    if (
-        choices.api == 3
-        and problem.a.dtype is TF32
-        and layout_of(problem.a) == layout_of(problem.b) == "column"
-    ):
+    if choices.api == 3 and problem.a.dtype is TF32 and layout_of(problem.a) == layout_of(problem.b) == "column":
         problem = replace(problem, b=k_major_copy(schedule, problem.b, gpu))
     _add_gemm(schedule, problem, choices, gpu)
     return schedule
@@ -99,9 +95,9 @@ def _add_gated_in_two(schedule: Schedule, problem: GemmProblem, choices: Choices
     def stored(b: View) -> View:
         # Rows are padded to 16 bytes, so that they cost the second kernel no alignment.
         n = b.shape[-2]
-        view = schedule.reserve(
-            SCRATCH, problem.accumulator, (*problem.batch, problem.m, -(-n // 8) * 8)
-        ).narrowed(-1, 0, n)
+        view = schedule.reserve(SCRATCH, problem.accumulator, (*problem.batch, problem.m, -(-n // 8) * 8)).narrowed(
+            -1, 0, n
+        )
         _add_gemm(schedule, replace(problem, b=b, fusion=storing_accumulator(view)), choices, gpu)
         return view
 
@@ -113,9 +109,5 @@ def _add_gated_in_two(schedule: Schedule, problem: GemmProblem, choices: Choices
         wide = stored(problem.b)
         origins = {"left": wide.part(-1, left), "right": wide.part(-1, right)}
         second = with_zero_operands(schedule, second)
-    sources = (
-        replace(s, origin=origins[s.origin]) if isinstance(s.origin, str) else s for s in fusion.sources
-    )
-    _add_gemm(
-        schedule, replace(second, fusion=replace(fusion, sources=tuple(sources), pairing=None)), choices, gpu
-    )
+    sources = (replace(s, origin=origins[s.origin]) if isinstance(s.origin, str) else s for s in fusion.sources)
+    _add_gemm(schedule, replace(second, fusion=replace(fusion, sources=tuple(sources), pairing=None)), choices, gpu)

@@ -29,14 +29,10 @@ def add_copy(schedule: Schedule, source: View, target: View, gpu: Gpu) -> None:
         schedule.launches.append(Launch(kernel, Bindings({}, {"source": cut(source), "target": cut(target)})))
 
 
-def k_major_copy(
-    schedule: Schedule, view: View, gpu: Gpu, dtype: DType | None = None, k: int | None = None
-) -> View:
+def k_major_copy(schedule: Schedule, view: View, gpu: Gpu, dtype: DType | None = None, k: int | None = None) -> View:
     """A packed copy, of type `dtype` and padded to `k`. A broadcast batch is copied once."""
     batch = view.shape[:-2]
-    distinct = tuple(
-        1 if stride == 0 else extent for extent, stride in zip(batch, view.strides, strict=False)
-    )
+    distinct = tuple(1 if stride == 0 else extent for extent, stride in zip(batch, view.strides, strict=False))
     matrix = (view.shape[-2], k or view.shape[-1])
     target = schedule.reserve(SCRATCH, dtype or view.dtype, (*distinct, *matrix))
     add_copy(schedule, replace(view, shape=(*distinct, *view.shape[-2:])), target, gpu)
@@ -67,10 +63,6 @@ def with_readable_operands(schedule: Schedule, problem: GemmProblem, gpu: Gpu) -
     k = problem.k if problem.k % least == 0 else -(-problem.k // MAX_ALIGNMENT) * MAX_ALIGNMENT
     for index, view in enumerate(operands):
         layout = layout_of(view)
-        if (
-            layout is None
-            or k != problem.k
-            or (has_bytes and (layout != "row" or view.alignment(layout) < least))
-        ):
+        if layout is None or k != problem.k or (has_bytes and (layout != "row" or view.alignment(layout) < least)):
             operands[index] = k_major_copy(schedule, view, gpu, k=k)
     return replace(problem, a=operands[0], b=operands[1])

@@ -32,9 +32,7 @@ def _input(source: Source) -> Port:
     origin = source.origin
     if not isinstance(origin, View):
         return Port(source.name, origin if isinstance(origin, str) else "number", source.dtype)
-    route = (
-        "index" if origin.buffer == INDEX_BUFFER else _LOADS[origin.strides[-2] != 0, origin.strides[-1] != 0]
-    )
+    route = "index" if origin.buffer == INDEX_BUFFER else _LOADS[origin.strides[-2] != 0, origin.strides[-1] != 0]
     return Port(source.name, route, source.dtype)
 
 
@@ -67,9 +65,7 @@ def main_output(fusion: Fusion) -> Sink | None:
     return next((sink for sink in matrices if sink.view.buffer == "D"), matrices[0] if matrices else None)
 
 
-def reduction_workspace(
-    schedule: Schedule, problem: GemmProblem, visitor: Visitor, tile: tuple[int, int]
-) -> Bindings:
+def reduction_workspace(schedule: Schedule, problem: GemmProblem, visitor: Visitor, tile: tuple[int, int]) -> Bindings:
     """What the reductions' ports need, for all of a problem's launches together."""
     settings, views, batches = {}, {}, math.prod(problem.batch)
     reducing = {port.name for port in visitor.outputs if port.reduction}

@@ -27,9 +27,8 @@ def _matrices(problem: GemmProblem) -> tuple[Matrix, Matrix]:
     views: tuple[View, View] = (problem.a, problem.b)
     layouts = [layout_of(view) or "row" for view in views]
     alignment = min(view.alignment(layout) for view, layout in zip(views, layouts, strict=True))
-    if problem.a.dtype in (F32, F64):  # These mainloops read single elements anyway.
-        alignment = problem.a.dtype.bytes
-    elif alignment < _ASYNC_COPY_BYTES:
+    # The exact f32 and f64 mainloops read single elements anyway.
+    if problem.a.dtype in (F32, F64) or alignment < _ASYNC_COPY_BYTES:
         alignment = problem.a.dtype.bytes
     return Matrix(problem.a.dtype, layouts[0], alignment), Matrix(problem.b.dtype, layouts[1], alignment)
 
@@ -62,11 +61,7 @@ def objection(kernel: Gemm2x, gpu: Gpu) -> str | None:
         return f"for these operands the tile's k must be among {depths}, but it is {tile.k}"
     if is_narrow and tile.stages != 2:
         return f"operands aligned to {a.alignment} bytes need exactly 2 stages, not {tile.stages}"
-    least = (
-        3
-        if kernel.a.dtype.bytes != kernel.b.dtype.bytes or (a.dtype.bytes == 1 and a.dtype.kind == "float")
-        else 2
-    )
+    least = 3 if kernel.a.dtype.bytes != kernel.b.dtype.bytes or (a.dtype.bytes == 1 and a.dtype.kind == "float") else 2
     if (tile.stages or 0) < least:
         return f"the mainloop needs at least {least} stages, not {tile.stages}"
     if (need := _shared_bytes(kernel)) > gpu.shared_bytes:
@@ -94,8 +89,7 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     visitor, k = direct_visitor(problem.fusion), _depths(a, b)[0]
     tiles = [choices.tile] if choices.tile else [Tile(64, 64, k), Tile(128, 128, k)]
     kernels = [
-        _with_stages(Gemm2x(gpu.arch, a, b, problem.accumulator, choices.fast_accum, t, visitor), gpu)
-        for t in tiles
+        _with_stages(Gemm2x(gpu.arch, a, b, problem.accumulator, choices.fast_accum, t, visitor), gpu) for t in tiles
     ]
     legal = tuple(kernel for kernel in kernels if objection(kernel, gpu) is None)
     if not legal:

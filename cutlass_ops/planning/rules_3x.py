@@ -56,9 +56,7 @@ def _tma_visitor(problem: GemmProblem) -> Visitor:
     able = [
         port
         for port in visitor.ports
-        if port.route in ("load", "store")
-        and port.dtype not in _NOT_FOR_TMA
-        and not tma_objection(views[port.name])
+        if port.route in ("load", "store") and port.dtype not in _NOT_FOR_TMA and not tma_objection(views[port.name])
     ]
     # Only the C slot can be switched off at run time, which beta = 0 needs.
     c = min(
@@ -74,16 +72,12 @@ def _tma_visitor(problem: GemmProblem) -> Visitor:
     routed: dict[Port, Port] = {}
     budget = _TMA_BUDGET
     for port in able:
-        route: Route = (
-            "C" if port is c else "D" if port is d else "tma_load" if port.route == "load" else "tma_store"
-        )
+        route: Route = "C" if port is c else "D" if port is d else "tma_load" if port.route == "load" else "tma_store"
         need = {"tma_load": 4, "tma_store": 2}.get(route, 0) * port.dtype.bytes
         if need <= budget:
             budget -= need
             routed[port] = replace(port, route=route, layout=_layout(views[port.name]))
-    results = sorted(
-        zip(visitor.outputs, visitor.formula.results, strict=True), key=lambda pair: pair[0] is d
-    )
+    results = sorted(zip(visitor.outputs, visitor.formula.results, strict=True), key=lambda pair: pair[0] is d)
     return Visitor(
         tuple(routed.get(port, port) for port in visitor.inputs),
         tuple(routed.get(port, port) for port, _ in results),
@@ -104,11 +98,7 @@ def _epilogue_bytes(kernel: Gemm3x) -> int:
     total = subtile * (loads * c_bytes + (0 if shares else stores * d_bytes))
     for port in kernel.visitor.ports:
         value_bytes = (
-            port.partial.bytes
-            if port.reduction
-            else 8
-            if port.dtype.kind == "int"
-            else max(port.dtype.bytes, 4)
+            port.partial.bytes if port.reduction else 8 if port.dtype.kind == "int" else max(port.dtype.bytes, 4)
         )
         warps = kernel.threads // 32
         total += {
@@ -128,9 +118,7 @@ def _stage_bytes(kernel: Gemm3x) -> int:
 
 
 def _accumulator_registers(kernel: Gemm3x) -> int:
-    copies = (
-        2 if kernel.a.dtype in FP8 and not kernel.fast_accum else 1
-    )  # Exact fp8 sums are promoted to a second set.
+    copies = 2 if kernel.a.dtype in FP8 and not kernel.fast_accum else 1  # Exact fp8 sums are promoted to a second set.
     return kernel.tile.m * kernel.tile.n * copies // kernel.threads
 
 
@@ -140,21 +128,26 @@ def objection(kernel: Gemm3x, gpu: Gpu) -> str | None:
     if kernel.pairing == "halves" and kernel.b.layout == "column":
         columns = 128  # Each half must be whole swizzle atoms.
     if tile.m not in (64, 128, 256) or tile.m % rows or tile.n % columns or tile.n > 256:
-        return f"a {tile.schedule} tile needs an m of {rows} to 256 in powers of two and an n that is a multiple of {columns} up to 256, but it is {tile.label}"
+        return (
+            f"a {tile.schedule} tile needs an m of {rows} to 256 in powers of two and an n that is a multiple of"
+            f" {columns} up to 256, but it is {tile.label}"
+        )
     widths = (kernel.a.dtype.bytes, kernel.b.dtype.bytes)
     depths = [k for k in (16, 32, 64, 128, 256) if k * min(widths) >= 64 and k * max(widths) <= 512]
     if tile.k not in depths:
         return f"for these operands the tile's k must be among {tuple(depths)}, but it is {tile.k}"
     if kernel.a.dtype in FP8 and not kernel.fast_accum and tile.k > 128:
         return f"fp8 sums are promoted to f32 every 128 columns, so the tile's k cannot be {tile.k}"
-    if (
-        not {cluster_m, cluster_n} <= {1, 2, 4}
-        or cluster_m * cluster_n > 8
-        or kernel.output_n % (8 * cluster_m)
-    ):
-        return f"a cluster has 1, 2 or 4 blocks each way and 8 at most, and they share a tile in eights, which {tile.cluster} cannot"
+    if not {cluster_m, cluster_n} <= {1, 2, 4} or cluster_m * cluster_n > 8 or kernel.output_n % (8 * cluster_m):
+        return (
+            "a cluster has 1, 2 or 4 blocks each way and 8 at most, and they share a tile in eights, which"
+            f" {tile.cluster} cannot"
+        )
     if (registers := _accumulator_registers(kernel)) > _MOST_ACCUMULATOR_REGISTERS:
-        return f"a {tile.schedule} tile of {tile.label} needs {registers} accumulator registers; {_MOST_ACCUMULATOR_REGISTERS} fit"
+        return (
+            f"a {tile.schedule} tile of {tile.label} needs {registers} accumulator registers;"
+            f" {_MOST_ACCUMULATOR_REGISTERS} fit"
+        )
     stages = max(tile.stages or 0, 2)
     if (need := stages * _stage_bytes(kernel) + _epilogue_bytes(kernel)) > gpu.shared_bytes:
         return f"{stages} stages of {tile.label} need {need} B of shared memory; {gpu.arch} has {gpu.shared_bytes}"
@@ -170,10 +163,7 @@ def _completed(kernel: Gemm3x, gpu: Gpu) -> Gemm3x:
         return replace(kernel, tile=tile)
 
     if kernel.tile.schedule is None:
-        fits = (
-            _accumulator_registers(changed(replace(kernel.tile, schedule="pingpong")))
-            <= _MOST_ACCUMULATOR_REGISTERS
-        )
+        fits = _accumulator_registers(changed(replace(kernel.tile, schedule="pingpong"))) <= _MOST_ACCUMULATOR_REGISTERS
         kernel = changed(replace(kernel.tile, schedule="pingpong" if fits else "cooperative"))
     if kernel.tile.stages is None:
         stages = (gpu.shared_bytes - _epilogue_bytes(kernel)) // _stage_bytes(kernel)
@@ -216,9 +206,7 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     for name, view in (operands | ({main.view.buffer: main.view} if main else {})).items():
         if reason := tma_objection(view):
             return f"TMA cannot address {'the product' if name.startswith('<') else name}: {reason}"
-    uses_registers = problem.is_mixed or (
-        problem.a.dtype is TF32 and "column" in map(_layout, operands.values())
-    )
+    uses_registers = problem.is_mixed or (problem.a.dtype is TF32 and "column" in map(_layout, operands.values()))
     if problem.fusion.pairing and uses_registers:
         return "a mainloop that converts or transposes an operand cannot pair columns"
 
@@ -234,9 +222,7 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     a, b = (Matrix(view.dtype, _layout(view), MAX_ALIGNMENT) for view in (problem.a, problem.b))
     visitor = _tma_visitor(problem)
     tiles = (
-        [choices.tile]
-        if choices.tile
-        else default_tiles(a, b, uses_registers=uses_registers, is_gated=bool(pairing))
+        [choices.tile] if choices.tile else default_tiles(a, b, uses_registers=uses_registers, is_gated=bool(pairing))
     )
     kernels = [
         _completed(Gemm3x(gpu.arch, a, b, problem.accumulator, choices.fast_accum, t, visitor, pairing), gpu)

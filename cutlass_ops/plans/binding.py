@@ -74,14 +74,10 @@ def _default_type(output: Output, graph: Graph, views: Mapping[str, View]) -> DT
         return I64 if output.reduction == "sum" else BOOL if kind == "bool" else I32
     if "C" in views and views["C"].dtype is not BOOL:
         return views["C"].dtype.storage
-    return (
-        views["A"].dtype.storage if views["A"].dtype.kind == "float" and views["A"].dtype.bytes >= 2 else BF16
-    )
+    return views["A"].dtype.storage if views["A"].dtype.kind == "float" and views["A"].dtype.bytes >= 2 else BF16
 
 
-def _buffer(
-    output: Output, graph: Graph, operands: Operands, product: tuple[int, ...], options: Options
-) -> View:
+def _buffer(output: Output, graph: Graph, operands: Operands, product: tuple[int, ...], options: Options) -> View:
     label, shape = output_label(output.name), buffer_shape(output, product)
     given = operands.views.get(label)
     claims = {
@@ -111,9 +107,7 @@ def _buffer(
 def bind_epilogue(
     epilogue: Epilogue, is_stock: bool, operands: Operands, accumulator: View, options: Options
 ) -> Binding:
-    inputs = {
-        name: view for name, view in operands.views.items() if name not in ("A", "B") and not is_output(name)
-    }
+    inputs = {name: view for name, view in operands.views.items() if name not in ("A", "B") and not is_output(name)}
     views = {ACCUMULATOR: accumulator, **inputs}
     traced: dict[str, Operand] = {name: RuntimeNumber(key.kind) for name, key in operands.numbers.items()}
     numbers: dict[str, Late | float] = {name: Late(name) for name in operands.numbers}
@@ -132,7 +126,5 @@ def bind_epilogue(
             raise OperandError(
                 f"{label} was passed, but the epilogue returns only {names}. Pass buffers as `out={{name: tensor}}`."
             )
-    outputs = {
-        output.name: _buffer(output, graph, operands, accumulator.shape, options) for output in graph.outputs
-    }
+    outputs = {output.name: _buffer(output, graph, operands, accumulator.shape, options) for output in graph.outputs}
     return Binding(graph, numbers, outputs, unread, fuse(graph, views, numbers, outputs, unread))

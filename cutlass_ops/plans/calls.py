@@ -46,14 +46,10 @@ class Call:
         self._returns_dict = binding.graph.returns_dict
         self._allocated = [view for view in binding.outputs.values() if view.buffer not in operands.views]
         self._written = [
-            (n, note)
-            for n in self._outputs.values()
-            if n in libraries and (note := libraries[n].note_written)
+            (n, note) for n in self._outputs.values() if n in libraries and (note := libraries[n].note_written)
         ]
         self._hooked = {name: library for name, library in libraries.items() if library.needs_hooks}
-        self._on_host = {
-            name: operands.views[name] for name, library in libraries.items() if library is NUMPY
-        }
+        self._on_host = {name: operands.views[name] for name, library in libraries.items() if library is NUMPY}
         if self._library is NUMPY:
             self._on_host |= {view.buffer: view for view in self._allocated}
 
@@ -70,9 +66,7 @@ class Call:
 
     def _refuse_mixed(self, device: int) -> int:
         names = " and ".join(library.name for library in self._streamed)
-        raise OperandError(
-            f"The operands come from {names}, which each have their own current stream. Pass `stream=`."
-        )
+        raise OperandError(f"The operands come from {names}, which each have their own current stream. Pass `stream=`.")
 
     def launch(self, objects: dict[str, Any], values: list[Any], stream: Any) -> Any:
         """`objects` and `values` are this call's own, and get the allocated outputs added."""
@@ -82,9 +76,7 @@ class Call:
             handle = 0
         self._check_overlap(values)
         for view in self._allocated:
-            objects[view.buffer], address = self._library.empty(
-                view, self._index, handle, objects[self._first]
-            )
+            objects[view.buffer], address = self._library.empty(view, self._index, handle, objects[self._first])
             values.append(address)
 
         if self._only_launch is not None:  # The usual case, where every microsecond shows.
@@ -145,10 +137,9 @@ class Call:
     def _check_host_arrays(self, objects: Mapping[str, Any], stream: int) -> None:
         for name in self._on_host.keys() & self._outputs.values():
             if not objects[name].flags.writeable:
-                raise OperandError(
-                    f"{name} is a read-only NumPy array. Pass a writable one, or leave it out."
-                )
+                raise OperandError(f"{name} is a read-only NumPy array. Pass a writable one, or leave it out.")
         if self._on_host and self._device.is_capturing(stream):
             raise OperandError(
-                f"{next(iter(self._on_host))} is a NumPy array, whose copies a CUDA graph cannot capture. Pass a device tensor."
+                f"{next(iter(self._on_host))} is a NumPy array, whose copies a CUDA graph cannot capture. Pass a"
+                " device tensor."
             )

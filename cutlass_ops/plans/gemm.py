@@ -138,7 +138,8 @@ class Gemm(Plan):
         allowed, wanted = _ACCUMULATORS.get((a.dtype.storage, b.dtype.storage)), self._options.accumulator
         if allowed is None:
             raise OperandError(
-                f"A is {a.dtype} and B is {b.dtype}. Both must be float16, bfloat16, float32, float64, int8 or fp8, or one"
+                f"A is {a.dtype} and B is {b.dtype}. Both must be float16, bfloat16, float32, float64, int8 or"
+                " fp8, or one"
                 " int8 and the other a 16-bit float. Convert one of them."
             )
         if wanted is not None and wanted not in allowed:
@@ -158,11 +159,13 @@ def _product_shape(a: View, b: View) -> tuple[int, ...]:
     for view in (a, b):
         if view.rank < 2:
             raise OperandError(
-                f"{view.buffer} has shape {view.shape}, but must be a matrix or a batch of them. For a vector, add an axis with `None`."
+                f"{view.buffer} has shape {view.shape}, but must be a matrix or a batch of them. For a vector,"
+                " add an axis with `None`."
             )
         if max(view.shape) > MOST_EXTENT:
             raise OperandError(
-                f"{view.buffer} has shape {view.shape}, but no extent may pass {MOST_EXTENT}, as kernels count in int32. Split the call."
+                f"{view.buffer} has shape {view.shape}, but no extent may pass {MOST_EXTENT}, as kernels count in"
+                " int32. Split the call."
             )
     if a.shape[-1] != b.shape[-2]:
         hint = (
@@ -170,14 +173,13 @@ def _product_shape(a: View, b: View) -> tuple[int, ...]:
             if b.shape[-1] == a.shape[-1]
             else "A is (..., M, K) and B is (..., K, N)."
         )
-        raise OperandError(
-            f"B has shape {b.shape}, but A {a.shape} needs B to have {a.shape[-1]!r} rows.\n{hint}"
-        )
-    batch = []
+        raise OperandError(f"B has shape {b.shape}, but A {a.shape} needs B to have {a.shape[-1]!r} rows.\n{hint}")
+    batch: list[int] = []
     for left, right in itertools.zip_longest(reversed(a.shape[:-2]), reversed(b.shape[:-2]), fillvalue=1):
         if left != right and 1 not in (left, right):
             raise OperandError(
-                f"The batch axes of A {a.shape} and B {b.shape} do not broadcast. Each pair must be equal, or one of them 1."
+                f"The batch axes of A {a.shape} and B {b.shape} do not broadcast. Each pair must be equal, or one"
+                " of them 1."
             )
         batch.insert(0, right if left == 1 else left)
     return (*batch, a.shape[-2], b.shape[-1])

@@ -77,17 +77,13 @@ def _stand_ins(specs: Mapping[str, TensorSpec]) -> dict[str, int]:
             width = specs["B"].shape[-1] if "B" in specs and specs["B"].shape else None
             # A name that first appears as a later operand's last axis can only be the gated half of N.
             is_half = label not in ("A", "B") and spec.shape[-1:] == (name,) and width in sizes
-            sizes.setdefault(
-                name, Dynamic(sizes[str(width)] // 2 if is_half else 512 * (2 * len(sizes) + 1), name)
-            )
+            sizes.setdefault(name, Dynamic(sizes[str(width)] // 2 if is_half else 512 * (2 * len(sizes) + 1), name))
     return sizes
 
 
 def read_operands(objects: Mapping[str, Any]) -> Operands:
     operands = Operands(objects)
-    operands.dynamic = _stand_ins(
-        {name: item for name, item in objects.items() if isinstance(item, TensorSpec)}
-    )
+    operands.dynamic = _stand_ins({name: item for name, item in objects.items() if isinstance(item, TensorSpec)})
     for name, item in objects.items():
         operands.values[name], key = read(name, item)
         operands.keys.append(key)

@@ -28,7 +28,8 @@ class Options:
         element, layout = self.elements.get(name), self.layouts.get(name)
         if element is not None and view.dtype.storage is not element.storage:
             raise OperandError(
-                f"{name} is {view.dtype}, but the plan declares element_{name}={element}. Convert it, or change the plan."
+                f"{name} is {view.dtype}, but the plan declares element_{name}={element}. Convert it, or change"
+                " the plan."
             )
         if layout is not None and view.rank >= 2 and not view.has_layout(layout):
             raise OperandError(

@@ -41,24 +41,14 @@ def _phantom(view: View, address: int) -> Any:
 
 
 def _footprint(view: View) -> tuple[Any, ...]:
-    strides = tuple(
-        stride if extent > 1 else 0 for stride, extent in zip(view.strides, view.shape, strict=True)
-    )
+    strides = tuple(stride if extent > 1 else 0 for stride, extent in zip(view.strides, view.shape, strict=True))
     return view.dtype.bytes, view.offset, strides
 
 
 def _is_in_place(fusion: Fusion, output: str, other: str) -> bool:
     """Whether, at equal addresses, every element of `other` is read just where it is written."""
-    written = {
-        _footprint(sink.view)
-        for sink in fusion.sinks
-        if sink.view.buffer == output and sink.reduction is None
-    }
-    read = {
-        _footprint(s.origin)
-        for s in fusion.sources
-        if isinstance(s.origin, View) and s.origin.buffer == other
-    }
+    written = {_footprint(sink.view) for sink in fusion.sinks if sink.view.buffer == output and sink.reduction is None}
+    read = {_footprint(s.origin) for s in fusion.sources if isinstance(s.origin, View) and s.origin.buffer == other}
     return bool(read) and read <= written
 
 
@@ -108,6 +98,7 @@ def _refuse_shared(view: View, address: int, other: View, other_address: int) ->
     except np.exceptions.TooHardError:
         pass
     raise OperandError(
-        f"{view.buffer} (at {address:#x}) shares memory with {other.buffer} (at {other_address:#x}). An output may only be"
+        f"{view.buffer} (at {address:#x}) shares memory with {other.buffer} (at {other_address:#x}). An output"
+        " may only be"
         " exactly C or another full-size operand of the epilogue. Pass a separate buffer, or leave it out."
     )

@@ -82,11 +82,7 @@ class Plan(ABC):
     def _bind_for_device(self, operands: Operands) -> tuple[Binding, Scheduler]:
         """NumPy arrays are checked as they are, and their kernels are chosen for the copies."""
         binding, scheduler = self._bind(operands)
-        staged = {
-            name: staged_view(operands.views[name])
-            for name, t in operands.tensors.items()
-            if t.library is NUMPY
-        }
+        staged = {name: staged_view(operands.views[name]) for name, t in operands.tensors.items() if t.library is NUMPY}
         if staged:
             _, scheduler = self._bind(replace(operands, views=operands.views | staged))
         return binding, scheduler
@@ -116,7 +112,8 @@ class Plan(ABC):
         arch = self._options.arch or gpu.arch
         if capability_of(arch) > gpu.capability or (arch == HOPPER and gpu.arch != HOPPER):
             raise DeviceError(
-                f"The plan is for {arch}, but device {device.index} is {gpu.arch}. Leave `arch` out to use the device's."
+                f"The plan is for {arch}, but device {device.index} is {gpu.arch}. Leave `arch` out to use the"
+                " device's."
             )
         # A kernel for an earlier GPU is chosen within that one's limits, and compiled for this one.
         schedule = scheduler(replace(gpu, arch=arch))
@@ -137,7 +134,8 @@ class Plan(ABC):
         operands = read_operands(objects)
         index = operands.device()
         binding, scheduler = self._bind_for_device(operands)
-        schedule = scheduler(self._target(index))
+        has_arrays = any(tensor.library is NUMPY for tensor in operands.tensors.values())
+        schedule = scheduler(self._target(index, has_arrays))
         kernels = [
             k
             for launch in schedule.launches
@@ -145,10 +143,12 @@ class Plan(ABC):
         ]
         return Program(kernels, binding.graph)
 
-    def _target(self, index: int | None) -> Gpu:
-        """The operands' device, or a typical one of the plan's architecture."""
+    def _target(self, index: int | None, has_arrays: bool = False) -> Gpu:
+        """The device that `run` would use, or else a typical one of the plan's architecture."""
         arch = self._options.arch
         try:
+            if index is None and has_arrays:
+                index = driver.current_device_index()
             device = None if index is None else driver.device(index)
         except DeviceError:
             device = None
@@ -170,13 +170,9 @@ class Plan(ABC):
             tensor = operands.tensors[name]
             array = tensor.library.to_numpy(objects[name], view, operands.values[name], tensor.device)
             arrays[name] = np.zeros_like(array) if name in binding.unread else array
-        numbers = {
-            name: operands.values[name] if isinstance(v, Late) else v for name, v in binding.numbers.items()
-        }
+        numbers = {name: operands.values[name] if isinstance(v, Late) else v for name, v in binding.numbers.items()}
         dtypes = {name: view.dtype for name, view in binding.outputs.items()}
-        results = evaluate(
-            binding.graph, {**arrays, **numbers, ACCUMULATOR: self._accumulate(arrays)}, dtypes
-        )
+        results = evaluate(binding.graph, {**arrays, **numbers, ACCUMULATOR: self._accumulate(arrays)}, dtypes)
         first, tensor = next(iter(operands.tensors.items()))
         results = {name: tensor.library.from_numpy(array, objects[first]) for name, array in results.items()}
         return results if binding.graph.returns_dict else results["D"]

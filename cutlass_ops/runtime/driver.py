@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -44,11 +43,7 @@ def failure(status: int, doing: str) -> DeviceError:
     driver = bindings()
     known, text = driver.cuGetErrorString(driver.CUresult(status))
     name = driver.CUresult(status).name
-    hint = (
-        " CUDA cannot be used in a forked child; start workers with 'spawn'."
-        if "NOT_INITIALIZED" in name
-        else ""
-    )
+    hint = " CUDA cannot be used in a forked child; start workers with 'spawn'." if "NOT_INITIALIZED" in name else ""
     return DeviceError(f"{doing} failed with {name}{f': {text.decode()}' if known == 0 else ''}.{hint}")
 
 
@@ -105,6 +100,3 @@ def device(index: int) -> Device:
 def current_device_index() -> int:
     """Of the calling thread's context, or 0 if it has none."""
     return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
-
-
-os.register_at_fork(after_in_child=_initialised.cache_clear)

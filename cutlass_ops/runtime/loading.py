@@ -43,9 +43,7 @@ class LoadedKernel:
             function = call("cuModuleGetFunction", module, binary.name.encode())
             attribute = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuFuncSetAttribute", function, attribute, binary.facts.shared_bytes)
-        self._target = (ctypes.c_void_p * 3)(
-            ctypes.addressof(_driver_table()), int(device.context), int(function)
-        )
+        self._target = (ctypes.c_void_p * 3)(ctypes.addressof(_driver_table()), int(device.context), int(function))
         self.target = ctypes.addressof(self._target)
         """`cutlass_ops::Target`"""
         self.launch = LAUNCH(("cutlass_ops_launch", binary.library))

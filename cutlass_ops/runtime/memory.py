@@ -22,9 +22,7 @@ class StreamBuffer:
             try:
                 self._buffer = pool(device.index).allocate(max(size, 1), stream=self._stream)
             except Exception as error:
-                raise DeviceError(
-                    f"Allocating {size} bytes on device {device.index} failed: {error}"
-                ) from None
+                raise DeviceError(f"Allocating {size} bytes on device {device.index} failed: {error}") from None
         self.address = int(self._buffer.handle)
 
     def release(self) -> None:

@@ -77,9 +77,7 @@ def launched(call):
     _, nodes, _ = driver.cuGraphGetNodes(handle, driver.cuGraphGetNodes(handle)[2])
     kernel = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
     functions = [
-        driver.cuGraphKernelNodeGetParams(n)[1].func
-        for n in nodes
-        if driver.cuGraphNodeGetType(n)[1] == kernel
+        driver.cuGraphKernelNodeGetParams(n)[1].func for n in nodes if driver.cuGraphNodeGetType(n)[1] == kernel
     ]
     return [driver.cuFuncGetName(function)[1].decode() for function in functions]
 
@@ -126,9 +124,7 @@ def check(plan, function, A, B, *, kernels, types=None, layouts=None, pad=0, sla
     expected = function(product(A, B), **{name: widened(value) for name, value in operands.items()})
     expected = expected if isinstance(expected, dict) else {"D": expected}
     buffers = {
-        name: Guarded(
-            value.shape, (types or {}).get(name, torch.float32), (layouts or {}).get(name, "row"), pad
-        )
+        name: Guarded(value.shape, (types or {}).get(name, torch.float32), (layouts or {}).get(name, "row"), pad)
         for name, value in expected.items()
     }
     out = {name: buffer.tensor for name, buffer in buffers.items()}
@@ -138,9 +134,7 @@ def check(plan, function, A, B, *, kernels, types=None, layouts=None, pad=0, sla
             assert_matches(buffer.tensor, expected[name], slack)
             buffer.assert_intact()
         except AssertionError as error:
-            raise AssertionError(
-                f"output {name!r} for {tuple(A.shape)} @ {tuple(B.shape)}: {error}"
-            ) from None
+            raise AssertionError(f"output {name!r} for {tuple(A.shape)} @ {tuple(B.shape)}: {error}") from None
     return out
 
 

@@ -40,9 +40,7 @@ def test_shared_values_and_an_output_that_feeds_another(api):
 def test_broadcast_axes(api):
     i, j = torch.arange(16.0, device=DEVICE)[:, None], torch.arange(40.0, device=DEVICE)
     operands = {"u": j, "v": 64 * i, "R": 1024 * (40 * i + j)}
-    D = check_epilogue(
-        lambda acc, u, v, R: acc + u + v + R, api, ones(16, 8), ones(8, 40), slack=0, **operands
-    )["D"]
+    D = check_epilogue(lambda acc, u, v, R: acc + u + v + R, api, ones(16, 8), ones(8, 40), slack=0, **operands)["D"]
     assert (D[0, 1], D[1, 0], D[15, 39]) == (1033, 41032, 655343)
 
 
@@ -92,9 +90,7 @@ def test_outputs_of_many_types_and_orders(api):
         "sign": torch.bool,
         "wide": torch.int64,
     }
-    check_epilogue(
-        epilogue, api, quarters(2, 80, 24), quarters(2, 24, 144), types=types, layouts={"half": "column"}
-    )
+    check_epilogue(epilogue, api, quarters(2, 80, 24), quarters(2, 24, 144), types=types, layouts={"half": "column"})
 
 
 def every_reduction(accum):
@@ -194,9 +190,7 @@ def test_residual_with_statistics_in_place_at_full_size():
     assert torch.equal(in_place["squares"], out["squares"])
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 14))]
-)
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 14))])
 def test_random_graphs(api, seed):
     for batch, m, n in (((), 72, 200), ((2,), 136, 40)):
         A, B = quarters(*batch, m, 48), quarters(*batch, 48, n)

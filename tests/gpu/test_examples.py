@@ -10,9 +10,7 @@ import torch
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize(
-    "name", sorted(path.name for path in ROOT.glob("examples/*.py") if path.stem != "demo")
-)
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py") if path.stem != "demo"))
 def test_example(name, capsys):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert capsys.readouterr().out

@@ -86,7 +86,7 @@ def test_threads_share_a_plan(api):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, inputs))
     for value, (_, D) in enumerate(inputs, 1):
-        assert (D == 199 * 32 * value).all()
+        assert (199 * 32 * value == D).all()
 
 
 def test_in_place_and_between_the_columns_of_one_buffer(api):

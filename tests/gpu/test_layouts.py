@@ -66,9 +66,7 @@ def test_more_batches_than_a_grid_has(api):
 
 
 def test_batch_stride_past_int32(api):
-    A = torch.empty(2**31 + 1024, dtype=torch.float16, device=DEVICE).as_strided(
-        (2, 16, 32), (2**31 + 64, 32, 1)
-    )
+    A = torch.empty(2**31 + 1024, dtype=torch.float16, device=DEVICE).as_strided((2, 16, 32), (2**31 + 64, 32, 1))
     A.copy_(quarters(2, 16, 32))
     check(ops.Gemm(api=api), stock, A, quarters(2, 32, 16), kernels=[api])
 

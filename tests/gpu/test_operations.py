@@ -13,9 +13,7 @@ from tests.vocabulary import FLOAT_CASES, INTEGER_CASES, SPECIAL_VALUES
 
 def choosing(cases):
     def epilogue(accum, x, y, which):
-        x = (
-            x + accum.to(x.dtype) if not x.dtype.is_floating_point else x * (accum + 1)
-        )  # The product is zero.
+        x = x + accum.to(x.dtype) if not x.dtype.is_floating_point else x * (accum + 1)  # The product is zero.
         result = x
         for index, case in enumerate(cases.values()):
             result = torch.where(which == index, case(x, y), result)
@@ -61,8 +59,7 @@ def test_float_operations(api):
         is_close = torch.isclose(actual.double(), double, rtol=4e-6, atol=1e-6)
         wrong = ~(is_close | torch.isclose(actual, single, rtol=1e-6, atol=0, equal_nan=True))
         assert not wrong.any(), [
-            (x[i, j].item(), y[j].item(), actual[i, j].item(), single[i, j].item())
-            for i, j in wrong.nonzero()[:4]
+            (x[i, j].item(), y[j].item(), actual[i, j].item(), single[i, j].item()) for i, j in wrong.nonzero()[:4]
         ]
 
     collect_failures(run_all(FLOAT_CASES, api, x, y, torch.float32), compare)
@@ -71,9 +68,7 @@ def test_float_operations(api):
 def test_integer_operations_are_exact(api):
     x, y = grid([1, -1, 2, -2, 3, 7, -7, 30, 127, -128, 255, 1000, -4097, 2**24 + 1, 2**31 - 1, -(2**31)])
     results = run_all(INTEGER_CASES, api, x, y, torch.int64)
-    collect_failures(
-        results, lambda name, actual: assert_matches(actual, INTEGER_CASES[name](x, y).expand_as(x))
-    )
+    collect_failures(results, lambda name, actual: assert_matches(actual, INTEGER_CASES[name](x, y).expand_as(x)))
 
 
 FAST_FORMS = {
@@ -103,11 +98,7 @@ def test_fast_forms_stay_within_their_stated_errors(api):
 
 def saturated(x, dtype):
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    return (
-        (x.double() if dtype.is_floating_point else x.double().nan_to_num(0))
-        .clamp(limits.min, limits.max)
-        .to(dtype)
-    )
+    return (x.double() if dtype.is_floating_point else x.double().nan_to_num(0)).clamp(limits.min, limits.max).to(dtype)
 
 
 CAST_TYPES = {
@@ -130,9 +121,7 @@ def test_casts_round_as_pytorch_and_saturate(api):
         return outputs | {f"{name} inside": value * 1.0 for name, value in outputs.items()}
 
     ties = [sign * 2.0**e * (1 + m / 16) for sign in (1, -1) for e in range(-18, 18) for m in range(16)]
-    x = torch.tensor([*SPECIAL_VALUES, *ties, *(300 * torch.randn(400)).tolist()], device=DEVICE)[:1536].view(
-        32, 48
-    )
+    x = torch.tensor([*SPECIAL_VALUES, *ties, *(300 * torch.randn(400)).tolist()], device=DEVICE)[:1536].view(32, 48)
     plan = ops.Gemm(epilogue=casts, api=api, tile=ops.Tile(64, 16, 64) if api == 3 else None)
     expected = {name: saturated(x, dtype) for name, dtype in CAST_TYPES.items()} | {
         "f16": x.half(),
@@ -162,7 +151,5 @@ def test_an_operation_of_the_users_own_and_odd_constants(dtype):
         return torch.where(accum > 5, math.nan, torch.where(accum < 0, -math.inf, x))
 
     A = torch.tensor([[3.0], [-1.0], [6.0]], device=DEVICE, dtype=dtype)
-    D = ops.Gemm(epilogue=epilogue).run(
-        A, ones(1, 1, dtype=dtype), **{"class": 4, "float": 0.5, "größe": ones(1)}
-    )
+    D = ops.Gemm(epilogue=epilogue).run(A, ones(1, 1, dtype=dtype), **{"class": 4, "float": 0.5, "größe": ones(1)})
     torch.testing.assert_close(D.flatten().tolist(), [5.5, -math.inf, math.nan], equal_nan=True)

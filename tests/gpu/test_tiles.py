@@ -1,12 +1,25 @@
 """The default tiles at sizes of several waves, and tiles that users ask for."""
 
+import itertools
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops import Tile
-from tests.gpu.support import check, check_epilogue, laid_out, quarters, require_hopper, stock
+from tests.gpu.support import (
+    E4M3,
+    assert_matches,
+    check,
+    check_epilogue,
+    laid_out,
+    product,
+    quarters,
+    require_hopper,
+    stock,
+)
 
 BF16 = torch.bfloat16
 
@@ -58,3 +71,35 @@ def test_chosen_tiles(api, tile, function, layout):
     kernels = [2, 2] if is_gated and api == 2 else [api]
     types = {"D": torch.float16, "twice": BF16}
     check_epilogue(function, api, A, B, options={"tile": tile}, kernels=kernels, types=types, **operands)
+
+
+def sample_of_2x_kernels():
+    """Seeded picks among types, alignments, layouts and tiles. The rules refuse some, which then skip."""
+    generator = random.Random(0)
+    f16, int8 = torch.float16, torch.int8
+    types = [(t, t, tf32) for t, tf32 in ((BF16, 0), (torch.float32, 0), (torch.float32, 1), (torch.float64, 0))]
+    types += [(int8, int8, 0), (E4M3, E4M3, 0), (f16, int8, 0)]
+    for (a, b, tf32), multiple in itertools.product(types, (16, 4, 1)):
+        for _ in range(3):
+            depths = [64] if a != b else [8] if a == torch.float32 and not tf32 else [64 // a.itemsize]
+            depths = [16] if a == torch.float64 else depths + [2 * depths[0]] * (multiple == 16 and a == b)
+            tile = Tile(*generator.choice(SIDES if multiple == 16 else SIDES[:4]), generator.choice(depths))
+            yield a, b, tf32, multiple, tile, generator.choices(("row", "column"), k=2)
+
+
+SIDES = [(64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 128), (64, 256), (256, 64)]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("a", "b", "tf32", "multiple", "tile", "layouts"), list(sample_of_2x_kernels()), ids=str)
+def test_sample_of_legal_2x_kernels(a, b, tf32, multiple, tile, layouts):
+    m, n, k = 320 + multiple, 288 + multiple, 160 + multiple
+    A, B = laid_out(quarters(m, k, dtype=a), layouts[0]), laid_out(quarters(k, n, dtype=b), layouts[1])
+    operands = {"bias": quarters(n), "C": quarters(m, n), "scale": quarters(m, 1)}
+    try:
+        found = ops.Gemm(epilogue=mixture, api=2, tile=tile, allow_tf32=tf32).run(A, B, **operands)
+    except ops.UnsupportedError as error:
+        pytest.skip(str(error))
+    expected = mixture(product(A, B).double(), **{name: value.double() for name, value in operands.items()})
+    for name, value in found.items():
+        assert_matches(value, expected[name])

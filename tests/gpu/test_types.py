@@ -143,9 +143,7 @@ def test_fp8_with_scales_and_amax(api, dtype_a, dtype_b, fast_accum):
         (normal, 2e-3),
     ):  # The tensor cores keep about 14 bits of an fp8 sum.
         A, B = operands(dtype_a, dtype_b, make=make)
-        check_epilogue(
-            linear, api, A, B, options=options, types={"D": torch.bfloat16}, slack=slack, **keywords
-        )
+        check_epilogue(linear, api, A, B, options=options, types={"D": torch.bfloat16}, slack=slack, **keywords)
 
 
 @pytest.mark.parametrize(("k", "a", "copies"), [(36, "row", 0), (33, "row", 2), (48, "column", 1)])
@@ -158,9 +156,7 @@ def test_fp8_for_a_gpu_without_it_goes_through_f16():
     check(ops.Gemm(arch="sm_80"), stock, *operands(E4M3, E5M2), kernels=[2, "copy", "copy"])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "shape"), [(torch.bfloat16, (40, 144, 336)), (torch.float16, (1608, 1712, 80))]
-)
+@pytest.mark.parametrize(("dtype", "shape"), [(torch.bfloat16, (40, 144, 336)), (torch.float16, (1608, 1712, 80))])
 def test_int8_weights_against_16_bit_activations(api, dtype, shape):
     def dequantised(accum, scale, bias):
         return accum * scale + bias
@@ -178,6 +174,4 @@ def test_mixed_types_unaligned_and_in_either_order(k, copies):
 
 def test_f16_accumulator(api):
     A, B = operands(torch.float16, torch.float16, shape=(72, 136, 32), make=quarters)
-    check(
-        ops.Gemm(element_accumulator="f16", api=api), stock, A, B, kernels=[api], types={"D": torch.float16}
-    )
+    check(ops.Gemm(element_accumulator="f16", api=api), stock, A, B, kernels=[api], types={"D": torch.float16})

@@ -49,8 +49,6 @@ def test_importing_touches_no_gpu_no_torch_and_no_files(tmp_path):
         " 'libcuda' in open('/proc/self/maps').read())"
     )
     environment = {"PYTHONPATH": ":".join([str(ROOT), *sys.path]), "HOME": str(tmp_path)}
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
-    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert printed.strip() == "[] False"
     assert [path.name for path in tmp_path.iterdir()] == ["arguments.py"]

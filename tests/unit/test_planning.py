@@ -90,12 +90,7 @@ def test_sizes_and_numbers_are_run_time_values(api):
     assert len(sources) == 1
     C = TensorSpec((256, 256), "bf16")
     assert (
-        len(
-            {
-                ops.Gemm(api=api).lower(*linear(), C, **numbers).source
-                for numbers in ({}, {"alpha": 2, "beta": 0.5})
-            }
-        )
+        len({ops.Gemm(api=api).lower(*linear(), C, **numbers).source for numbers in ({}, {"alpha": 2, "beta": 0.5})})
         == 1
     )
 
@@ -128,9 +123,7 @@ def test_users_names_never_reach_cpp_as_they_are():
         return {'a"); x(': accum + sum(operands.values())}
 
     source = (
-        ops.Gemm(epilogue=epilogue)
-        .lower(*linear(), **dict.fromkeys(("class", "größe", "gr-e", "a;}"), 1.0))
-        .source
+        ops.Gemm(epilogue=epilogue).lower(*linear(), **dict.fromkeys(("class", "größe", "gr-e", "a;}"), 1.0)).source
     )
     assert source.isascii()
     assert "float in_class" in source and "float in_gr_e_2" in source and "float& out_a_x" in source

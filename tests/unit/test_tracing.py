@@ -29,9 +29,7 @@ def assert_same_as_on_tensors(function, batch=(), oracle=None, **operands):
     A, B = normal(*batch, M, 3), normal(3, N)
     found = ops.Gemm(epilogue=function).reference(A, B, **operands)
     copies = {name: value.clone() if torch.is_tensor(value) else value for name, value in operands.items()}
-    torch.testing.assert_close(
-        found, (oracle or function)(A @ B, **copies), check_dtype=False, equal_nan=True
-    )
+    torch.testing.assert_close(found, (oracle or function)(A @ B, **copies), check_dtype=False, equal_nan=True)
 
 
 def on_grid(case, values, dtype):
@@ -188,18 +186,14 @@ def test_ordinary_python_means_what_it_does_on_tensors(name):
 def test_numpy_spellings():
     def epilogue(x):
         gate, up = np.split(x, 2, axis=-1)
-        y = np.where(np.float32(0.5) < gate, np.exp(gate), np.clip(up, -1, 1)) + np.maximum(up, 0) * np.sqrt(
-            np.abs(up)
-        )
+        y = np.where(np.float32(0.5) < gate, np.exp(gate), np.clip(up, -1, 1)) + np.maximum(up, 0) * np.sqrt(np.abs(up))
         return {
             "D": np.transpose(y).astype(np.float64),
             "s": np.sum(y, axis=0),
             "m": np.max(y, axis=-1, keepdims=True),
         }
 
-    assert_same_as_on_tensors(
-        epilogue, oracle=lambda x: {k: torch.tensor(v) for k, v in epilogue(x.numpy()).items()}
-    )
+    assert_same_as_on_tensors(epilogue, oracle=lambda x: {k: torch.tensor(v) for k, v in epilogue(x.numpy()).items()})
 
 
 def test_a_function_typed_at_the_prompt():
@@ -267,11 +261,7 @@ def test_heavy_sharing_stays_linear():
         return (gate * up).T
 
     start = time.perf_counter()
-    source = (
-        ops.Gemm(epilogue=epilogue)
-        .lower(ops.TensorSpec((64, 64), "f16"), ops.TensorSpec((64, 64), "f16"))
-        .source
-    )
+    source = ops.Gemm(epilogue=epilogue).lower(ops.TensorSpec((64, 64), "f16"), ops.TensorSpec((64, 64), "f16")).source
     assert source.count(" const v") == 8001
     assert time.perf_counter() - start < 20
 
@@ -286,9 +276,9 @@ def test_a_graph_prints_as_python():
     assert str(epilogues.trace(layer, bias=ops.TensorSpec(("N",), "f16"), scale=0.5)) == (
         "def layer(accum, bias, scale):\n"
         "    t0 = accum[..., :half] + bias[:half]\n"
-        "    t1 = accum[..., half:] + bias[half:]\n"
-        "    t2 = silu(t0)\n"
-        "    t3 = t2 * t1\n"
+        "    t1 = silu(t0)\n"
+        "    t2 = accum[..., half:] + bias[half:]\n"
+        "    t3 = t1 * t2\n"
         "    t4 = t3 * scale\n"
         "    t5 = t4.to(float16)\n"
         "    t6 = abs(t4)\n"

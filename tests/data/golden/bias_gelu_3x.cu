@@ -20,7 +20,7 @@ using ElementC = void;
 using LayoutC = cutlass::layout::RowMajor;
 using ElementD = cutlass::bfloat16_t;
 using LayoutD = cutlass::layout::RowMajor;
-using TileMap = Map<128, 128, 128, 32>;  // tile, threads, subtile width
+using TileMap = Map<128, 128, 128, 64>;  // tile, threads, subtile width
 using Stages = StagesOf<TileMap, 64, ElementC, ElementD>;
 
 CUTLASS_DEVICE void formula(float in_accum, float in_alpha, float in_bias, float& out_D);

@@ -1,0 +1,178 @@
+"""The mirrors and the launch path, with C++ reading what Python packed and a stand-in for the driver."""
+
+import ctypes
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    c_float,
+    c_int,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+
+import pytest
+
+import cutlass_ops as ops
+from cutlass_ops import TensorSpec
+from cutlass_ops.arguments.mirror import ctype_of
+from cutlass_ops.arguments.packing import Template
+from cutlass_ops.compiler.build import build, jobs_for
+from cutlass_ops.compiler.host_library import agreed_facts
+from cutlass_ops.emitter.source import host_source, layout_proof
+from cutlass_ops.plans.operands import read_operands
+from cutlass_ops.runtime.loading import LAUNCH
+from tests.compile.support import host_library, numbers_from
+
+VALUES = {"A": 0x10000, "B": 0x20000, "C": 0x30000, "D": 0x40000, "bias": 0x50000, "alpha": 3.0, "beta": 5.0}
+SMALL = {
+    "A": TensorSpec((3, 24, 32), "f16", (2**33, 40, 1)),
+    "B": TensorSpec((32, 48), "f16", (1, 56)),
+    "alpha": 3.0,
+}
+LARGE = {
+    **SMALL,
+    "C": TensorSpec((3, 24, 48), "f16", (2000, 1, 24)),
+    "beta": 5.0,
+    "bias": TensorSpec((48,), "f32", (2,)),
+}
+
+
+def planned(api, operands):
+    plan = ops.Gemm(api=api)
+    (launch,) = plan._bind(read_operands(operands))[1](plan._target(None)).launches
+    slots = {name: slot for slot, name in enumerate(VALUES)}
+    return launch.kernel, Template(launch.kernel.mirror(), launch.bindings, slots).pack(list(VALUES.values()))
+
+
+UNIVERSAL_2X = {
+    "a.mode == cutlass::gemm::GemmUniversalMode::kBatched": 1,
+    **{"a.problem_size.m()": 24, "a.problem_size.n()": 48, "a.problem_size.k()": 32, "a.batch_count": 3},
+    **{"a.ptr_A": 0x10000, "a.ptr_B": 0x20000, "a.batch_stride_A": 2**33, "a.batch_stride_B": 0},
+    **{"a.lda": 40, "a.ldb": 56, "a.stride_a[0]": 40, "a.stride_b[0]": 56},
+    **{"a.ptr_gather_A_indices": 0, "a.ptr_gather_B_indices": 0, "a.ptr_scatter_D_indices": 0},
+}
+UNIVERSAL_3X = {
+    "a.mode == cutlass::gemm::GemmUniversalMode::kBatched": 1,
+    **{f"get<{i}>(a.problem_shape)": extent for i, extent in enumerate((24, 48, 32, 3))},
+    **{"a.mainloop.ptr_A": 0x10000, "get<0>(a.mainloop.dA)": 40, "get<2>(a.mainloop.dA)": 2**33},
+    **{"a.mainloop.ptr_B": 0x20000, "get<0>(a.mainloop.dB)": 56, "get<2>(a.mainloop.dB)": 0},
+    **{"a.epilogue.ptr_D": 0x40000, "get<0>(a.epilogue.dD)": 48, "get<2>(a.epilogue.dD)": 24 * 48},
+    **{
+        "a.mainloop.mma_promotion_interval": 4,
+        "a.hw_info.sm_count": 132,
+        "a.scheduler.max_swizzle_size > 0": 1,
+    },
+    "a.scheduler.raster_order == decltype(a.scheduler.raster_order)::AlongN": 1,
+}
+READ_BACK = {
+    "2x, three ops": (2, SMALL, UNIVERSAL_2X | {"a.epilogue.op_1.value": 3, "a.epilogue.op_2.data": 0x40000}),
+    "3x, three ops": (3, SMALL, UNIVERSAL_3X | {"a.epilogue.thread.op_1.value": 3, "a.epilogue.ptr_C": 0}),
+    "2x, six ops": (
+        2,
+        LARGE,
+        UNIVERSAL_2X
+        | {
+            "get<2>(a.epilogue).value": 5,
+            "get<3>(a.epilogue).strides.column": 24,
+            "get<4>(a.epilogue).data": 0x50000,
+        },
+    ),
+    "3x, six ops": (
+        3,
+        LARGE,
+        UNIVERSAL_3X
+        | {"get<3>(a.epilogue.thread).is_read": 1, "get<4>(a.epilogue.thread).strides.column": 2}
+        | {"a.epilogue.ptr_C": 0x30000, "get<1>(a.epilogue.dC)": 24, "get<2>(a.epilogue.dC)": 2000},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", READ_BACK)
+def test_cpp_reads_back_what_python_packed(case):
+    api, operands, expected = READ_BACK[case]
+    kernel, packed = planned(api, operands)
+    reads = "".join(f"  *p++ = (long long)({expression});\n" for expression in expected)
+    reader = f"""CUTLASS_OPS_EXPORT int read_back(kernel::Launcher::Arguments const& a, long long* out) {{
+  using cute::get;
+  auto* p = out;
+{reads}  return p - out;
+}}"""
+    found = numbers_from(host_library(host_source(kernel) + reader), "read_back", packed)
+    assert dict(zip(expected, found, strict=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda fields: [(n, c_float if n == "batch_count" else t) for n, t in fields],
+            "the type of batch_count",
+        ),
+        (lambda fields: [(n, c_int32 if n == "lda" else t) for n, t in fields], "the size of lda"),
+        (lambda fields: [*fields[:-2], fields[-1], fields[-2]], "the offset of ptr_scatter_D_indices"),
+        (lambda fields: fields[:-1], "the struct.?'s size"),
+    ],
+)
+def test_a_wrong_mirror_is_caught(change, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", str(tmp_path))
+    kernel, _ = planned(2, SMALL)
+    right = ctype_of(kernel.mirror())
+    wrong = type("Wrong", (ctypes.Structure,), {"_fields_": change(right._fields_)})
+    with pytest.raises(ops.CompileError, match=f"mirror mismatch: {message}"):
+        host_library(host_source(kernel).replace(layout_proof(right), layout_proof(wrong)))
+
+
+def test_params_that_the_compilers_disagree_on_are_caught():
+    first, second = build(jobs_for([planned(2, operands)[0] for operands in (SMALL, LARGE)]))
+    assert first.facts.params_bytes < second.facts.params_bytes
+    with pytest.raises(ops.CompileError, match="disagree about the parameters"):
+        agreed_facts(first.name, first.cubin, second.library)
+
+
+class FakeDriver:
+    """Records the calls that a host library makes."""
+
+    def __init__(self, library, encode_status=0):
+        self.calls = []
+
+        def record(*call):
+            self.calls.append(call)
+            return encode_status if call[0] == "encode" else 0
+
+        self._callbacks = [
+            CFUNCTYPE(c_int, POINTER(c_void_p))(lambda context: 0),
+            CFUNCTYPE(c_int, c_void_p)(lambda context: record("push", context)),
+            CFUNCTYPE(c_int, c_void_p)(lambda context: record("pop")),
+            CFUNCTYPE(c_int, c_uint64, c_int, c_size_t, c_int64)(lambda at, _, size, on: record("fill", at, size, on)),
+            CFUNCTYPE(c_int, c_void_p, c_int, c_int, c_void_p)(lambda map, type, rank, at: record("encode", at)),
+            CFUNCTYPE(c_int, POINTER(c_uint32), c_void_p)(
+                lambda config, function: record("launch", config[3], function)
+            ),
+        ]
+        self._table = (c_void_p * 6)(*(ctypes.cast(callback, c_void_p) for callback in self._callbacks))
+        self._target = (c_void_p * 3)(ctypes.addressof(self._table), 77, 88)
+        self._launch = LAUNCH(("cutlass_ops_launch", library))
+
+    def launch(self, packed, zeroed=None, size=0):
+        self.calls.clear()
+        return self._launch(ctypes.addressof(self._target), packed, 99, zeroed, size)
+
+
+def test_a_launch_encodes_once_and_restores_the_context():
+    kernel, packed = planned(3, SMALL)
+    library = host_library(host_source(kernel))
+
+    failing = FakeDriver(library, encode_status=1)
+    assert failing.launch(packed) == 1
+    assert "launch" not in [call[0] for call in failing.calls]
+
+    driver = FakeDriver(library)
+    assert driver.launch(packed, 4096, 256) == 0
+    encodes = [("encode", VALUES[name]) for name in "ABD"]
+    assert driver.calls == [("push", 77), *encodes, ("fill", 4096, 256, 99), ("launch", 384, 88), ("pop",)]
+    assert driver.launch(packed) == 0
+    assert driver.calls == [("push", 77), ("launch", 384, 88), ("pop",)]

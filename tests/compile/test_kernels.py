@@ -1,0 +1,93 @@
+"""Each kind of kernel compiles without a GPU."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cutlass_ops as ops
+from cutlass_ops import TensorSpec
+from cutlass_ops.epilogues import row_index
+from tests.machine import has_gpu
+from tests.vocabulary import FLOAT_CASES, INTEGER_CASES
+
+ROOT = Path(__file__).parents[2]
+
+
+def linear(a="bf16", b=None, k=64):
+    return TensorSpec((200, k), a), TensorSpec((k, 256), b or a, strides=(1, k))
+
+
+def assert_builds(*programs):
+    for program in ops.par_compile(programs):
+        assert program.kernels
+        for kernel in program.kernels:
+            assert kernel.cubin.startswith(b"\x7fELF")
+            assert kernel.name.encode() in kernel.cubin
+            assert f"-arch {kernel.arch} ".encode() in kernel.cubin
+
+
+def every_port(accum, C, matrix, bias, scale, number):
+    y = F.glu(accum + bias) * scale + C + matrix * number + row_index(accum)
+    return {
+        "D": y,
+        "fp8": y.to(torch.float8_e4m3fn),
+        "mask": y > 0,
+        "rows": y.sum(-1),
+        "columns": y.amin(0),
+        "amax": y.amax(),
+    }
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_a_gated_kernel_with_every_kind_of_port(arch):
+    operands = {
+        "C": TensorSpec((200, 128), "bf16"),
+        "matrix": TensorSpec((200, 128), "f16", strides=(1, 200)),
+        "bias": TensorSpec((256,), "f32"),
+        "scale": TensorSpec((), "f32"),
+    }
+    assert_builds(ops.Gemm(epilogue=every_port, arch=arch).lower(*linear(), number=2, **operands))
+
+
+def test_int8_weights_on_hopper():
+    program = ops.Gemm().lower(*linear("bf16", "int8"))
+    assert [kernel.api for kernel in program.kernels] == [3]
+    assert_builds(program)
+
+
+@pytest.mark.parametrize(
+    ("arch", "operands"),
+    [
+        ("sm_80", linear("f16", k=33)),
+        ("sm_80", linear("f64")),
+        ("sm_80", linear("e4m3")),
+        ("sm_86", linear("f32")),
+        ("sm_86", linear("int8", k=33)),
+        ("sm_89", linear("e4m3", "e5m2")),
+        ("sm_100", linear("tf32")),
+        ("sm_120", linear("f16", "int8")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0].dtype.name,
+)
+def test_2x_types_on_other_gpus(arch, operands):
+    assert_builds(ops.Gemm(arch=arch, activation="relu").lower(*operands))
+
+
+@pytest.mark.parametrize(("cases", "dtype"), [(FLOAT_CASES, "f16"), (FLOAT_CASES, "f64"), (INTEGER_CASES, "int32")])
+def test_every_operation(cases, dtype):
+    def epilogue(accum, x, y):
+        return accum + sum(case(x, y) for case in cases.values())
+
+    operand = TensorSpec((200, 256), dtype)
+    assert_builds(ops.Gemm(epilogue=epilogue, api=2).lower(*linear(), x=operand, y=operand))
+
+
+@pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
+def test_the_demo_says_that_nothing_was_launched():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py"], text=True)
+    assert "KernelTmaWarpSpecializedPingpong" in printed
+    assert "nothing was launched" in printed
