@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cutlass_ops.arguments.dtypes import DType
+import numpy as np
+
+from cutlass_ops.arguments.dtypes import BF16, E4M3, E5M2, DType
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import View
@@ -15,6 +18,18 @@ from cutlass_ops.frameworks.library import Library
 from cutlass_ops.runtime import driver, memory
 
 _DLPACK_CUDA = 2
+_DLPACK_CODES = {BF16: 4, E4M3: 10, E5M2: 12}
+"""Types that cuda.core does not export. They go out as integers, and then get their own code."""
+_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+"""Of `dl_tensor.dtype.code`, by the capsule's name."""
+
+
+def relabel(capsule: Any, dtype: DType) -> Any:
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    open_ = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = open_(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    ctypes.c_uint8.from_address(address + _CODE_OFFSETS[name]).value = _DLPACK_CODES[dtype]
+    return capsule
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +67,9 @@ class DeviceArray:
         _, size = View("", self.dtype, self.shape, self.strides).byte_range()
         with driver.device(self.device).current():
             buffer = core.Buffer.from_handle(self.address, size, owner=self)
-            view = StridedMemoryView.from_buffer(buffer, self.shape, self.strides, dtype=self.dtype.numpy)
-            return view.__dlpack__(**options)
+            dtype = np.dtype(f"u{self.dtype.bytes}") if self.dtype in _DLPACK_CODES else self.dtype.numpy
+            capsule = StridedMemoryView.from_buffer(buffer, self.shape, self.strides, dtype=dtype).__dlpack__(**options)
+        return relabel(capsule, self.dtype) if self.dtype in _DLPACK_CODES else capsule
 
 
 def from_pointer(

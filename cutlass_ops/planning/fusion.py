@@ -17,6 +17,7 @@ from cutlass_ops.epilogues.folding import fold
 from cutlass_ops.epilogues.graph import (
     PARTS,
     Access,
+    Axis,
     Cast,
     Graph,
     Measure,
@@ -126,10 +127,11 @@ def fuse(
     types = [view.dtype for view in (*views.values(), *outputs.values())]
     real = F64 if F64 in types or any(node.op == Cast(F64) for node in graph.nodes) else F32
 
-    nodes, sources = list(graph.nodes), {}
+    nodes = list(graph.nodes)
+    sources: dict[str, Source] = {}
     leaves = [(index, leaf) for index, node in enumerate(nodes) if (leaf := _leaf(node, graph, views, numbers, real))]
     # In the function's order, so that the formula's signature does not depend on its arithmetic.
-    order = {label: place for place, label in enumerate(("accum", "left", "right", *graph.parameters[1:]))}
+    order = {label: rank for rank, label in enumerate(("accum", "left", "right", *graph.parameters[1:]))}
     for index, (label, dtype, origin) in sorted(leaves, key=lambda item: order.get(item[1][0], len(order) + 3)):
         name = identifier("in", label, sources)
         sources[name] = Source(name, dtype, origin, not (isinstance(origin, View) and origin.buffer in unread))

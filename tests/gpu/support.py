@@ -76,10 +76,9 @@ def launched(call):
     handle = graph.raw_cuda_graph()
     _, nodes, _ = driver.cuGraphGetNodes(handle, driver.cuGraphGetNodes(handle)[2])
     kernel = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
-    functions = [
-        driver.cuGraphKernelNodeGetParams(n)[1].func for n in nodes if driver.cuGraphNodeGetType(n)[1] == kernel
-    ]
-    return [driver.cuFuncGetName(function)[1].decode() for function in functions]
+    # A node's `func` points into its parameters, so those must stay alive.
+    launches = [driver.cuGraphKernelNodeGetParams(n)[1] for n in nodes if driver.cuGraphNodeGetType(n)[1] == kernel]
+    return [driver.cuFuncGetName(launch.func)[1].decode() for launch in launches]
 
 
 def kinds_launched(call):

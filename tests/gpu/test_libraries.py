@@ -107,6 +107,8 @@ def test_raw_pointers():
     D = plan.run(raw_a, raw_b)
     assert (torch.as_tensor(D, device=DEVICE) == 32).all()
     assert (torch.from_dlpack(D) == 32).all()
+    bf16 = ones(16, dtype=torch.bfloat16)
+    assert torch.equal(torch.from_dlpack(ops.from_pointer(bf16.data_ptr(), (16,), "bf16")), bf16)
     assert (plan.reference(raw_a, raw_b) == 32).all()
 
 

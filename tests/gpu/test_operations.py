@@ -74,7 +74,7 @@ def test_integer_operations_are_exact(api):
 FAST_FORMS = {
     "sigmoid": (lambda x, y: torch.sigmoid(x), 1e-7),
     "silu": (lambda x, y: torch.nn.functional.silu(x), 1e-7),
-    "gelu_tanh": (lambda x, y: torch.nn.functional.gelu(x, approximate="tanh"), 3e-5),
+    "gelu_tanh": (lambda x, y: torch.nn.functional.gelu(x, approximate="tanh"), 6e-6),
     "gelu": (lambda x, y: torch.nn.functional.gelu(x), 6e-6),
 }
 
@@ -87,7 +87,6 @@ def test_fast_forms_stay_within_their_stated_errors(api):
     for name, (function, absolute) in FAST_FORMS.items():
         exact = function(x.double(), None)
         error = run_all(cases, api, x, exact[0].float(), torch.float16)[name].double() / 1024
-        print(f"{name}: largest error {error.abs().max():.1e}")
         assert (error.abs() <= absolute + 4e-7 * exact.abs()).all(), (name, error.abs().max())
 
     x, y = grid(SPECIAL_VALUES)

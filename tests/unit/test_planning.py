@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec, Tile
+from cutlass_ops.emitter.source import host_source
 from cutlass_ops.plans.operands import read_operands
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
@@ -138,3 +139,12 @@ def test_emitted_source_is_the_golden_copy(api):
     if os.environ.get("UPDATE_GOLDEN"):
         golden.write_text(source)
     assert source == golden.read_text()
+
+
+def test_formulas_over_the_same_operands_share_their_signature():
+    operands = {"s": 2.0, "bias": TensorSpec((256,), "bf16")}
+    first, second = (
+        ops.Gemm(epilogue=function).lower(*linear(), **operands).kernels[0]._description
+        for function in (lambda x, s, bias: x * s + bias, lambda x, s, bias: F.relu(bias - s) / x)
+    )
+    assert host_source(first) == host_source(second)
