@@ -71,6 +71,10 @@ class Cache:
                 stacklevel=1,
             )
 
+    def discard(self, key: str, kind: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / f"{key}.{kind}").unlink()
+
     def _place(self, path: Path, content: bytes) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, temporary = tempfile.mkstemp(dir=self.folder, prefix=".", suffix=".tmp")

@@ -47,8 +47,8 @@ def load_library(image: bytes) -> ctypes.CDLL:
             except OSError as error:
                 os.close(descriptor)
                 raise ToolchainError(
-                    f"A kernel's host library cannot be loaded ({error}). If the cache was filled on a newer system,"
-                    " give this one its own with CUTLASS_OPS_CACHE_DIR."
+                    f"A kernel's host library cannot be loaded ({error}). Set CXX to a compiler that builds for this"
+                    " Python's C and C++ libraries, such as its conda environment's own."
                 ) from None
         return _loaded[digest]
 

@@ -97,6 +97,13 @@ def test_entries_are_reused_and_damaged_ones_rebuilt(cache, compiles):
     assert len(compiles) == 4
 
 
+def test_a_library_that_this_machine_cannot_load_is_rebuilt(cache, compiles):
+    ((_, host),) = pairs = jobs_for([KERNEL])
+    Cache(cache).write(host.key, host.kind, b"built for another machine")
+    assert build(pairs)[0].facts.params_bytes == 112
+    assert sorted(compiles) == ["cubin", "so"]
+
+
 def test_the_stored_format(cache):
     checksum = "8113c47cdb60bb68bd39e779b432ac672c1785aeaeebb642e02b6a289c2407a8"
     entry = b"CUTLOPS\0\1\0\0\0" + bytes.fromhex(checksum + "789c2b48acccc94f4c01000bdd02eb")

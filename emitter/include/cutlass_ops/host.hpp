@@ -145,3 +145,9 @@ extern "C" CUresult cuTensorMapEncodeTiled(
 // Reached only if the arguments carry no SM count, and they always do.
 extern "C" cudaError_t cudaGetDevice(int*) { return cudaErrorNotSupported; }
 extern "C" cudaError_t cudaDeviceGetAttribute(int*, cudaDeviceAttr, int) { return cudaErrorNotSupported; }
+
+// GCC 13's <iostream> names this only to demand a libstdc++ as new as itself. We print nothing, and the
+// process may already have an older one, as under conda.
+namespace std {
+__attribute__((visibility("hidden"))) void ios_base_library_init() {}
+}  // namespace std
