@@ -1,8 +1,6 @@
 """Build results on disk, shared safely between processes.
 
-An entry is the file `<key>.<kind>`: an 8-byte magic number, a little-endian 32-bit format version, the
-SHA-256 of the file's name and payload, and the payload compressed with zlib. It appears by one rename.
-An entry that fails any check counts as missing and is built again.
+An entry appears by one rename, and one that fails any check counts as missing. docs/architecture.md has the format.
 """
 
 from __future__ import annotations

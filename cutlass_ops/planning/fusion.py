@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -95,6 +95,12 @@ def _sink(name: str, output: Output, buffer: View, graph: Graph, shape: tuple[in
     return Sink(name, view, output.reduction, (not any(kept[:-2]), not kept[-2], not kept[-1]), partial)
 
 
+def real_type(graph: Graph, views: Iterable[View]) -> DType:
+    """What float arithmetic is done in."""
+    is_double = any(view.dtype is F64 for view in views) or any(node.op == Cast(F64) for node in graph.nodes)
+    return F64 if is_double else F32
+
+
 def _leaf(
     node: Node, graph: Graph, views: Mapping[str, View], numbers: Mapping[str, Late | float], real: DType
 ) -> tuple[str, DType, View | Product | Late | float] | None:
@@ -124,8 +130,7 @@ def fuse(
 ) -> Fusion:
     """`views` has the tensor operands and the accumulator; `outputs` has a buffer for each output's name."""
     graph = fold(graph)
-    types = [view.dtype for view in (*views.values(), *outputs.values())]
-    real = F64 if F64 in types or any(node.op == Cast(F64) for node in graph.nodes) else F32
+    real = real_type(graph, (*views.values(), *outputs.values()))
 
     nodes = list(graph.nodes)
     sources: dict[str, Source] = {}

@@ -22,6 +22,13 @@ def layout_of(view: View) -> Layout | None:
     return max(layouts, key=view.alignment, default=None)
 
 
+def readable_layout(view: View) -> Layout:
+    """For a matrix that is known to have one."""
+    layout = layout_of(view)
+    assert layout is not None, view
+    return layout
+
+
 def add_copy(schedule: Schedule, source: View, target: View, gpu: Gpu) -> None:
     """Where `target` is larger than `source` it gets zeros."""
     kernel = Copy(gpu.arch, source.dtype.storage, target.dtype.storage)

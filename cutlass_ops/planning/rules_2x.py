@@ -13,7 +13,7 @@ from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
-from cutlass_ops.planning.repacking import layout_of
+from cutlass_ops.planning.repacking import layout_of, readable_layout
 from cutlass_ops.planning.routing import direct_visitor, main_output
 
 _MOST_BATCHES = 65535
@@ -25,7 +25,7 @@ _ASYNC_COPY_BYTES = 4
 def _matrices(problem: GemmProblem) -> tuple[Matrix, Matrix]:
     """One alignment serves both operands, which keeps the number of kernels down."""
     views: tuple[View, View] = (problem.a, problem.b)
-    layouts = [layout_of(view) or "row" for view in views]
+    layouts = [readable_layout(view) for view in views]
     alignment = min(view.alignment(layout) for view, layout in zip(views, layouts, strict=True))
     # The exact f32 and f64 mainloops read single elements anyway.
     if problem.a.dtype in (F32, F64) or alignment < _ASYNC_COPY_BYTES:

@@ -4,85 +4,24 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cutlass_ops.arguments.dtypes import BOOL, F32, F64, FP8, I16, I64, TF32
-from cutlass_ops.arguments.ports import Port, Route
-from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View
+from cutlass_ops.arguments.dtypes import F32, F64, FP8, TF32
+from cutlass_ops.arguments.views import MAX_ALIGNMENT
 from cutlass_ops.emitter.family import Matrix
 from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.epilogues.graph import PARTS, Pairing
 from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.choice_3x import default_tiles, estimate
 from cutlass_ops.planning.hardware import HOPPER, Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
-from cutlass_ops.planning.repacking import layout_of
-from cutlass_ops.planning.routing import direct_visitor, main_output, port_views
+from cutlass_ops.planning.repacking import readable_layout
+from cutlass_ops.planning.routing import main_output
+from cutlass_ops.planning.tma import tma_objection, tma_visitor
 
 _MOST_BATCHES = 2**20
 """CUTLASS counts a launch's tiles in an int."""
 _MOST_ACCUMULATOR_REGISTERS = 208
 _MOST_STAGES = 12
-_TMA_BUDGET = 14
-"""Bytes of staging for each element of a subtile, beyond C's and D's. Further matrices bypass TMA."""
-_NOT_FOR_TMA = (BOOL, I16, I64, F64)
-
-
-def tma_objection(view: View) -> str | None:
-    layout = layout_of(view)
-    if layout is None:
-        return "it has no contiguous axis"
-    if (alignment := view.alignment(layout)) < MAX_ALIGNMENT:
-        return f"its address, strides and contiguous extent are multiples of only {alignment} bytes, and TMA needs 16"
-    unit, lines = (-1, -2) if layout == "row" else (-2, -1)
-    if view.shape[lines] > 1 and view.strides[lines] < view.shape[unit]:
-        return "its rows overlap"
-    if any(
-        stride * view.dtype.bytes >= 2**40
-        for stride, extent in zip(view.strides, view.shape, strict=True)
-        if extent > 1
-    ):
-        return "a stride is past TMA's limit of 2^40 bytes"
-    return None
-
-
-def _layout(view: View) -> Layout:
-    return layout_of(view) or "row"
-
-
-def _tma_visitor(problem: GemmProblem) -> Visitor:
-    """Moves every matrix that TMA can address onto it, as far as shared memory is to spare."""
-    visitor, views = direct_visitor(problem.fusion), port_views(problem.fusion)
-    able = [
-        port
-        for port in visitor.ports
-        if port.route in ("load", "store") and port.dtype not in _NOT_FOR_TMA and not tma_objection(views[port.name])
-    ]
-    # Only the C slot can be switched off at run time, which beta = 0 needs.
-    c = min(
-        (port for port in able if port.route == "load"),
-        key=lambda port: views[port.name].buffer != "C",
-        default=None,
-    )
-    d = min(
-        (port for port in able if port.route == "store"),
-        key=lambda port: views[port.name].buffer != "D",
-        default=None,
-    )
-    routed: dict[Port, Port] = {}
-    budget = _TMA_BUDGET
-    for port in able:
-        route: Route = "C" if port is c else "D" if port is d else "tma_load" if port.route == "load" else "tma_store"
-        need = {"tma_load": 4, "tma_store": 2}.get(route, 0) * port.dtype.bytes
-        if need <= budget:
-            budget -= need
-            routed[port] = replace(port, route=route, layout=_layout(views[port.name]))
-    results = sorted(zip(visitor.outputs, visitor.formula.results, strict=True), key=lambda pair: pair[0] is d)
-    return Visitor(
-        tuple(routed.get(port, port) for port in visitor.inputs),
-        tuple(routed.get(port, port) for port, _ in results),
-        replace(visitor.formula, results=tuple(node for _, node in results)),
-    )
 
 
 def _epilogue_bytes(kernel: Gemm3x) -> int:
@@ -171,20 +110,10 @@ def _completed(kernel: Gemm3x, gpu: Gpu) -> Gemm3x:
     return kernel
 
 
-def type_objection(problem: GemmProblem, gpu: Gpu) -> str | None:
-    if gpu.arch != HOPPER:
-        return f"its kernels need {HOPPER}, and the target is {gpu.arch}"
-    if problem.a.dtype in (F32, F64):
-        return f"WGMMA has no exact {problem.a.dtype}" + (
-            "; pass allow_tf32=True to round" if problem.a.dtype is F32 else ""
-        )
-    return None
-
-
 def _oriented(problem: GemmProblem) -> GemmProblem:
     """Only WGMMA's first operand can come through registers, to be converted or transposed there."""
     is_second = problem.b.dtype.bytes < problem.a.dtype.bytes or (
-        problem.b.dtype is TF32 and _layout(problem.b) == "column"
+        problem.b.dtype is TF32 and readable_layout(problem.b) == "column"
     )
     return problem.transposed() if is_second else problem
 
@@ -192,7 +121,7 @@ def _oriented(problem: GemmProblem) -> GemmProblem:
 def _pairing(problem: GemmProblem) -> tuple[Pairing | None, GemmProblem, dict[str, int]]:
     """Where both members are matrices that TMA can address, B becomes the first one and a distance."""
     pairing = problem.fusion.pairing
-    if pairing is None or (pairing == "interleaved" and _layout(problem.b) == "column"):
+    if pairing is None or (pairing == "interleaved" and readable_layout(problem.b) == "column"):
         return pairing, problem, {}
     left, right = (problem.b.part(-2, part) for part in PARTS[pairing])
     return "halves", replace(problem, b=left), {"half_stride": right.offset - left.offset}
@@ -200,18 +129,22 @@ def _pairing(problem: GemmProblem) -> tuple[Pairing | None, GemmProblem, dict[st
 
 def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
     """The kernel to use, or why there is none."""
-    if reason := type_objection(problem, gpu):
-        return reason
+    if gpu.arch != HOPPER:
+        return f"its kernels need {HOPPER}, and the target is {gpu.arch}"
+    if problem.a.dtype in (F32, F64):
+        return "WGMMA has no f64, and takes f32 only with allow_tf32=True"
     main, operands = main_output(problem.fusion), {"A": problem.a, "B": problem.b}
     for name, view in (operands | ({main.view.buffer: main.view} if main else {})).items():
         if reason := tma_objection(view):
             return f"TMA cannot address {'the product' if name.startswith('<') else name}: {reason}"
-    uses_registers = problem.is_mixed or (problem.a.dtype is TF32 and "column" in map(_layout, operands.values()))
+    uses_registers = problem.is_mixed or (
+        problem.a.dtype is TF32 and "column" in map(readable_layout, operands.values())
+    )
     if problem.fusion.pairing and uses_registers:
         return "a mainloop that converts or transposes an operand cannot pair columns"
 
     whole = _oriented(problem)
-    if whole.b.dtype is TF32 and _layout(whole.b) == "column":
+    if whole.b.dtype is TF32 and readable_layout(whole.b) == "column":
         return "tf32 needs A or B to be contiguous along K"
     pairing, problem, settings = _pairing(whole)
     if pairing == "halves" and (
@@ -219,8 +152,8 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     ):
         return "TMA cannot address the two halves of B, because they are not aligned to 16 bytes"
 
-    a, b = (Matrix(view.dtype, _layout(view), MAX_ALIGNMENT) for view in (problem.a, problem.b))
-    visitor = _tma_visitor(problem)
+    a, b = (Matrix(view.dtype, readable_layout(view), MAX_ALIGNMENT) for view in (problem.a, problem.b))
+    visitor = tma_visitor(problem)
     tiles = (
         [choices.tile] if choices.tile else default_tiles(a, b, uses_registers=uses_registers, is_gated=bool(pairing))
     )

@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cutlass_ops.arguments.dtypes import BF16, BOOL, F32, F64, I32, I64, DType
+from cutlass_ops.arguments.dtypes import BF16, BOOL, I32, I64, DType
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.sources import Late
 from cutlass_ops.arguments.views import View, packed
 from cutlass_ops.epilogues.fitting import buffer_shape, check_shapes
-from cutlass_ops.epilogues.graph import Cast, Graph, Output
+from cutlass_ops.epilogues.graph import Graph, Output
 from cutlass_ops.epilogues.sizes import ACCUMULATOR
 from cutlass_ops.epilogues.tracer import Epilogue, Operand, RuntimeNumber
-from cutlass_ops.frameworks.reading import NumberKey
-from cutlass_ops.planning.fusion import Fusion, fuse
+from cutlass_ops.planning.fusion import Fusion, fuse, real_type
+from cutlass_ops.plans.factors import stock_factors
 from cutlass_ops.plans.operands import Operands, is_output, output_label
 from cutlass_ops.plans.options import Options
 from cutlass_ops.plans.overlap import refuse_self_overlap
-
-_STOCK_DEFAULTS = {"alpha": (1, NumberKey("float", False, True)), "beta": (0, NumberKey("float", True, True))}
 
 
 @dataclass(frozen=True)
@@ -32,44 +30,10 @@ class Binding:
     fusion: Fusion
 
 
-def _stock_numbers(
-    operands: Operands, accumulator: DType, options: Options
-) -> tuple[dict[str, Operand], dict[str, Late | float], bool]:
-    """alpha and beta for the trace and for the launch, and whether C is to be left unread."""
-    for name in _STOCK_DEFAULTS.keys() & operands.fixed.keys():
-        raise OperandError(f"{name} is {operands.objects[name]!r}, but must be a number or a tensor.")
-    keys = {
-        name: operands.numbers.get(name, key)
-        for name, (_, key) in _STOCK_DEFAULTS.items()
-        if name not in operands.views
-    }
-    is_unread = "beta" in keys and keys["beta"].is_zero
-    if "C" not in operands.objects:
-        if not is_unread:
-            raise OperandError("beta is not 0, but there is no C for it to scale. Pass C, or leave beta out.")
-        del keys["beta"]
-    # With whole factors an integer product stays exact, although `alpha=1.0` is spelt as a float.
-    types = [view.dtype for name, view in operands.views.items() if name not in ("A", "B")] + [
-        options.elements.get("D", I32)
-    ]
-    is_exact = all(dtype.kind != "float" for dtype in (accumulator, *types)) and all(
-        key.is_whole for key in keys.values()
-    )
-    traced: dict[str, Operand] = {name: RuntimeNumber("int" if is_exact else "float") for name in keys}
-    return (
-        traced,
-        {name: Late(name) if name in operands.numbers else _STOCK_DEFAULTS[name][0] for name in keys},
-        is_unread,
-    )
-
-
 def _default_type(output: Output, graph: Graph, views: Mapping[str, View]) -> DType:
     kind = graph.nodes[output.node].kind
     if output.reduction is not None and kind == "float":
-        is_double = any(view.dtype is F64 for view in views.values()) or any(
-            node.op == Cast(F64) for node in graph.nodes
-        )
-        return F64 if is_double else F32
+        return real_type(graph, views.values())
     if kind != "float":
         return I64 if output.reduction == "sum" else BOOL if kind == "bool" else I32
     if "C" in views and views["C"].dtype is not BOOL:
@@ -79,13 +43,11 @@ def _default_type(output: Output, graph: Graph, views: Mapping[str, View]) -> DT
 
 def _buffer(output: Output, graph: Graph, operands: Operands, product: tuple[int, ...], options: Options) -> View:
     label, shape = output_label(output.name), buffer_shape(output, product)
-    given = operands.views.get(label)
+    given, declared = operands.views.get(label), options.elements.get(label)
     claims = {
         "the epilogue converts it to": output.dtype,
         f"the buffer {label} is": given.dtype.storage if given else None,
-        "the plan declares element_D as": options.elements["D"].storage
-        if label == "D" and "D" in options.elements
-        else None,
+        "the plan declares element_D as": declared.storage if declared else None,
     }
     types = {claim: dtype for claim, dtype in claims.items() if dtype is not None}
     if len(set(types.values())) > 1:
@@ -113,9 +75,10 @@ def bind_epilogue(
     numbers: dict[str, Late | float] = {name: Late(name) for name in operands.numbers}
     unread: frozenset[str] = frozenset()
     if is_stock:
-        factors, values, skips_c = _stock_numbers(operands, accumulator.dtype, options)
-        traced = {name: number for name, number in traced.items() if name != "beta"} | factors
-        numbers, unread = numbers | values, frozenset({"C"} if skips_c else ())
+        factors = stock_factors(operands, accumulator.dtype, options)
+        traced.pop("beta", None)  # Without a C, a beta of 0 has nothing to do.
+        traced |= dict.fromkeys(factors.values, factors.traced_as)
+        numbers, unread = numbers | factors.values, frozenset({"C"} if factors.skips_c else ())
 
     graph = epilogue.trace({**views, **traced, **operands.fixed})
     check_shapes(graph, views)

@@ -33,6 +33,14 @@ def test_large_default_tiles(n):
         check(plan, stock, A, B, kernels=[3], types={"D": BF16})
 
 
+def test_c_and_d_share_a_buffer_in_different_layouts():
+    require_hopper()
+    plan, A, B = ops.Gemm(tile=Tile(128, 128, 64, cluster=(2, 1))), quarters(3000, 72), quarters(72, 2504)
+    C = laid_out(quarters(3000, 2504), "column")
+    for beta in (2.0, 0.0):
+        check(plan, stock, A, B, C=C, beta=beta, kernels=[3], types={"D": torch.float16})
+
+
 def mixture(accum, bias, C, scale):
     y = accum * scale + bias + C
     return {"D": y, "rows": y.sum(-1), "columns": y.amax(-2), "twice": 2 * y}

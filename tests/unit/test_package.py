@@ -1,9 +1,12 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from cutlass_ops.epilogues.functions import FUNCTIONS
 
 ROOT = Path(__file__).parents[2]
 LAYERS = ["arguments", "epilogues", "emitter", "planning", "compiler", "runtime", "frameworks", "plans"]
@@ -52,3 +55,8 @@ def test_importing_touches_no_gpu_no_torch_and_no_files(tmp_path):
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert printed.strip() == "[] False"
     assert [path.name for path in tmp_path.iterdir()] == ["arguments.py"]
+
+
+def test_the_guide_lists_every_operation():
+    guide = (ROOT / "docs" / "epilogues.md").read_text()
+    assert [name for name in FUNCTIONS if not re.search(rf"`{name}[`(]", guide)] == []
