@@ -5,17 +5,7 @@ from __future__ import annotations
 from ctypes import c_int32, c_int64, c_uint32
 
 from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, Tuple, struct
-from cutlass_ops.arguments.ports import (
-    BATCH,
-    COLUMN,
-    NULL,
-    ROW,
-    Port,
-    cute_stride,
-    pointer,
-    stride,
-    visitor_arguments,
-)
+from cutlass_ops.arguments.ports import BATCH, COLUMN, NULL, ROW, Port, cute_stride, pointer, stride, visitor_arguments
 from cutlass_ops.arguments.sources import Constant, Setting
 from cutlass_ops.arguments.views import Layout
 

@@ -39,11 +39,7 @@ class TensorSpec:
     alignment: int
 
     def __init__(
-        self,
-        shape: Sequence[int | str],
-        dtype: Any,
-        strides: Sequence[int | str] | None = None,
-        alignment: int = 16,
+        self, shape: Sequence[int | str], dtype: Any, strides: Sequence[int | str] | None = None, alignment: int = 16
     ) -> None:
         extents, element = read_sizes(shape, "shape"), as_dtype(dtype)
         steps = None if strides is None else read_sizes(strides, "strides", negative=True)
@@ -54,12 +50,7 @@ class TensorSpec:
                 f"alignment is {alignment!r}, but must be a power of two of at least {element.bytes} bytes"
                 f" for {element}."
             )
-        for name, value in (
-            ("shape", extents),
-            ("dtype", element),
-            ("strides", steps),
-            ("alignment", alignment),
-        ):
+        for name, value in (("shape", extents), ("dtype", element), ("strides", steps), ("alignment", alignment)):
             object.__setattr__(self, name, value)
 
     @property

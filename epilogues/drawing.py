@@ -53,9 +53,7 @@ def _arrange(boxes: list[_Box]) -> None:
 def as_svg(graph: Graph) -> str:
     boxes = [
         _Box(
-            label(n, graph),
-            n.inputs,
-            _OPERATION if n.inputs else _CONSTANT if isinstance(n.op, Constant) else _OPERAND,
+            label(n, graph), n.inputs, _OPERATION if n.inputs else _CONSTANT if isinstance(n.op, Constant) else _OPERAND
         )
         for n in graph.nodes
     ]
@@ -78,10 +76,7 @@ def as_svg(graph: Graph) -> str:
             f' fill="{box.fill}" stroke="#374151"/>'
             f'<text x="{box.x:.0f}" y="{box.y + 17}" text-anchor="middle" fill="#111827">{html.escape(box.text)}</text>'
         )
-    width, height = (
-        max(box.x + box.width for box in boxes) + _GAP,
-        max(box.y for box in boxes) + _HEIGHT + _GAP,
-    )
+    width, height = (max(box.x + box.width for box in boxes) + _GAP, max(box.y for box in boxes) + _HEIGHT + _GAP)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" font-family="monospace"'
         f' font-size="12">{"".join(shapes)}</svg>'

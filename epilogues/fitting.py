@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from cutlass_ops.arguments.dtypes import I64
-from cutlass_ops.arguments.errors import EpilogueError, OperandError
+from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.diagnostics import located
 from cutlass_ops.epilogues.graph import Access, Counting, Graph, Output
@@ -27,13 +27,7 @@ def place(access: Access, rank: int, views: Mapping[str, View]) -> View:
         view = views[access.source]
     for axis in filter(None, access.axes):
         for part in axis.parts:
-            extent = view.shape[axis.dim]
-            if extent % 2 and extent != 1:
-                raise OperandError(
-                    f"{view.buffer} has an axis of extent {extent}, which the epilogue splits in two along with the"
-                    f" accumulator's {views[ACCUMULATOR].shape[-1]} columns. Give it that many, or 1."
-                )
-            view = view if extent == 1 else view.part(axis.dim, part)
+            view = view if view.shape[axis.dim] == 1 else view.part(axis.dim, part)
     return view.arranged([None if axis is None else axis.dim for axis in access.padded(rank)])
 
 
@@ -52,7 +46,7 @@ def check_shapes(graph: Graph, views: Mapping[str, View]) -> None:
     for requirement in graph.requirements:
         left, right = evaluate_size(requirement.left, shapes), evaluate_size(requirement.right, shapes)
         if left != right:
-            raise EpilogueError(located(requirement.message.format(left=left, right=right), requirement.where))
+            raise requirement.error(located(requirement.message.format(left=left, right=right), requirement.where))
 
     for output, accesses in zip(graph.outputs, graph.accesses, strict=True):
         shape = value_shape(output, product)

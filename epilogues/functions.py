@@ -231,36 +231,8 @@ def triu(x: Any, diagonal: Any = 0) -> Any:
 
 
 _COMPOSITES: tuple[Callable[..., Any], ...] = (
-    *(
-        add,
-        sub,
-        div,
-        reciprocal,
-        square,
-        pow,
-        where,
-        clamp,
-        masked_fill,
-        isnan,
-        isinf,
-        isfinite,
-        lerp,
-        addcmul,
-    ),
-    *(
-        relu,
-        relu6,
-        hardtanh,
-        leaky_relu,
-        elu,
-        gelu,
-        gelu_quick,
-        hardsigmoid,
-        hardswish,
-        softplus,
-        mish,
-        threshold,
-    ),
+    *(add, sub, div, reciprocal, square, pow, where, clamp, masked_fill, isnan, isinf, isfinite, lerp, addcmul),
+    *(relu, relu6, hardtanh, leaky_relu, elu, gelu, gelu_quick, hardsigmoid, hardswish, softplus, mish, threshold),
     *(row_index, column_index, tril, triu),
 )
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import DType, Kind
+from cutlass_ops.arguments.errors import EpilogueError, Error
 from cutlass_ops.arguments.ports import Reduction
 from cutlass_ops.arguments.views import Part
 from cutlass_ops.epilogues.operations import CONVERT, Operation
@@ -126,6 +127,7 @@ class Requirement:
     message: str
     """With `{left}` and `{right}` for their values."""
     where: str
+    error: type[Error] = EpilogueError
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,9 +226,12 @@ class Builder:
 
         return self._rewrite_accesses(root, (rank, dim, part), change)
 
-    def accumulator_accesses(self, root: int) -> list[Access]:
+    def accesses(self, root: int) -> list[Access]:
         ops = (self.nodes[index].op for index in reachable(self.nodes, [root]))
-        return [op for op in ops if isinstance(op, Access) and op.source == ACCUMULATOR]
+        return [op for op in ops if isinstance(op, Access)]
+
+    def accumulator_accesses(self, root: int) -> list[Access]:
+        return [access for access in self.accesses(root) if access.source == ACCUMULATOR]
 
     def pruned(self, outputs: Sequence[Output]) -> tuple[tuple[Node, ...], tuple[Output, ...]]:
         """Only the nodes that the outputs need, in an order that the expression alone decides."""

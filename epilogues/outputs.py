@@ -9,7 +9,7 @@ from typing import Any
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.epilogues.applying import as_traced
 from cutlass_ops.epilogues.diagnostics import located
-from cutlass_ops.epilogues.graph import PARTS, Access, Cast, Output, Pairing, reachable
+from cutlass_ops.epilogues.graph import PARTS, Cast, Output, Pairing
 from cutlass_ops.epilogues.recorder import Recorder
 from cutlass_ops.epilogues.sizes import ACCUMULATOR
 from cutlass_ops.epilogues.values import Reduced, Traced
@@ -68,20 +68,19 @@ def _accumulator_dims(recorder: Recorder, name: str, value: Traced) -> tuple[lis
 
 
 def _refuse_enlarging(recorder: Recorder, value: Traced, dims: list[int | None]) -> None:
-    for index in reachable(recorder.nodes, [value.node]):
-        op = recorder.nodes[index].op
-        if isinstance(op, Access) and any(
-            a and dim is None for a, dim in zip(op.padded(value.ndim), dims, strict=True)
-        ):
+    added = [position for position, dim in enumerate(dims) if dim is None]
+    for access in recorder.accesses(value.node):
+        if any(access.padded(value.ndim)[position] for position in added):
+            name = access.source if isinstance(access.source, str) else None
             what = (
-                f"{op.source} has shape {tuple(recorder.shapes[op.source])}"
-                if isinstance(op.source, str)
-                else "An index"
+                "An index is used so" if name is None else f"{name} has shape {recorder.shapes[name]}, and is used so"
             )
             raise OperandError(
-                f"{what}, which adds an axis to the accumulator's {tuple(recorder.shapes[ACCUMULATOR])}. An operand"
-                " may broadcast against the accumulator but never enlarge it; give A or B the batch axes instead."
+                f"{what} that it adds an axis to the accumulator's {recorder.shapes[ACCUMULATOR]}. An operand may"
+                " broadcast against the accumulator but never enlarge it; give A or B the batch axes instead."
             )
+    for position in added:
+        recorder.require(value.sizes[position], 1, "An output repeats the accumulator {left} times. Expand it outside.")
 
 
 def _read_output(recorder: Recorder, name: str, returned: Any) -> tuple[Output, set[Pairing]]:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from cutlass_ops.arguments.dtypes import DType, Kind
-from cutlass_ops.arguments.errors import EpilogueError
+from cutlass_ops.arguments.errors import EpilogueError, Error
 from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.epilogues.diagnostics import current_line
 from cutlass_ops.epilogues.graph import (
     Access,
     Builder,
+    Cast,
     Constant,
     Measure,
     Node,
     Number,
+    Op,
     Requirement,
     reachable,
 )
@@ -24,6 +27,12 @@ from cutlass_ops.epilogues.sizes import Shapes, SizeExpression, dims_in, evaluat
 _KINDS: tuple[Kind, ...] = ("bool", "int", "float")
 _PYTHON_TYPES = {"bool": bool, "int": int, "float": float}
 _SAME_IN_FLOATS = frozenset(OPERATIONS[name] for name in ("add", "sub", "mul", "neg"))
+_UNLIKE_TENSORS: dict[Operation, Kind] = {
+    OPERATIONS["add"]: "int",  # True + True is 2
+    OPERATIONS["bitwise_not"]: "int",  # ~True is -2
+    OPERATIONS["pow"]: "float",  # 2 ** -1 is 0.5
+}
+"""Where Python's bools and ints give a wider kind than tensors of them do."""
 _ON_BOOLS = {
     "add": "logical_or",
     "maximum": "logical_or",
@@ -38,16 +47,20 @@ def kind_of_number(value: bool | int | float) -> Kind:
 
 
 class Recorder(Builder):
-    def __init__(self, shapes: Shapes, real: DType) -> None:
+    def __init__(self, shapes: Shapes, real: DType, torch: Any = None) -> None:
         super().__init__()
         self.shapes = shapes
         self.real = real
         """The type of float arithmetic, as far as the operands tell."""
+        self.torch = torch
+        """The module, if values are to give their types as torch's own objects."""
         self.requirements: list[Requirement] = []
         self.guards: dict[SizeExpression, int] = {}
         self.inspected: set[str] = set()
         """Operands whose shape or type the function looked at."""
         self.finished = False
+        self.python_numbers: set[int] = set()
+        """Nodes that would be plain numbers if the function ran on real tensors."""
         self._either_kind: set[int] = set()
         """Python numbers, and their sums and products: nodes that mean the same as ints and as floats."""
 
@@ -61,9 +74,25 @@ class Recorder(Builder):
         self._either_kind.add(index)
         return index
 
-    def is_python_number(self, index: int) -> bool:
-        """Whether the node would be a plain number if the function ran on real tensors."""
-        return not any(isinstance(self.nodes[i].op, Access) for i in reachable(self.nodes, [index]))
+    def add(self, op: Op, inputs: Sequence[int], kind: Kind) -> int:
+        index = super().add(op, inputs, kind)
+        if not isinstance(op, Access) and self.python_numbers.issuperset(inputs):
+            self.python_numbers.add(index)
+        return index
+
+    def known_value(self, root: int) -> bool | int | float | None:
+        """The value of arithmetic on sizes and constants alone, which forces those sizes."""
+        order = reachable(self.nodes, [root]) if root in self.python_numbers else []
+        if not order or any(isinstance(self.nodes[index].op, Number | Cast) for index in order):
+            return None
+        values: dict[int, Any] = {}
+        for index in order:
+            op, inputs, kind = self.nodes[index]
+            if isinstance(op, Operation):
+                values[index] = _PYTHON_TYPES[kind](op.numpy(*(values[i] for i in inputs)))
+            elif isinstance(op, Measure | Constant):
+                values[index] = _PYTHON_TYPES[kind](self.force(op.size) if isinstance(op, Measure) else op.value)
+        return values[root]
 
     def convert(self, index: int, kind: Kind) -> int:
         op, _, have = self.nodes[index]
@@ -83,6 +112,8 @@ class Recorder(Builder):
         typing = operation.typing
         values = inputs[1:] if typing == "select" else inputs
         kind = max((self.nodes[i].kind for i in values), key=_KINDS.index)
+        if operation in _UNLIKE_TENSORS and kind != "float" and self.python_numbers.issuperset(inputs):
+            kind = _UNLIKE_TENSORS[operation]
         if kind == "bool" and OPERATIONS.get(operation.name) is operation and operation.name in _ON_BOOLS:
             return self.operate(OPERATIONS[_ON_BOOLS[operation.name]], inputs)
         if typing == "bits" and kind == "float":
@@ -104,9 +135,11 @@ class Recorder(Builder):
             self._either_kind.add(index)
         return index
 
-    def require(self, left: SizeExpression, right: SizeExpression, message: str) -> None:
+    def require(
+        self, left: SizeExpression, right: SizeExpression, message: str, error: type[Error] = EpilogueError
+    ) -> None:
         if left != right:
-            self.requirements.append(Requirement(left, right, message, current_line()))
+            self.requirements.append(Requirement(left, right, message, current_line(), error))
 
     def force(self, size: SizeExpression) -> int:
         """A size's present value. The trace is then valid for that value alone."""

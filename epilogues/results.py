@@ -25,7 +25,9 @@ def cast(x: Any, dtype: Any) -> Any:
         result.cast = element
         return result
     value = as_traced(x)
-    return Traced(value.recorder, value.recorder.add(Cast(element), (value.node,), element.kind), value.sizes)
+    node = value.recorder.add(Cast(element), (value.node,), element.kind)
+    # Converting a tensor to its own type gives that very tensor, so a later `+=` would change both.
+    return value.view_of(node, value.sizes) if element is value.element else Traced(value.recorder, node, value.sizes)
 
 
 def _axes(x: Traced, dim: Any) -> frozenset[int]:

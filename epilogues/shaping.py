@@ -6,10 +6,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass_ops.arguments.errors import EpilogueError
+from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.views import Part
-from cutlass_ops.epilogues.graph import Axis
-from cutlass_ops.epilogues.sizes import ACCUMULATOR, Arithmetic, SizeExpression, broadcast_shapes
+from cutlass_ops.epilogues.graph import Axis, Counting
+from cutlass_ops.epilogues.sizes import ACCUMULATOR, Arithmetic, Broadcast, Dim, SizeExpression, broadcast_shapes
 from cutlass_ops.epilogues.values import Traced, size_expression
 
 _SLICES = (
@@ -111,6 +111,20 @@ def expand(x: Traced, *sizes: Any) -> Traced:
     return x.view_of(x.node, broadcast_shapes(x.sizes, shape))
 
 
+def _require_whole_operands(x: Traced, dim: int) -> None:
+    """Halving a wrong extent of 2 would leave 1, which then passes for a broadcast."""
+    for access in x.recorder.accesses(x.node):
+        if (axis := access.padded(x.ndim)[dim]) is None or access.source == ACCUMULATOR:
+            continue
+        source = access.source
+        extent: SizeExpression = source.length if isinstance(source, Counting) else Dim(source, axis.dim)
+        for _ in axis.parts:
+            extent = Arithmetic("max", Arithmetic("//", extent, 2), 1)
+        name = "An index" if isinstance(source, Counting) else source.replace("{", "{{").replace("}", "}}")
+        message = f"{name} has an extent of {{left}} along an axis of {{right}}. Give it that extent, or 1."
+        x.recorder.require(Broadcast((extent, x.sizes[dim])), x.sizes[dim], message, OperandError)
+
+
 def _half(x: Traced, dim: int, part: Part) -> Traced:
     columns = Axis(len(x.recorder.shapes[ACCUMULATOR]) - 1)
     if any(access.padded(x.ndim)[dim] != columns for access in x.recorder.accumulator_accesses(x.node)):
@@ -118,6 +132,7 @@ def _half(x: Traced, dim: int, part: Part) -> Traced:
     size = x.sizes[dim]
     half = Arithmetic("//", size, 2)
     x.recorder.require(Arithmetic("*", half, 2), size, "An extent of {right} is odd and cannot be split into pairs.")
+    _require_whole_operands(x, dim)
     sizes = (*x.sizes[:dim], half, *x.sizes[dim + 1 :])
     return x.view_of(x.recorder.take(x.node, x.ndim, dim, part), sizes, (dim, part))
 

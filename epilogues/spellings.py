@@ -16,11 +16,15 @@ from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.epilogues import functions, results, shaping
 from cutlass_ops.epilogues.applying import apply, as_traced
 from cutlass_ops.epilogues.sizes import Arithmetic
-from cutlass_ops.epilogues.values import Reduced, Symbolic, Traced, UnknownName, read_dtype, size_expression
+from cutlass_ops.epilogues.values import Reduced, Symbolic, Traced, UnknownName, size_expression
 
 
-def _to(x: Any, dtype: Any = None, *, copy: bool = False, non_blocking: bool = False, device: Any = None) -> Any:
-    return x if dtype is None or (isinstance(dtype, str) and dtype == "cuda") else results.cast(x, dtype)
+def _to(
+    x: Any, *targets: Any, dtype: Any = None, device: Any = None, copy: Any = None, non_blocking: Any = None
+) -> Any:
+    wanted = [t for t in (*targets, dtype) if t is not None and not (isinstance(t, str) and t == "cuda")]
+    result = results.cast(x, wanted[0]) if wanted else x
+    return _clone(result) if copy and isinstance(result, Traced) else result
 
 
 def _clone(x: Traced) -> Traced:
@@ -54,7 +58,7 @@ def _glu(x: Traced, dim: Any = -1) -> Any:
 
 
 def _nan_to_num(x: Traced, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    largest = float(ml_dtypes.finfo(read_dtype(x.dtype).numpy).max) if x.kind == "float" else 0
+    largest = float(ml_dtypes.finfo(x.element.numpy).max) if x.kind == "float" else 0
     y = functions.where(functions.isnan(x), 0.0 if nan is None else nan, x)
     y = functions.where(apply("eq", x, math.inf), largest if posinf is None else posinf, y)
     return functions.where(apply("eq", x, -math.inf), -largest if neginf is None else neginf, y)
@@ -80,6 +84,7 @@ _ON_TRACED: dict[str, Callable[..., Any]] = {
     "unsqueeze": shaping.unsqueeze,
     "squeeze": shaping.squeeze,
     "reshape": shaping.reshape,
+    "view_as": lambda x, other: shaping.reshape(x, as_traced(other).shape),
     "expand": shaping.expand,
     "expand_as": lambda x, other: shaping.expand(x, as_traced(other).shape),
     "chunk": shaping.chunk,
@@ -117,6 +122,7 @@ _NAMES: dict[str, Callable[..., Any]] = {
     **_ON_TRACED,
     **{name: functools.partial(results.cast, dtype=dtype) for name, dtype in _CASTS.items()},
     "to": _to,
+    "astype": functools.partial(_to, copy=True),
     "sum": functools.partial(results.reduce, "sum"),
     "amax": functools.partial(results.reduce, "max"),
     "amin": functools.partial(results.reduce, "min"),
@@ -155,7 +161,7 @@ _ALIASES = {
         "clamp": "clip",
         "sigmoid": "expit",
         "threshold": "_threshold",
-        "to": "astype type type_as",
+        "to": "type type_as",
         "amax": "numpy.max",
         "amin": "numpy.min",
         "swapaxes": "swapdims",
@@ -182,8 +188,8 @@ def _resolve(spelling: str) -> str | None:
     return None
 
 
-def _unknown(spelling: str) -> UnknownName:
-    close = difflib.get_close_matches(spelling.rpartition(".")[2], _NAMES, n=1, cutoff=0.75)
+def _unknown(spelling: str, *, may_be_a_typo: bool = False) -> UnknownName:
+    close = difflib.get_close_matches(spelling, _NAMES, n=1, cutoff=0.88) if may_be_a_typo else []
     return UnknownName(
         f"`{spelling}` cannot be fused into an epilogue.{f' Did you mean `{close[0]}`?' if close else ''} Write it"
         " with the operations in docs/epilogues.md, or add it with `cutlass_ops.epilogues.define_operation`."
@@ -232,5 +238,5 @@ def method(value: Symbolic, name: str) -> Any:
                 as_traced(value)
             except EpilogueError as error:
                 raise UnknownName(str(error)) from None
-        raise _unknown(name)
+        raise _unknown(name, may_be_a_typo=True)
     return functools.partial(call, name, value)

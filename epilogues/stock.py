@@ -11,17 +11,7 @@ from cutlass_ops.epilogues.functions import FUNCTIONS, where
 from cutlass_ops.epilogues.tracer import Epilogue
 
 ACTIVATIONS = (
-    *(
-        "elu",
-        "gelu",
-        "gelu_fast",
-        "gelu_new",
-        "gelu_quick",
-        "gelu_tanh",
-        "hardsigmoid",
-        "hardswish",
-        "hardtanh",
-    ),
+    *("elu", "gelu", "gelu_fast", "gelu_new", "gelu_quick", "gelu_tanh", "hardsigmoid", "hardswish", "hardtanh"),
     *("leaky_relu", "mish", "relu", "relu6", "sigmoid", "silu", "softplus", "tanh", "threshold"),
 )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from cutlass_ops.epilogues.graph import Access, Axis, Graph, Number
 from cutlass_ops.epilogues.outputs import read_outputs
 from cutlass_ops.epilogues.recorder import Recorder
 from cutlass_ops.epilogues.sizes import ACCUMULATOR, Dim, Shapes, dims_in, evaluate_size
-from cutlass_ops.epilogues.values import Traced
+from cutlass_ops.epilogues.values import Traced, TracedDType
 
 RESERVED = ("A", "B", "D", "out", "stream", "workspace", "options")
 """Keywords of `run`, now or later."""
@@ -106,18 +107,26 @@ class Epilogue:
                     return graph
             # The first trace calls the function itself; later ones call a copy of how it was then.
             function, snapshot = self._snapshot or self._function, self._snapshot or frozen(self._function)
-            graph = self._record(function, operands, shapes)
+            try:
+                graph = self._record(function, operands, shapes)
+            except EpilogueError as error:
+                # A value's dtype equals every library's, but `torch.finfo` and the like take only their own.
+                if TracedDType.__name__ not in str(error.__cause__) or "torch" not in sys.modules:
+                    raise
+                graph = self._record(function, operands, shapes, sys.modules["torch"])
             self._snapshot = snapshot
             self._graphs = [*self._graphs[1 - _MOST_TRACES :], (key, graph)]
             return graph
 
-    def _record(self, function: Callable[..., Any], operands: Mapping[str, Operand], shapes: Shapes) -> Graph:
+    def _record(
+        self, function: Callable[..., Any], operands: Mapping[str, Operand], shapes: Shapes, torch: Any = None
+    ) -> Graph:
         given = {name: operand for name, operand in operands.items() if name != ACCUMULATOR}
         self._check_names(given)
         # In the function's order, so that the order of `run`'s keywords makes no other kernel.
         given = {name: given[name] for name in dict.fromkeys((*self._parameters, *sorted(given))) if name in given}
         is_double = any(isinstance(operand, View) and operand.dtype is F64 for operand in operands.values())
-        recorder = Recorder(shapes, F64 if is_double else F32)
+        recorder = Recorder(shapes, F64 if is_double else F32, torch)
         positional = [_stand_in(recorder, ACCUMULATOR, operands[ACCUMULATOR])]
         keywords = {name: _stand_in(recorder, name, operand) for name, operand in given.items()}
         for name, parameter in self._parameters.items():

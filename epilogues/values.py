@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import numpy as np
+
 from cutlass_ops.arguments.dtypes import BOOL, I64, DType, Kind, as_dtype
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.ports import Reduction
@@ -115,20 +117,37 @@ class _Tensor(Symbolic):
             raise AttributeError(name)
         return method(self, name)
 
-    def __bool__(self) -> NoReturn:
+    def _known_value(self) -> bool | int | float | None:
+        return None
+
+    def __bool__(self) -> bool:
+        if (known := self._known_value()) is not None:
+            return bool(known)
         raise EpilogueError(
             "An epilogue is traced once for all elements, so a traced value cannot decide an `if`, `while`,"
             " `and`, `or`, `not`, `min` or `max`. Write `where(condition, a, b)`, `a & b`, `a | b`, `~a`,"
             " `minimum(a, b)` or `maximum(a, b)`."
         )
 
-    def _as_number(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _as_number(self) -> Any:
+        if (known := self._known_value()) is not None:
+            return known
         raise EpilogueError(
             "A traced value has no data to turn into a Python number or an array. Use the functions of"
             " torch, NumPy or cutlass_ops.epilogues in place of `math`'s, and `x.to(dtype)` to convert."
         )
 
-    __float__ = __int__ = __index__ = __complex__ = __array__ = _as_number
+    def __float__(self) -> float:
+        return float(self._as_number())
+
+    def __int__(self) -> int:
+        return int(self._as_number())
+
+    def __index__(self) -> int:
+        return operator.index(self._as_number())
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return np.asarray(self._as_number())
 
     def __iter__(self) -> Iterator[Any]:
         raise EpilogueError("A traced value cannot be iterated or unpacked. To split it, write `x.chunk(2, dim=-1)`.")
@@ -178,16 +197,23 @@ class Traced(_Tensor):
         return tuple(size if isinstance(size, int) else Size(self.recorder, size) for size in self.sizes)
 
     @property
-    def dtype(self) -> TracedDType:
-        self._note_inspection()
+    def element(self) -> DType:
         op = self.recorder.nodes[self._node].op
         computed = {"bool": BOOL, "int": I64, "float": self.recorder.real}[self.kind]
-        return TracedDType(op.dtype if isinstance(op, Cast) else self.stored or computed)
+        return op.dtype if isinstance(op, Cast) else self.stored or computed
+
+    @property
+    def dtype(self) -> Any:
+        self._note_inspection()
+        return getattr(self.recorder.torch, self.element.name) if self.recorder.torch else TracedDType(self.element)
 
     @property
     def device(self) -> str:
         """So that `device=x.device` can be passed along; it is never used."""
         return "cuda"
+
+    def _known_value(self) -> bool | int | float | None:
+        return None if self.sizes else self.recorder.known_value(self.node)
 
     def _note_inspection(self) -> None:
         op = self.recorder.nodes[self._node].op
@@ -205,7 +231,7 @@ class Traced(_Tensor):
 
     def become(self, result: Traced) -> Traced:
         """Takes the result of an in-place operation, so that every name for this value sees it."""
-        if not self.sizes and self.recorder.is_python_number(self._node):
+        if not self.sizes and self._node in self.recorder.python_numbers:
             return result  # Those are immutable.
         opposite = {(id(parent), dim, _COMPLEMENTS[part]) for parent, dim, part in self._region}
         for other in self._relatives:

@@ -60,10 +60,7 @@ class Job(ABC):
         saved_log = cache.keep_for_reading(f"failed-{self.key}.log", log)
         errors = [line.strip()[:300] for line in log.splitlines() if re.search(r"\b(error|fatal|undefined)\b", line)]
         if status < 0:
-            cause, remedy = (
-                f"it was ended by signal {-status}.",
-                "A Hopper kernel needs about 4 GB of free memory.",
-            )
+            cause, remedy = (f"it was ended by signal {-status}.", "A Hopper kernel needs about 4 GB of free memory.")
         else:
             cause = "\n  " + "\n  ".join(errors[:3] or log.strip().splitlines()[-3:] or [f"exit status {status}"])
             remedy = "Check any `tile` and any operation of your own; otherwise report this with the two files."
@@ -103,14 +100,7 @@ class DeviceJob(Job):
         return _nvrtc_version(), *self._flags()
 
     def command(self, source: Path, output: Path) -> list[str]:
-        return [
-            sys.executable,
-            nvrtc_worker.__file__,
-            str(source),
-            str(output),
-            *self._flags(),
-            *self._includes(),
-        ]
+        return [sys.executable, nvrtc_worker.__file__, str(source), str(output), *self._flags(), *self._includes()]
 
     def environment(self) -> dict[str, str]:
         # A notebook may have changed sys.path. The working directory is left out, as it may shadow anything.

@@ -34,15 +34,7 @@ class CuPy(Library):
 
     def read(self, tensor: Any) -> tuple[int, tuple[Any, ...]]:
         memory = tensor.data
-        return memory.ptr, (
-            self,
-            tensor.dtype,
-            tensor.shape,
-            tensor.strides,
-            memory.device_id,
-            memory.ptr & 15,
-            None,
-        )
+        return memory.ptr, (self, tensor.dtype, tensor.shape, tensor.strides, memory.device_id, memory.ptr & 15, None)
 
     def current_stream(self, device: int) -> int:
         return cupy.cuda.get_current_stream(device).ptr

@@ -48,13 +48,7 @@ class DeviceArray:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         strides = tuple(stride * self.dtype.bytes for stride in self.strides)
         data = (self.address, False)
-        return {
-            "shape": self.shape,
-            "typestr": self.dtype.numpy.str,
-            "strides": strides,
-            "data": data,
-            "version": 3,
-        }
+        return {"shape": self.shape, "typestr": self.dtype.numpy.str, "strides": strides, "data": data, "version": 3}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self.device

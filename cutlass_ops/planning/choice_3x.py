@@ -40,11 +40,7 @@ def default_tiles(a: Matrix, b: Matrix, *, uses_registers: bool, is_gated: bool)
         return [small, Tile(128, 128, k, cluster=(2, 1), schedule="cooperative")]
     wide = (192,) if is_gated else (160, 192)
     # The square tile turns cooperative where ping-pong has too few registers.
-    return [
-        small,
-        Tile(128, 128, k, cluster=(2, 1)),
-        *(Tile(128, n, k, None, (2, 1), "pingpong") for n in wide),
-    ]
+    return [small, Tile(128, 128, k, cluster=(2, 1)), *(Tile(128, n, k, None, (2, 1), "pingpong") for n in wide)]
 
 
 def _blocks(tile: Tile, problem: GemmProblem, swizzle: int) -> int:

@@ -16,13 +16,7 @@ from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.fusion import Product, storing_accumulator
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
-from cutlass_ops.planning.repacking import (
-    add_copy,
-    k_major_copy,
-    layout_of,
-    with_readable_operands,
-    with_zero_operands,
-)
+from cutlass_ops.planning.repacking import add_copy, k_major_copy, layout_of, with_readable_operands, with_zero_operands
 from cutlass_ops.planning.routing import bind, reduction_workspace
 from cutlass_ops.planning.schedule import SCRATCH, Launch, Schedule
 

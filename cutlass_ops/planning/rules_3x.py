@@ -165,10 +165,5 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     if not legal:
         return objection(kernels[0], gpu) or ""
     best, kernel = min(((estimate(k, whole, gpu), k) for k in legal), key=lambda pair: pair[0].cycles)
-    settings |= {
-        "device": gpu.index,
-        "sm_count": gpu.sm_count,
-        "swizzle": best.swizzle,
-        "raster": best.raster,
-    }
+    settings |= {"device": gpu.index, "sm_count": gpu.sm_count, "swizzle": best.swizzle, "raster": best.raster}
     return Candidate(kernel, problem, legal, _MOST_BATCHES, settings)

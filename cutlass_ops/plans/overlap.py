@@ -67,15 +67,7 @@ class OverlapCheck:
                     (low, high), (other_low, other_high) = present[name].byte_range(), view.byte_range()
                     in_place = _is_in_place(fusion, name, other)
                     self._pairs.append(
-                        (
-                            slots[name],
-                            slots[other],
-                            low - other_high,
-                            high - other_low,
-                            in_place,
-                            present[name],
-                            view,
-                        )
+                        (slots[name], slots[other], low - other_high, high - other_low, in_place, present[name], view)
                     )
 
     def check(self, addresses: Sequence[int]) -> None:

@@ -120,12 +120,7 @@ class Plan(ABC):
         distinct = {launch.kernel: replace(launch.kernel, arch=gpu.arch) for launch in schedule.launches}
         loaded = dict(zip(distinct, load_kernels(list(distinct.values()), device), strict=True))
         return Call(
-            operands,
-            binding,
-            check_overlap,
-            schedule,
-            [loaded[launch.kernel] for launch in schedule.launches],
-            device,
+            operands, binding, check_overlap, schedule, [loaded[launch.kernel] for launch in schedule.launches], device
         )
 
     def _lower(self, objects: dict[str, Any], stream: Any) -> Program:

@@ -1,18 +1,7 @@
 """The mirrors and the launch path, with C++ reading what Python packed and a stand-in for the driver."""
 
 import ctypes
-from ctypes import (
-    CFUNCTYPE,
-    POINTER,
-    c_float,
-    c_int,
-    c_int32,
-    c_int64,
-    c_size_t,
-    c_uint32,
-    c_uint64,
-    c_void_p,
-)
+from ctypes import CFUNCTYPE, POINTER, c_float, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 
 import pytest
 

@@ -6,16 +6,7 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops.epilogues import column_index
-from tests.gpu.support import (
-    DEVICE,
-    E4M3,
-    check_epilogue,
-    laid_out,
-    normal,
-    ones,
-    quarters,
-    require_hopper,
-)
+from tests.gpu.support import DEVICE, E4M3, check_epilogue, laid_out, normal, ones, quarters, require_hopper
 
 BF16 = torch.bfloat16
 

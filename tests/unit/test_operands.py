@@ -59,7 +59,9 @@ A, B = spec(16, 32), spec(32, 24)
         ({"epilogue": lambda x: x.float()}, {"D": spec(16, 24)}, "conflicting types"),
         ({"epilogue": lambda x: x.amax(0)}, {"A": spec(0, 32)}, "empty axis"),
         ({"epilogue": lambda x, b: {"D": x, "E": b * 2}}, {"b": spec(1, 24)}, "must have the shape"),
-        ({"epilogue": lambda x, b: (x + b)[:, ::2]}, {"b": spec(12)}, "gated value's"),
+        ({"epilogue": lambda x, b: (x + b)[:, ::2]}, {"b": spec(12)}, "b has an extent of 12 along an axis of 24"),
+        ({"epilogue": lambda x, b: (x + b)[:, ::2]}, {"b": spec(2)}, "b has an extent of 2 along an axis of 24"),
+        ({"epilogue": lambda x, b: x[:, ::2] + b}, {"b": spec(24)}, "gated value's"),
     ],
 )
 def test_mismatches_name_the_operand(options, operands, message):

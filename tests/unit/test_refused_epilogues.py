@@ -32,12 +32,19 @@ def changing_through_a_view(accum):
     return accum + 1
 
 
+def changing_through_a_cast(accum):
+    y = accum.float()
+    y += 1
+    return {"D": y, "raw": accum * 1}
+
+
 @pytest.mark.parametrize(
     ("function", "advice", "line"),
     [
         (branching, "where(condition, a, b)", "if y > 0:"),
         (assigning, "where(mask, new, x)", "accum[accum < 0] = 0"),
         (changing_through_a_view, "changed in place", "return accum + 1"),
+        (changing_through_a_cast, "changed in place", "accum * 1"),
         (lambda x: max(x, 0), "maximum(a, b)", "max(x, 0)"),
         (lambda x: math.exp(x), "in place of `math`'s", "math.exp"),
         (lambda x: x - x.amax(-1, keepdim=True), "only complete when the kernel ends", "x - x.amax"),
@@ -148,3 +155,8 @@ def test_a_value_kept_from_an_earlier_trace():
 def test_ill_formed_operations(arguments):
     with pytest.raises(ops.EpilogueError):
         epilogues.define_operation(*arguments)
+
+
+def test_expanding_never_enlarges_the_accumulator():
+    with pytest.raises(ops.EpilogueError, match="repeats the accumulator 3 times"):
+        ops.Gemm(epilogue=lambda x: x.expand(3, -1, -1).sum()).lower(A, B)

@@ -157,6 +157,10 @@ ORDINARY = {
     "like": (lambda x: torch.where(x > 0, torch.zeros_like(x), torch.full_like(x, 3)), {}),
     "sizes as numbers": (lambda x: x / x.shape[-1] ** 0.5 + x.size(0) * 2 - x.numel(), {}),
     "size forced": (lambda x: x / math.sqrt(x.shape[-1]) if len(x) > 2 else x, {}),
+    "size divided": (lambda x: x[:, : int(x.shape[-1] / 2)] * (2 if x.shape[0] / 4 > 1 else 3), {}),
+    "limits of a type": (lambda x: x.masked_fill(x > 0, torch.finfo(x.dtype).min).to(x.device, x.dtype), {}),
+    "negative power of ints": (lambda x, s: x * 2**s, {"s": -1}),
+    "sum of bools": (lambda x, s, t: x * (s + t), {"s": True, "t": True}),
     "arange": (lambda x: x.masked_fill(torch.arange(x.shape[1]) > torch.arange(x.shape[0])[:, None], 0), {}),
     "new axes": (
         lambda x, u, v: x + u.view(1, -1) * v.unsqueeze(1) - v[:, None],
