@@ -88,9 +88,10 @@ using Layout{route} = {layout_tag(port.layout if port else "row")};"""
         schedule = "Cooperative" if is_cooperative else "Pingpong"
         schedule += "FP8FastAccum" if self.fast_accum and a.dtype in FP8 else ""
         n: int | str = tile.n
-        extent_n, layout_b = "int", layout_tag(b.layout, transposed=True)
+        extent_n, layout_b, mainloop = "int", layout_tag(b.layout, transposed=True), "Mainloop"
         if self.pairing == "halves":
             n, extent_n = _shape(self.output_n, 2), "cute::Shape<int, cute::_2>"
+            mainloop = "WithSpareTiles<Mainloop>"
             layout_b = "HalvesKMajor" if b.layout == "row" else "HalvesNMajor"
         epilogue = "EpilogueOf<Stages, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>"
         if self.pairing:
@@ -114,7 +115,7 @@ using Stages = StagesOf<TileMap, {tile.k}, ElementC, ElementD>;
 {self.visitor.types("ElementC", "ElementD")}
 
 using Epilogue = {epilogue};
-using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, {extent_n}, int, int>, Mainloop, Epilogue>;
+using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, {extent_n}, int, int>, {mainloop}, Epilogue>;
 using Launcher = LauncherOf<Kernel>;"""
 
     def device_code(self) -> str:

@@ -59,12 +59,11 @@ def sweep(*values):
     [
         (3, Tile(128, 160, 64, cluster=(2, 1)), mixture, "row"),
         (3, Tile(256, 160, 32, stages=3, cluster=(1, 2)), gated_mixture, "column"),
-        (3, Tile(128, 128, 64, cluster=(2, 1)), gated_mixture, "row"),
+        sweep(3, Tile(128, 128, 64, cluster=(2, 1)), gated_mixture, "row"),
         (2, Tile(256, 64, 64, stages=2), mixture, "row"),
         (2, Tile(64, 128, 32, stages=6), gated_mixture, "column"),
         sweep(3, Tile(128, 256, 64, cluster=(4, 2)), mixture, "column"),
         sweep(3, Tile(256, 48, 128, schedule="pingpong"), mixture, "row"),
-        sweep(3, Tile(64, 256, 64, stages=2, cluster=(1, 4)), gated_mixture, "row"),
         sweep(2, Tile(256, 128, 64), mixture, "column"),
         sweep(2, Tile(64, 256, 32), mixture, "row"),
     ],
@@ -79,6 +78,27 @@ def test_chosen_tiles(api, tile, function, layout):
     kernels = [2, 2] if is_gated and api == 2 else [api]
     types = {"D": torch.float16, "twice": BF16}
     check_epilogue(function, api, A, B, options={"tile": tile}, kernels=kernels, types=types, **operands)
+
+
+@pytest.mark.parametrize("pairing", ["halves", pytest.param("interleaved", marks=pytest.mark.sweep)])
+def test_tiles_that_pad_a_gated_grid_do_nothing(pairing):
+    """17 tiles across become 20. An epilogue that ran twice would show in place, and in the sums."""
+    require_hopper()
+
+    def interleaved(accum, bias, C, scale):
+        return mixture(accum[:, ::2] * accum[:, 1::2].sigmoid(), bias, C, scale)
+
+    function = gated_mixture if pairing == "halves" else interleaved
+    options = {"tile": Tile(64, 256, 64, stages=2, cluster=(1, 4))}
+    A, B, C = quarters(2300, 136), quarters(136, 2 * 2056), quarters(2300, 2056)
+    operands = {"bias": quarters(2056), "scale": quarters(2300, 1)}
+    types = {"D": torch.float16, "twice": BF16}
+    expected = check_epilogue(function, 3, A, B, options=options, types=types, C=C, **operands)
+    plan = ops.Gemm(epilogue=function, **options)
+    for _ in range(20):
+        in_place = C.clone()
+        found = plan.run(A, B, in_place, in_place, out={"twice": torch.empty_like(C, dtype=BF16)}, **operands)
+        assert [name for name in found if not torch.equal(found[name], expected[name])] == []
 
 
 def sample_of_2x_kernels():
