@@ -107,22 +107,7 @@ def cpp_members(ctype: Any, designator: str = "", offset: int = 0) -> Iterator[t
             yield from cpp_members(element, f"{designator}[{index}]", offset + index * ctypes.sizeof(element))
 
 
+@functools.cache
 def opaque(size: int) -> Any:
-    """The ctypes type for a CUTLASS number class, such as `half_t`, which is only ever left zero."""
-    return {1: _Opaque8, 2: _Opaque16, 4: _Opaque32, 8: _Opaque64}[size]
-
-
-def is_opaque(ctype: Any) -> bool:
-    return ctype in (_Opaque8, _Opaque16, _Opaque32, _Opaque64)
-
-
-class _Opaque8(ctypes.c_uint8): ...
-
-
-class _Opaque16(ctypes.c_uint16): ...
-
-
-class _Opaque32(ctypes.c_uint32): ...
-
-
-class _Opaque64(ctypes.c_uint64): ...
+    """The ctypes type for a CUTLASS number class, such as `half_t`. Its size is proved, but not its type."""
+    return type(f"Opaque{8 * size}", (getattr(ctypes, f"c_uint{8 * size}"),), {})

@@ -6,24 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.mirror import Struct
-from cutlass_ops.arguments.views import Layout
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """What a GEMM kernel requires of A, an (M, K) matrix, or of B, which it sees as (N, K)."""
-
-    dtype: DType
-    layout: Layout
-    """So "row" means K-major for both."""
-    alignment: int
-    """In bytes, of the address, the contiguous extent and every other stride."""
-
-    @property
-    def vector(self) -> int:
-        return self.alignment // self.dtype.bytes
 
 
 @dataclass(frozen=True)

@@ -4,24 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cutlass_ops.arguments.dtypes import F32, F64, FP8, I8, TF32, DType
+from cutlass_ops.arguments.dtypes import F32, F64, FP8, I8, TF32
 from cutlass_ops.arguments.gemm import universal_2x
 from cutlass_ops.arguments.mirror import Struct
 from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag
-from cutlass_ops.emitter.family import Description, Matrix
-from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.emitter.visitor import Visitor
+from cutlass_ops.emitter.gemm import GemmDescription
 
 
 @dataclass(frozen=True)
-class Gemm2x(Description):
-    a: Matrix
-    b: Matrix
-    accumulator: DType
-    fast_accum: bool
-    tile: Tile
-    visitor: Visitor
-
+class Gemm2x(GemmDescription):
     api = 2
     namespace = "gemm_2x"
 
@@ -81,6 +72,3 @@ using TileMap = MapOf<StockKernel>;
 
 using Kernel = KernelOf<StockKernel, EpilogueVisitor>;
 using Launcher = LauncherOf<Kernel>;"""
-
-    def device_code(self) -> str:
-        return self.visitor.definition()

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cutlass_ops.arguments.dtypes import FP8, DType
+from cutlass_ops.arguments.dtypes import FP8
 from cutlass_ops.arguments.gemm import universal_3x
 from cutlass_ops.arguments.mirror import Struct
 from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag
-from cutlass_ops.emitter.family import Description, Matrix
-from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.emitter.visitor import Visitor
+from cutlass_ops.emitter.gemm import GemmDescription
 from cutlass_ops.epilogues.graph import Pairing
 
 _LIGHT_ROUTES = ("accumulator", "number", "scalar", "row", "column", "D")
@@ -22,13 +20,7 @@ def _shape(*extents: int | str) -> str:
 
 
 @dataclass(frozen=True)
-class Gemm3x(Description):
-    a: Matrix
-    b: Matrix
-    accumulator: DType
-    fast_accum: bool
-    tile: Tile
-    visitor: Visitor
+class Gemm3x(GemmDescription):
     pairing: Pairing | None
     """How a gated kernel finds the two members of a pair in B. `tile.n` counts both."""
 
@@ -117,6 +109,3 @@ using Stages = StagesOf<TileMap, {tile.k}, ElementC, ElementD>;
 using Epilogue = {epilogue};
 using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, {extent_n}, int, int>, {mainloop}, Epilogue>;
 using Launcher = LauncherOf<Kernel>;"""
-
-    def device_code(self) -> str:
-        return self.visitor.definition()

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from cutlass_ops.emitter.gemm_2x import Gemm2x
-from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.gemm import GemmDescription
 from cutlass_ops.planning.problem import GemmProblem
 
 
 @dataclass(frozen=True)
 class Candidate:
-    kernel: Gemm2x | Gemm3x
+    kernel: GemmDescription
     problem: GemmProblem
     """As the kernel sees it, which may be transposed."""
-    alternatives: tuple[Gemm2x | Gemm3x, ...]
+    alternatives: tuple[GemmDescription, ...]
     """What the family would choose from at other sizes."""
     most_batches: int
     settings: Mapping[str, int] = field(default_factory=dict)

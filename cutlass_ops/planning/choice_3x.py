@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
-from cutlass_ops.emitter.family import Matrix
+from cutlass_ops.emitter.gemm import Matrix
 from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.hardware import Gpu

@@ -8,7 +8,6 @@ from dataclasses import replace
 from cutlass_ops.arguments.dtypes import TF32
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.views import View
-from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.epilogues.graph import PARTS
 from cutlass_ops.planning import rules_2x, rules_3x
 from cutlass_ops.planning.batching import collapse, slices
@@ -73,8 +72,7 @@ def _add_gemm(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: G
 
 def _add_launches(schedule: Schedule, candidate: Candidate) -> None:
     kernel, problem = candidate.kernel, candidate.problem
-    width = kernel.output_n if isinstance(kernel, Gemm3x) else kernel.tile.n
-    shared = reduction_workspace(schedule, problem, kernel.visitor, (kernel.tile.m, width))
+    shared = reduction_workspace(schedule, problem, kernel.visitor, (kernel.tile.m, kernel.output_n))
     for first, cut in slices(problem.batch, candidate.most_batches):
         bindings = bind(problem.with_views(cut), shared, first_batch=first, **candidate.settings)
         schedule.launches.append(Launch(kernel, bindings, candidate.alternatives))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import F32, F64
 from cutlass_ops.arguments.views import View
-from cutlass_ops.emitter.family import Matrix
+from cutlass_ops.emitter.gemm import Matrix
 from cutlass_ops.emitter.gemm_2x import Gemm2x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.candidate import Candidate

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import F32, F64, FP8, TF32
 from cutlass_ops.arguments.views import MAX_ALIGNMENT
-from cutlass_ops.emitter.family import Matrix
+from cutlass_ops.emitter.gemm import Matrix
 from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.epilogues.graph import PARTS, Pairing

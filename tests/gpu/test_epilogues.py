@@ -162,6 +162,11 @@ def test_reductions_of_a_transposed_problem():
     check_epilogue(statistics, 2, quarters(5, 1, 16), quarters(16, 200))
 
 
+@pytest.mark.sweep
+def test_reductions_with_int8_weights(api):
+    check_epilogue(statistics, api, quarters(2100, 80), quarters(2504, 80, dtype=torch.int8).T)
+
+
 def test_sum_over_nothing_is_zero():
     def sums(accum):
         return {"rows": accum.sum(-1), "columns": accum.sum(-2), "total": accum.sum()}

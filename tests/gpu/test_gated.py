@@ -94,9 +94,21 @@ def test_gate_on_8_bit_products_with_scales(api, dtype):
     check_epilogue(scaled, api, A, B, kernels=launches(api), **scales)
 
 
-def test_gate_on_int8_weights():
+def test_gate_on_int8_weights(api):
     A, B = quarters(40, 96), quarters(272, 96, dtype=torch.int8).T
-    check_epilogue(swiglu, 2, A, B, kernels=[2, 2])
+    check_epilogue(swiglu, api, A, B, kernels=[api, api])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(torch.float32, {"allow_tf32": True}), (torch.float16, {"element_accumulator": "f16"})]
+)
+def test_gate_on_other_accumulations(api, dtype, options):
+    A, B = (
+        laid_out(quarters(72, 24, dtype=dtype), "row" if dtype.itemsize == 4 else "column"),
+        quarters(272, 24, dtype=dtype).T,
+    )
+    check_epilogue(swiglu, api, A, B, kernels=launches(api), options=options)
 
 
 def test_split_operand_without_a_gate():

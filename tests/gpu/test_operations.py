@@ -2,7 +2,6 @@
 
 import math
 
-import pytest
 import torch
 
 import cutlass_ops as ops
@@ -141,14 +140,15 @@ def test_casts_round_as_pytorch_and_saturate(api):
             )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_an_operation_of_the_users_own_and_odd_constants(dtype):
+def test_an_operation_of_the_users_own_with_odd_names_and_constants(api):
     hypot = epilogues.define_operation("hypot", "hypot({0}, {1})", lambda a, b: (a * a + b * b) ** 0.5)
 
     def epilogue(accum, **operands):
         x = hypot(accum, operands["class"]) + operands["float"] * operands["größe"]
         return torch.where(accum > 5, math.nan, torch.where(accum < 0, -math.inf, x))
 
-    A = torch.tensor([[3.0], [-1.0], [6.0]], device=DEVICE, dtype=dtype)
-    D = ops.Gemm(epilogue=epilogue).run(A, ones(1, 1, dtype=dtype), **{"class": 4, "float": 0.5, "größe": ones(1)})
-    torch.testing.assert_close(D.flatten().tolist(), [5.5, -math.inf, math.nan], equal_nan=True)
+    A = torch.tensor([[3.0], [-1.0], [6.0]], device=DEVICE).half() * ones(3, 8) / 8
+    for dtype in (torch.float32, torch.float64) if api == 2 else (torch.float32,):
+        operands = {"class": 4, "float": 0.5, "größe": ones(1, dtype=dtype)}
+        D = ops.Gemm(epilogue=epilogue, api=api).run(A, ones(8, 8), **operands)
+        torch.testing.assert_close(D[:, 0].tolist(), [5.5, -math.inf, math.nan], equal_nan=True)
