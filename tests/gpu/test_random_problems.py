@@ -1,4 +1,4 @@
-"""Seeded sizes over the default tiles, whose grids the scheduler pads in every way."""
+"""Seeded sizes and batches over a few kernels, whose grids the scheduler pads in every way."""
 
 import random
 
@@ -6,7 +6,20 @@ import pytest
 import torch.nn.functional as F
 
 import cutlass_ops as ops
-from tests.gpu.support import assert_matches, product, quarters, require_hopper
+from tests.gpu.support import assert_matches, check, laid_out, product, quarters, require_hopper
+from tests.gpu.test_epilogues import statistics
+
+
+def test_reductions_at_random_sizes_and_batches(api):
+    plan = ops.Gemm(epilogue=statistics, api=api, tile=ops.Tile(64, 128, 64) if api == 3 else ops.Tile(64, 64, 32))
+    generator = random.Random(1)
+    batches = [((), (), 1), ((3,), (), 1), ((), (5,), 1), ((2, 3), (2, 3), 1), ((2, 1), (3,), 2), ((3, 2), (3, 1), 2)]
+    for _ in range(120):
+        m, n, k = (round(2 ** generator.uniform(low, top)) for low, top in ((1, 11), (0, 8), (0, 6)))
+        a, b, launches = generator.choice(batches)
+        pad = generator.choice([0, 8, 40])
+        A, B = laid_out(quarters(*a, m, 8 * k), pad=pad), laid_out(quarters(*b, 8 * k, 8 * n), pad=pad)
+        check(plan, statistics, A, B, kernels=[api] * launches, pad=pad, slack=1e-4)
 
 
 def layer(accum, C):
