@@ -73,6 +73,11 @@ _BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.short
 }
 
 
+def arithmetic_type(kind: Kind, real: DType) -> DType:
+    """What values of a kind are computed in. `real` is f32 or f64."""
+    return {"bool": BOOL, "int": I64, "float": real}[kind]
+
+
 def as_dtype(value: Any, what: str = "dtype") -> DType:
     """Reads a torch or NumPy dtype, a `cutlass_library.DataType` or a name. `what` is for the error."""
     if isinstance(value, DType):

@@ -9,20 +9,16 @@ from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.diagnostics import located
 from cutlass_ops.epilogues.graph import Access, Counting, Graph, Output
-from cutlass_ops.epilogues.sizes import ACCUMULATOR, evaluate_size
+from cutlass_ops.epilogues.sizes import ACCUMULATOR, evaluate_size, shapes_of
 
 INDEX_BUFFER = "<index>"
 """The name of a view whose offsets are themselves the values."""
 
 
-def _shapes(views: Mapping[str, View]) -> dict[str, tuple[int, ...]]:
-    return {name: view.shape for name, view in views.items()}
-
-
 def place(access: Access, rank: int, views: Mapping[str, View]) -> View:
     """The view that an access reads, with the accumulator's rank but not yet broadcast."""
     if isinstance(access.source, Counting):
-        view = View(INDEX_BUFFER, I64, (max(evaluate_size(access.source.length, _shapes(views)), 0),), (1,))
+        view = View(INDEX_BUFFER, I64, (max(evaluate_size(access.source.length, shapes_of(views)), 0),), (1,))
     else:
         view = views[access.source]
     for axis in filter(None, access.axes):
@@ -42,7 +38,7 @@ def buffer_shape(output: Output, product: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def check_shapes(graph: Graph, views: Mapping[str, View]) -> None:
-    shapes, product = _shapes(views), views[ACCUMULATOR].shape
+    shapes, product = shapes_of(views), views[ACCUMULATOR].shape
     for requirement in graph.requirements:
         left, right = evaluate_size(requirement.left, shapes), evaluate_size(requirement.right, shapes)
         if left != right:

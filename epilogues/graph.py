@@ -149,8 +149,7 @@ class Graph:
     @functools.cached_property
     def accesses(self) -> tuple[tuple[Access, ...], ...]:
         """For each output, the tensors that it reads."""
-        ops = ([self.nodes[i].op for i in reachable(self.nodes, [output.node])] for output in self.outputs)
-        return tuple(tuple(op for op in some if isinstance(op, Access)) for some in ops)
+        return tuple(_accesses_below(self.nodes, output.node) for output in self.outputs)
 
     def __str__(self) -> str:
         from cutlass_ops.epilogues.printing import as_text
@@ -175,6 +174,11 @@ def reachable(nodes: Sequence[Node], roots: Iterable[int], known: Callable[[int]
             seen.add(index)
             stack += nodes[index].inputs
     return sorted(seen)
+
+
+def _accesses_below(nodes: Sequence[Node], root: int) -> tuple[Access, ...]:
+    ops = (nodes[index].op for index in reachable(nodes, [root]))
+    return tuple(op for op in ops if isinstance(op, Access))
 
 
 class Builder:
@@ -226,9 +230,8 @@ class Builder:
 
         return self._rewrite_accesses(root, (rank, dim, part), change)
 
-    def accesses(self, root: int) -> list[Access]:
-        ops = (self.nodes[index].op for index in reachable(self.nodes, [root]))
-        return [op for op in ops if isinstance(op, Access)]
+    def accesses(self, root: int) -> tuple[Access, ...]:
+        return _accesses_below(self.nodes, root)
 
     def accumulator_accesses(self, root: int) -> list[Access]:
         return [access for access in self.accesses(root) if access.source == ACCUMULATOR]

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from cutlass_ops.arguments.views import View
+
 ACCUMULATOR = "<accum>"
 """The accumulator's name among the operands. No parameter can have it."""
 
@@ -42,6 +44,10 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "%": lambda a, b: a % b if b else 0,
     "max": max,
 }
+
+
+def shapes_of(operands: Mapping[str, object]) -> dict[str, tuple[int, ...]]:
+    return {name: operand.shape for name, operand in operands.items() if isinstance(operand, View)}
 
 
 def evaluate_size(size: SizeExpression, shapes: Shapes) -> int:

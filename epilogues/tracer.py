@@ -18,7 +18,7 @@ from cutlass_ops.epilogues.freezing import frozen
 from cutlass_ops.epilogues.graph import Access, Axis, Graph, Number
 from cutlass_ops.epilogues.outputs import read_outputs
 from cutlass_ops.epilogues.recorder import Recorder
-from cutlass_ops.epilogues.sizes import ACCUMULATOR, Dim, Shapes, dims_in, evaluate_size
+from cutlass_ops.epilogues.sizes import ACCUMULATOR, Dim, Shapes, dims_in, evaluate_size, shapes_of
 from cutlass_ops.epilogues.values import Traced, TracedDType
 
 RESERVED = ("A", "B", "D", "out", "stream", "workspace", "options")
@@ -42,10 +42,6 @@ class Fixed:
 
 
 Operand = View | RuntimeNumber | Fixed
-
-
-def shapes_of(operands: Mapping[str, Operand]) -> dict[str, tuple[int, ...]]:
-    return {name: operand.shape for name, operand in operands.items() if isinstance(operand, View)}
 
 
 class Epilogue:

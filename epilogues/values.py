@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cutlass_ops.arguments.dtypes import BOOL, I64, DType, Kind, as_dtype
+from cutlass_ops.arguments.dtypes import DType, Kind, arithmetic_type, as_dtype
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.ports import Reduction
 from cutlass_ops.arguments.views import Part
@@ -199,7 +199,7 @@ class Traced(_Tensor):
     @property
     def element(self) -> DType:
         op = self.recorder.nodes[self._node].op
-        computed = {"bool": BOOL, "int": I64, "float": self.recorder.real}[self.kind]
+        computed = arithmetic_type(self.kind, self.recorder.real)
         return op.dtype if isinstance(op, Cast) else self.stored or computed
 
     @property

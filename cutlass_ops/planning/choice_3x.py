@@ -70,12 +70,13 @@ def estimate(kernel: Gemm3x, problem: GemmProblem, gpu: Gpu) -> Estimate:
     # Consecutive blocks walk along one operand, which is read again for each stripe of the other.
     is_along_m = problem.n > 2 * problem.m
     walked = (problem.a if is_along_m else problem.b).shape[-2] * problem.k * kernel.b.dtype.bytes
-    estimates = []
+    estimates, fewest = [], _blocks(kernel.tile, problem, 1)
     for swizzle, slowdown in _NARROW_SWIZZLE_SLOWDOWN.items():
-        waves = -(-_blocks(kernel.tile, problem, swizzle) // gpu.sm_count)
+        blocks = _blocks(kernel.tile, problem, swizzle)
+        waves = -(-blocks // gpu.sm_count)
         cycles = (waves - 1) * per_wave + mainloop + epilogue
         # Padding that adds no wave still draws power, and large products run at the power limit.
-        cycles *= (_blocks(kernel.tile, problem, swizzle) / _blocks(kernel.tile, problem, 1)) ** 0.5
+        cycles *= (blocks / fewest) ** 0.5
         cycles *= slowdown if walked > _RESIDENT_BYTES else 1
         estimates.append(Estimate(cycles, swizzle, RASTER_ALONG_M if is_along_m else RASTER_ALONG_N))
     return min(estimates, key=lambda option: option.cycles)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I64, DType
+from cutlass_ops.arguments.dtypes import F32, F64, I64, DType, arithmetic_type
 from cutlass_ops.arguments.ports import Reduction
 from cutlass_ops.arguments.sources import Late
 from cutlass_ops.arguments.views import View
@@ -27,7 +28,7 @@ from cutlass_ops.epilogues.graph import (
     Pairing,
     Parameter,
 )
-from cutlass_ops.epilogues.sizes import ACCUMULATOR, evaluate_size
+from cutlass_ops.epilogues.sizes import ACCUMULATOR, evaluate_size, shapes_of
 
 Product = Literal["accumulator", "left", "right"]
 
@@ -105,11 +106,11 @@ def _leaf(
     node: Node, graph: Graph, views: Mapping[str, View], numbers: Mapping[str, Late | float], real: DType
 ) -> tuple[str, DType, View | Product | Late | float] | None:
     """The label, the type and the origin of a node that comes from outside the formula."""
-    op, dtype = node.op, {"bool": BOOL, "int": I64, "float": real}[node.kind]
+    op, dtype = node.op, arithmetic_type(node.kind, real)
     if isinstance(op, Number):
         return op.name, dtype, numbers[op.name]
     if isinstance(op, Measure):
-        return "size", dtype, evaluate_size(op.size, {name: view.shape for name, view in views.items()})
+        return "size", dtype, evaluate_size(op.size, shapes_of(views))
     if not isinstance(op, Access):
         return None
     if op.source != ACCUMULATOR:
@@ -137,7 +138,7 @@ def fuse(
     leaves = [(index, leaf) for index, node in enumerate(nodes) if (leaf := _leaf(node, graph, views, numbers, real))]
     # In the function's order, so that the formula's signature does not depend on its arithmetic.
     order = {label: rank for rank, label in enumerate(("accum", "left", "right", *graph.parameters[1:]))}
-    for index, (label, dtype, origin) in sorted(leaves, key=lambda item: order.get(item[1][0], len(order) + 3)):
+    for index, (label, dtype, origin) in sorted(leaves, key=lambda item: order.get(item[1][0], math.inf)):
         name = identifier("in", label, sources)
         sources[name] = Source(name, dtype, origin, not (isinstance(origin, View) and origin.buffer in unread))
         nodes[index] = nodes[index]._replace(op=Parameter(name))

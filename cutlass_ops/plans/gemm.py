@@ -139,8 +139,7 @@ class Gemm(Plan):
         if allowed is None:
             raise OperandError(
                 f"A is {a.dtype} and B is {b.dtype}. Both must be float16, bfloat16, float32, float64, int8 or"
-                " fp8, or one"
-                " int8 and the other a 16-bit float. Convert one of them."
+                " fp8, or one int8 and the other a 16-bit float. Convert one of them."
             )
         if wanted is not None and wanted not in allowed:
             names = " or ".join(dtype.name for dtype in allowed)

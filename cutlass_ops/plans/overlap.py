@@ -91,6 +91,5 @@ def _refuse_shared(view: View, address: int, other: View, other_address: int) ->
         pass
     raise OperandError(
         f"{view.buffer} (at {address:#x}) shares memory with {other.buffer} (at {other_address:#x}). An output"
-        " may only be"
-        " exactly C or another full-size operand of the epilogue. Pass a separate buffer, or leave it out."
+        " may only be exactly C or another full-size operand of the epilogue. Pass a separate buffer, or leave it out."
     )
