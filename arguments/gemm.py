@@ -5,89 +5,130 @@ from __future__ import annotations
 from ctypes import c_int32, c_int64, c_uint32
 
 from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, Tuple, struct
-from cutlass_ops.arguments.ports import BATCH, COLUMN, NULL, ROW, Port, cute_stride, pointer, stride, visitor_arguments
-from cutlass_ops.arguments.sources import Constant, Setting
+from cutlass_ops.arguments.ports import (
+    BATCH,
+    COLUMN,
+    NULL,
+    REGION,
+    ROW,
+    ZERO,
+    Port,
+    cute_stride,
+    pointer,
+    setting,
+    stride,
+    visitor_arguments,
+)
+from cutlass_ops.arguments.sources import Constant
 from cutlass_ops.arguments.views import Layout
 
+# The values of CUTLASS's GemmUniversalMode, RasterOrderOptions, DecompositionMode and ReductionMode.
+MODE_GEMM, MODE_BATCHED, MODE_GROUPED = 0, 2, 4
 RASTER_ALONG_M, RASTER_ALONG_N = 1, 2
+DATA_PARALLEL, SPLIT_K, STREAM_K = 1, 2, 3
+IN_ORDER, IN_ANY_ORDER = 0, 1
 
-_BATCHED = Field(c_int32, Constant(2))  # GemmUniversalMode::kBatched
-_ZERO = Field(c_int64, Constant())
-_PROMOTION_INTERVAL = Field(c_uint32, Constant(4))
+PROMOTION_INTERVAL = Field(c_uint32, Constant(4))
+_BATCHED = Field(c_int32, Constant(MODE_BATCHED))
+_NO_CLUSTER = struct("dim3", **{axis: Field(c_uint32, Constant()) for axis in "xyz"})
+HARDWARE = struct(
+    "KernelHardwareInfo",
+    device_id=setting("device"),
+    sm_count=setting("sm_count"),
+    max_active_clusters=setting("clusters"),
+    cluster_shape=_NO_CLUSTER,
+    cluster_shape_fallback=_NO_CLUSTER,
+)
+TILE_ORDER = struct("Scheduler", max_swizzle_size=setting("swizzle"), raster_order=setting("raster"))
 
 
-def _setting(name: str) -> Field:
-    return Field(c_int32, Setting(name))
-
-
-def _leading(port: str, layout: Layout) -> Field:
+def leading(port: str, layout: Layout) -> Field:
     return stride(port, ROW if layout == "row" else COLUMN)
 
 
-def _coord(*values: Field) -> Struct:
+def coord(*values: Field) -> Struct:
     return struct("Coord", idx=Array(values))
 
 
-def universal_2x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...]) -> Struct:
-    """`GemmUniversal::Arguments` of CUTLASS 2.x. "row" means K-major for both operands.
+PROBLEM_SIZE = coord(setting("m"), setting("n"), setting("k"))
 
-    C and D stay null, because the visitor does all of the epilogue's loads and stores.
-    """
-    lda, ldb = _leading("A", layout_a), _leading("B", layout_b)
+
+def _operands_2x(ports: tuple[Port, ...]) -> dict[str, Member]:
+    """C and D stay null, because the visitor does all of the epilogue's loads and stores."""
+    return {
+        "epilogue": visitor_arguments(ports),
+        **{"ptr_A": pointer("A"), "ptr_B": pointer("B"), "ptr_C": NULL, "ptr_D": NULL},
+        **{"batch_stride_A": stride("A", BATCH), "batch_stride_B": stride("B", BATCH), "batch_stride_C": ZERO},
+    }
+
+
+def _strides_2x(layout_a: Layout, layout_b: Layout) -> dict[str, Member]:
+    strides = {"a": leading("A", layout_a), "b": leading("B", layout_b), "c": ZERO, "d": ZERO}
+    return {
+        **{f"stride_{name}": coord(field) for name, field in strides.items()},
+        **{f"ld{name}": field for name, field in strides.items()},
+    }
+
+
+def universal_2x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...]) -> Struct:
+    """`GemmUniversal::Arguments` of CUTLASS 2.x. "row" means K-major for both operands."""
     return struct(
         "GemmUniversalArguments",
         mode=_BATCHED,
-        problem_size=_coord(_setting("m"), _setting("n"), _setting("k")),
-        batch_count=_setting("batches"),
-        batch_stride_D=_ZERO,
-        epilogue=visitor_arguments(ports),
-        ptr_A=pointer("A"),
-        ptr_B=pointer("B"),
-        ptr_C=NULL,
-        ptr_D=NULL,
-        batch_stride_A=stride("A", BATCH),
-        batch_stride_B=stride("B", BATCH),
-        batch_stride_C=_ZERO,
-        stride_a=_coord(lda),
-        stride_b=_coord(ldb),
-        stride_c=_coord(_ZERO),
-        stride_d=_coord(_ZERO),
-        lda=lda,
-        ldb=ldb,
-        ldc=_ZERO,
-        ldd=_ZERO,
+        problem_size=PROBLEM_SIZE,
+        batch_count=setting("batches"),
+        batch_stride_D=ZERO,
+        **_operands_2x(ports),
+        **_strides_2x(layout_a, layout_b),
         ptr_gather_A_indices=NULL,
         ptr_gather_B_indices=NULL,
         ptr_scatter_D_indices=NULL,
     )
 
 
+def stream_k_2x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...]) -> Struct:
+    """`GemmUniversalStreamk::Arguments`, and then its workspace. In `MODE_GEMM`, "batches" is the split factor."""
+    return struct(
+        "GemmUniversalStreamkArguments",
+        mode=setting("mode"),
+        problem_size=PROBLEM_SIZE,
+        batch_count=setting("batches"),
+        **_operands_2x(ports),
+        batch_stride_D=ZERO,
+        **_strides_2x(layout_a, layout_b),
+        avail_sms=setting("blocks"),
+        workspace=REGION,
+    )
+
+
+def in_halves(strides: Tuple) -> Tuple:
+    """B's strides when N is the two-level shape (n, 2)."""
+    return Tuple((Tuple((strides.elements[0], setting("half_stride", c_int64))), *strides.elements[1:]))
+
+
 def _mainloop(layout_a: Layout, layout_b: Layout, halves: bool, mixed: bool) -> Struct:
     stride_b = cute_stride("B", layout_b)
-    if halves:
-        between = Field(c_int64, Setting("half_stride"))
-        stride_b = Tuple((Tuple((stride_b.elements[0], between)), *stride_b.elements[1:]))
     members: dict[str, Member] = {
         "ptr_A": pointer("A"),
         "dA": cute_stride("A", layout_a),
         "ptr_B": pointer("B"),
-        "dB": stride_b,
+        "dB": in_halves(stride_b) if halves else stride_b,
     }
     if mixed:  # Scales belong to the epilogue, so the mainloop only converts.
         members |= {
             "ptr_S": NULL,
-            "dS": Tuple((1, _ZERO, _ZERO)),
+            "dS": Tuple((1, ZERO, ZERO)),
             "group_size": Field(c_int32, Constant()),
             "ptr_Z": NULL,
         }
-    return struct("Mainloop", **members, mma_promotion_interval=_PROMOTION_INTERVAL)
+    return struct("Mainloop", **members, mma_promotion_interval=PROMOTION_INTERVAL)
 
 
 def _collective_epilogue(ports: tuple[Port, ...]) -> Struct:
     members: dict[str, Member] = {}
     # The builder gives an unused C the layout of D.
     by_columns = any(port.route == "D" and port.layout == "column" for port in ports)
-    unused = Tuple((1, _ZERO, _ZERO) if by_columns else (_ZERO, 1, _ZERO))
+    unused = Tuple((1, ZERO, ZERO) if by_columns else (ZERO, 1, ZERO))
     for slot in ("C", "D"):
         port = next((port for port in ports if port.route == slot), None)
         members[f"ptr_{slot}"] = pointer(port.name) if port else NULL
@@ -97,21 +138,29 @@ def _collective_epilogue(ports: tuple[Port, ...]) -> Struct:
 
 def universal_3x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...], *, halves: bool, mixed: bool) -> Struct:
     """`GemmUniversal::Arguments` of CUTLASS 3.x. With `halves`, N is the two-level shape (n, 2)."""
-    no_cluster = struct("dim3", **{axis: Field(c_uint32, Constant()) for axis in "xyz"})
-    n = Tuple((_setting("n"), 2)) if halves else _setting("n")
+    n = Tuple((setting("n"), 2)) if halves else setting("n")
     return struct(
         "GemmUniversalArguments",
         mode=_BATCHED,
-        problem_shape=Tuple((_setting("m"), n, _setting("k"), _setting("batches"))),
+        problem_shape=Tuple((setting("m"), n, setting("k"), setting("batches"))),
         mainloop=_mainloop(layout_a, layout_b, halves, mixed),
         epilogue=_collective_epilogue(ports),
-        hw_info=struct(
-            "KernelHardwareInfo",
-            device_id=_setting("device"),
-            sm_count=_setting("sm_count"),
-            max_active_clusters=Field(c_int32, Constant()),
-            cluster_shape=no_cluster,
-            cluster_shape_fallback=no_cluster,
-        ),
-        scheduler=struct("Scheduler", max_swizzle_size=_setting("swizzle"), raster_order=_setting("raster")),
+        hw_info=HARDWARE,
+        scheduler=TILE_ORDER,
+    )
+
+
+def stream_k_3x(universal: Struct) -> Struct:
+    """The same under the stream-K scheduler, and then its workspace."""
+    scheduler = struct(
+        "StreamKScheduler",
+        splits=setting("splits"),
+        **dict(TILE_ORDER.members),
+        reduction_mode=setting("reduction"),
+        decomposition_mode=setting("decomposition"),
+    )
+    return struct(
+        universal.name,
+        **{**dict(universal.members), "scheduler": scheduler},
+        workspace=REGION,
     )

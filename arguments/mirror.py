@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass_ops.arguments.sources import Source
+from cutlass_ops.arguments.sources import Pointer, Source
 from cutlass_ops.arguments.tuples import CuteTuple, Empty, cute_tuple, is_empty, leaf_name
 
 
@@ -19,6 +19,13 @@ from cutlass_ops.arguments.tuples import CuteTuple, Empty, cute_tuple, is_empty,
 class Field:
     ctype: Any
     source: Source
+
+
+@dataclass(frozen=True)
+class Table(Pointer):
+    """Points to an array in device memory, which has one `element` for each group of a grouped kernel."""
+
+    element: Member
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Tuple:
 
 @dataclass(frozen=True)
 class Array:
-    elements: tuple[Field, ...]
+    elements: tuple[Field | Struct, ...]
 
 
 Member = Field | Struct | Tuple | Array
@@ -51,7 +58,7 @@ def ctype_of(member: Member) -> Any:
     if isinstance(member, Field):
         return member.ctype
     if isinstance(member, Array):
-        return member.elements[0].ctype * len(member.elements)
+        return ctype_of(member.elements[0]) * len(member.elements)
     if isinstance(member, Tuple):
         return cute_tuple(_spec(member))
     if not member.members:
@@ -80,10 +87,15 @@ def placed_fields(member: Member, offset: int = 0) -> Iterator[tuple[int, Field]
         yield offset, member
     elif isinstance(member, Array):
         for index, element in enumerate(member.elements):
-            yield offset + index * ctypes.sizeof(element.ctype), element
+            yield from placed_fields(element, offset + index * ctypes.sizeof(ctype_of(element)))
     else:
         for name, inner in _stored(member) if isinstance(member, Tuple) else member.members:
             yield from placed_fields(inner, offset + getattr(ctype_of(member), name).offset)
+
+
+def tables_of(mirror: Struct) -> dict[int, Table]:
+    """By the offsets of the fields that point to them."""
+    return {offset: field.source for offset, field in placed_fields(mirror) if isinstance(field.source, Table)}
 
 
 def _eso_designator(spec: tuple[Any, ...], path: tuple[int, ...]) -> str:

@@ -6,12 +6,12 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.arguments.mirror import Field, Struct, ctype_of, placed_fields
-from cutlass_ops.arguments.sources import Bindings, Late
+from cutlass_ops.arguments.mirror import Field, Member, Struct, ctype_of, placed_fields
+from cutlass_ops.arguments.sources import Bindings, Entries, Entry, Late
 from cutlass_ops.arguments.tuples import check_range
 
 _FORMATS: dict[Any, str] = {
@@ -24,8 +24,19 @@ _FORMATS: dict[Any, str] = {
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(mirror: Struct) -> tuple[Any, tuple[tuple[int, Field], ...]]:
-    return ctype_of(mirror), tuple(placed_fields(mirror))
+def _fields(mirror: Member) -> tuple[tuple[int, Field], ...]:
+    return tuple(placed_fields(mirror))
+
+
+def entries_of(mirror: Member, bindings: Bindings, start: int = 0) -> Iterator[Entry]:
+    """The values of a mirror that lies at `start`, in memory order."""
+    for offset, field in _fields(mirror):
+        if isinstance(field.source, Entries):
+            yield from ((start + offset + at, ctype, value) for at, ctype, value in field.source.read(bindings))
+        else:
+            value = field.source.read(bindings)
+            check_range(field.ctype, value, field.source)
+            yield start + offset, field.ctype, value
 
 
 class Template:
@@ -33,15 +44,12 @@ class Template:
 
     def __init__(self, mirror: Struct, bindings: Bindings, slots: Mapping[str, int]) -> None:
         """`slots` gives the position of each buffer's address, and of each number, in `pack`'s list."""
-        struct_type, fields = _layout(mirror)
-        arguments, holes = struct_type(), []
-        for offset, field in fields:
-            value = field.source.read(bindings)
+        arguments, holes = ctype_of(mirror)(), []
+        for offset, ctype, value in entries_of(mirror, bindings):
             if isinstance(value, Late):
-                holes.append((offset, field.ctype, value))
+                holes.append((offset, ctype, value))
             elif value:
-                check_range(field.ctype, value, field.source)
-                field.ctype.from_buffer(arguments, offset).value = value
+                ctype.from_buffer(arguments, offset).value = value
 
         # One struct.pack call over the fixed runs and the holes costs less than setting ctypes fields.
         fixed, end, layout = bytes(arguments), 0, "="

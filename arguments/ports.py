@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ctypes import c_bool, c_double, c_float, c_int32, c_int64, c_void_p
-from dataclasses import dataclass
+from ctypes import c_bool, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I64, DType
-from cutlass_ops.arguments.mirror import Field, Member, Struct, Tuple, opaque, struct
-from cutlass_ops.arguments.sources import Constant, IsRead, Offset, Pointer, Scalar, Setting, Stride
+from cutlass_ops.arguments.mirror import Field, Member, Struct, Table, Tuple, opaque, struct
+from cutlass_ops.arguments.sources import Constant, Extent, IsRead, Offset, Pointer, Scalar, Setting, Stride
 from cutlass_ops.arguments.views import Layout
 
 BATCH, ROW, COLUMN = 0, 1, 2
@@ -34,6 +34,14 @@ Route = Literal[
     "to_column",  # a reduction over N
     "to_scalar",
 ]
+STOCK_ROUTES = ("accumulator", "left", "right", "tma_load", "tma_store", "C", "D")
+"""Those that are not one of our nodes, and know nothing of groups."""
+
+Grouping = Literal["listed", "stacked"]
+"""How a node finds its group: by arguments of its own, or as a stretch of one matrix's rows."""
+
+STARTS, WORKSPACE = "starts", "workspace"
+"""The names of two views: each group's first row, and the memory that CUTLASS's kernel manages itself."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +57,21 @@ class Port:
     reduction: Reduction | None = None
     partial: DType = F32
     """Reductions only: the type that they are carried out in."""
+    grouping: Grouping | None = None
 
 
 _NUMBERS: dict[DType, Any] = {BOOL: c_bool, I64: c_int64, F32: c_float, F64: c_double}
 NULL = Field(c_void_p, Constant())
+ZERO = Field(c_int64, Constant())
+REGION = struct("Region", data=Field(c_void_p, Pointer(WORKSPACE)), bytes=Field(c_uint64, Extent(WORKSPACE, 0)))
+
+
+def setting(name: str, ctype: Any = c_int32) -> Field:
+    return Field(ctype, Setting(name))
+
+
+def table(name: str, element: Member) -> Field:
+    return Field(c_void_p, Table(name, element))
 
 
 def pointer(port: str) -> Field:
@@ -85,12 +104,22 @@ def group_of(port: str) -> str:
     return f"{port}.group"
 
 
+def pitch_of(port: str) -> str:
+    """The name of the setting that says how far apart the stripes of two results start."""
+    return f"{port}.pitch"
+
+
 def _strides(port: str) -> Struct:
     return struct("Strides", batch=stride(port, BATCH), row=stride(port, ROW), column=stride(port, COLUMN))
 
 
 def port_arguments(port: Port) -> Struct:
     name = port.name
+    if port.grouping is not None:
+        whole = port_arguments(replace(port, grouping=None))
+        if port.grouping == "listed":
+            return struct("Listed", table=table(f"{name}.table", whole))
+        return struct("Stacked", whole=whole, starts=pointer(STARTS))
     if port.route in ("accumulator", "left", "right", "D"):
         return struct("Empty")
     if port.route == "C":
@@ -111,8 +140,9 @@ def port_arguments(port: Port) -> Struct:
             strides=_strides(name),
             partials=pointer(partials_of(name)),
             counters=pointer(counters_of(name)),
-            first_batch=Field(c_int32, Setting("first_batch")),
-            group=Field(c_int32, Setting(group_of(name))),
+            first_batch=setting("first_batch"),
+            group=setting(group_of(name)),
+            pitch=setting(pitch_of(name)),
         )
     return struct("Strided", data=pointer(name), strides=_strides(name))
 

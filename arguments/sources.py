@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from cutlass_ops.arguments.views import View
 
@@ -16,6 +17,10 @@ class Late:
     offset: int = 0
 
 
+Entry = tuple[int, Any, Late | float]
+"""A byte offset, the ctypes type that lies there, and its value."""
+
+
 @dataclass(frozen=True)
 class Bindings:
     """What one launch gives to the ports of its kernel."""
@@ -26,6 +31,7 @@ class Bindings:
     scalars: Mapping[str, Late | float] = field(default_factory=dict)
     unread: frozenset[str] = frozenset()
     """Input ports that yield zeros without touching memory."""
+    entries: Sequence[Entry] = ()
 
 
 @dataclass(frozen=True)
@@ -102,4 +108,12 @@ class Stride:
         return view.strides[self.dim] if view.shape[self.dim] > 1 else 0
 
 
-Source = Constant | Setting | Scalar | Pointer | IsRead | Offset | Extent | Stride
+@dataclass(frozen=True)
+class Entries:
+    """Fills a block of bytes with values whose places and types differ from launch to launch."""
+
+    def read(self, bindings: Bindings) -> Sequence[Entry]:
+        return bindings.entries
+
+
+Source = Constant | Setting | Scalar | Pointer | IsRead | Offset | Extent | Stride | Entries

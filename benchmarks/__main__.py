@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import statistics
 import sys
 from importlib import metadata
@@ -11,17 +12,22 @@ import torch
 
 import cutlass_ops as ops
 from benchmarks import host
+from benchmarks.grouped import GROUPED_SUITES
 from benchmarks.suites import SUITES, Suite
 from benchmarks.timing import Operands, microseconds, rotating
 
 
 def _check(suite: Suite, operands: Operands) -> None:
     suite.plan.run(**operands)
-    extras = {name: tensor.float() for name, tensor in operands.items() if name not in "ABD"}
-    expected = suite.expected(operands["A"].float() @ operands["B"].float(), **extras)
+    expected = suite.exact(**operands)
     error = ((operands["D"] - expected).norm() / expected.norm()).item()
     if not error < (1e-2 if suite.dtype.itemsize == 1 else 3e-3):
         sys.exit(f"Wrong result: the relative error is {error:.1e}.")
+
+
+def _describe(program: ops.Program) -> str:
+    """Its kernels' names, without the parts that are the same for a whole suite."""
+    return " + ".join(re.sub(r"^cutlass_ops_(gemm_3x_[a-z0-9]+_)?", "", kernel.name) for kernel in program.kernels)
 
 
 def _run_suite(name: str, suite: Suite) -> None:
@@ -32,17 +38,17 @@ def _run_suite(name: str, suite: Suite) -> None:
         _check(suite, calls[0])
         times = microseconds({"ours": suite.plan.run, "peer": suite.peer}, calls)
         ratios.append(times["peer"] / times["ours"])
-        tile = suite.plan.lower(**calls[0]).kernels[0].tile
-        size, kernel = "x".join(map(str, shape)), f"{tile.m}x{tile.n} {tile.schedule or '2.x'}"
+        size, kernel = "x".join(map(str, shape)), _describe(suite.plan.lower(**calls[0]))
         print(
-            f"  {size:<18} {kernel:<20} {times['ours']:8.1f} us  peer {times['peer']:8.1f} us  {ratios[-1]:.3f}",
+            f"  {size:<20} {kernel:<36} {times['ours']:8.1f} us  peer {times['peer']:8.1f} us  {ratios[-1]:.3f}",
             flush=True,
         )
     print(f"  geometric mean {statistics.geometric_mean(ratios):.3f}")
 
 
 def main() -> None:
-    names = [*SUITES, "host"]
+    every = SUITES | GROUPED_SUITES
+    names = [*every, "host"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(names)} (default: all)")
     chosen = parser.parse_args().suites or names
@@ -53,7 +59,7 @@ def main() -> None:
 
     cublas = next((d.version for d in metadata.distributions(name="nvidia-cublas")), "unknown")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuBLAS {cublas}")
-    suites = {name: SUITES[name] for name in chosen if name != "host"}
+    suites = {name: every[name] for name in chosen if name != "host"}
     ops.par_compile([suite.plan.lower(**suite.specs(shape)) for suite in suites.values() for shape in suite.shapes])
     torch.manual_seed(0)
     for name, suite in suites.items():

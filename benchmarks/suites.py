@@ -12,13 +12,13 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Suite:
     shapes: tuple[Shape, ...]
-    plan: ops.Gemm
+    plan: ops.Gemm | ops.GroupedGemm
     peer_name: str
     peer: Callable[..., Any]
     expected: Callable[..., torch.Tensor]
@@ -39,13 +39,13 @@ class Suite:
     def operands(self, shape: Shape) -> dict[str, torch.Tensor]:
         tensors = {}
         for name, spec in self.specs(shape).items():
-            values = (
-                torch.randn(spec.shape[::-1], device="cuda").T
-                if spec.strides
-                else torch.randn(spec.shape, device="cuda")
-            )
+            values = torch.randn(spec.shape, device="cuda")
+            values = values.as_strided(spec.shape, spec.strides) if spec.strides else values
             tensors[name] = values.to(getattr(torch, spec.dtype.name))
         return tensors
+
+    def exact(self, A: torch.Tensor, B: torch.Tensor, D: torch.Tensor, **extras: torch.Tensor) -> torch.Tensor:
+        return self.expected(A.float() @ B.float(), **{name: tensor.float() for name, tensor in extras.items()})
 
 
 def swiglu(accum: Any) -> Any:
@@ -63,7 +63,7 @@ def residual(accum: Any, bias: Any, C: Any) -> Any:
 
 
 @functools.cache
-def _compiled_swiglu() -> Callable[..., Any]:
+def compiled_swiglu() -> Callable[..., Any]:
     return torch.compile(swiglu, dynamic=False)
 
 
@@ -90,24 +90,29 @@ def _gelu_suite(activation: str, approximate: str) -> Suite:
     )
 
 
+def _plain_suite(*shapes: Shape, **options: Any) -> Suite:
+    return Suite(shapes, ops.Gemm(**options), "cuBLAS", _bare_product, lambda accum: accum)
+
+
+_UNEVEN_WAVES = ((1280, 4096, 14336), (1152, 4096, 14336))
+
 SUITES = {
-    "dense": Suite(
-        (
-            *((size, size, size) for size in (1024, 2048, 4096, 8192)),
-            *((8192, 6144, 4096), (8192, 4096, 14336), (2048, 28672, 4096), (1280, 4096, 14336)),
-        ),
-        ops.Gemm(),
-        "cuBLAS",
-        _bare_product,
-        lambda accum: accum,
+    "dense": _plain_suite(
+        *((size, size, size) for size in (1024, 2048, 4096, 8192)),
+        *((8192, 6144, 4096), (8192, 4096, 14336), (2048, 28672, 4096), (1280, 4096, 14336)),
     ),
+    "decode": _plain_suite((8, 4096, 4096), (16, 6144, 4096), (16, 4096, 14336), (16, 28672, 4096), (128, 4096, 14336)),
+    "short_m": _plain_suite(
+        *((2**i, n, k) for n, k in ((4096, 4096), (4096, 14336), (14336, 4096)) for i in range(10))
+    ),
+    "stream_k": _plain_suite(*_UNEVEN_WAVES, scheduler="stream_k"),
     "gelu_tanh": _gelu_suite("gelu_tanh", "tanh"),
     "gelu": _gelu_suite("gelu", "none"),
     "swiglu": Suite(
         ((8192, 2 * 14336, 4096), (2048, 2 * 5632, 2048), (8192, 2 * 1536, 1024)),
         ops.Gemm(epilogue=swiglu),
         "cuBLAS + compiled activation",
-        lambda A, B, D: _compiled_swiglu()(A @ B),
+        lambda A, B, D: compiled_swiglu()(A @ B),
         swiglu,
         columns_per_output=2,
     ),

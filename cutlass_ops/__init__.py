@@ -14,7 +14,10 @@ from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.frameworks.pointers import from_pointer
 from cutlass_ops.plans.gemm import Gemm
+from cutlass_ops.plans.grouped import GroupedGemm
+from cutlass_ops.plans.grouping import per_group
 from cutlass_ops.plans.program import Kernel, Program, par_compile
+from cutlass_ops.plans.reduce import Reduce
 
 __version__ = "0.1.0"
 
@@ -24,9 +27,11 @@ __all__ = [
     "EpilogueError",
     "Error",
     "Gemm",
+    "GroupedGemm",
     "Kernel",
     "OperandError",
     "Program",
+    "Reduce",
     "TensorSpec",
     "Tile",
     "ToolchainError",
@@ -35,4 +40,5 @@ __all__ = [
     "epilogues",
     "from_pointer",
     "par_compile",
+    "per_group",
 ]

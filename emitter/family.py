@@ -9,6 +9,10 @@ from typing import ClassVar
 from cutlass_ops.arguments.mirror import Struct
 
 
+def capability_of(arch: str) -> int:
+    return int(arch.removeprefix("sm_").removesuffix("a"))
+
+
 @dataclass(frozen=True)
 class Description(ABC):
     """One kernel, without sizes or pointers."""
@@ -20,8 +24,13 @@ class Description(ABC):
     namespace: ClassVar[str]
 
     @property
-    def header(self) -> str:
-        return f"{self.namespace}.hpp"
+    def headers(self) -> tuple[str, ...]:
+        return (f"{self.namespace}.hpp",)
+
+    @property
+    def starts_early(self) -> str:
+        """As a template argument: whether the GPU can launch a kernel while its predecessor still runs."""
+        return "true" if capability_of(self.arch) >= 90 else "false"
 
     @property
     def macros(self) -> tuple[str, ...]:

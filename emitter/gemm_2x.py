@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from cutlass_ops.arguments.dtypes import F32, F64, FP8, I8, TF32
 from cutlass_ops.arguments.gemm import universal_2x
@@ -15,6 +16,8 @@ from cutlass_ops.emitter.gemm import GemmDescription
 class Gemm2x(GemmDescription):
     api = 2
     namespace = "gemm_2x"
+    variant: ClassVar[str] = ""
+    """What the header's kernel and launcher templates start with."""
 
     @property
     def name(self) -> str:
@@ -70,5 +73,5 @@ using TileMap = MapOf<StockKernel>;
 
 {self.visitor.types()}
 
-using Kernel = KernelOf<StockKernel, EpilogueVisitor>;
-using Launcher = LauncherOf<Kernel>;"""
+using Kernel = {self.variant}KernelOf<StockKernel, EpilogueVisitor>;
+using Launcher = {self.variant}LauncherOf<Kernel>;"""

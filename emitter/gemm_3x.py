@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cutlass_ops.arguments.dtypes import FP8
 from cutlass_ops.arguments.gemm import universal_3x
 from cutlass_ops.arguments.mirror import Struct
-from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag
+from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag, template
 from cutlass_ops.emitter.gemm import GemmDescription
 from cutlass_ops.epilogues.graph import Pairing
 
@@ -28,8 +28,8 @@ class Gemm3x(GemmDescription):
     namespace = "gemm_3x"
 
     @property
-    def header(self) -> str:
-        return "gated_3x.hpp" if self.pairing else "gemm_3x.hpp"
+    def headers(self) -> tuple[str, ...]:
+        return ("gated_3x.hpp" if self.pairing else "gemm_3x.hpp",)
 
     @property
     def macros(self) -> tuple[str, ...]:
@@ -74,29 +74,43 @@ class Gemm3x(GemmDescription):
 using Element{route} = {ELEMENTS[port.dtype] if port else "void"};
 using Layout{route} = {layout_tag(port.layout if port else "row")};"""
 
-    def types(self) -> str:
-        a, b, tile = self.a, self.b, self.tile
-        is_cooperative = tile.schedule == "cooperative"
-        schedule = "Cooperative" if is_cooperative else "Pingpong"
-        schedule += "FP8FastAccum" if self.fast_accum and a.dtype in FP8 else ""
-        n: int | str = tile.n
-        extent_n, layout_b, mainloop = "int", layout_tag(b.layout, transposed=True), "Mainloop"
-        if self.pairing == "halves":
-            n, extent_n = _shape(self.output_n, 2), "cute::Shape<int, cute::_2>"
-            mainloop = "WithSpareTiles<Mainloop>"
-            layout_b = "HalvesKMajor" if b.layout == "row" else "HalvesNMajor"
-        epilogue = "EpilogueOf<Stages, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>"
+    def _schedule(self) -> str:
+        schedule = "Cooperative" if self.tile.schedule == "cooperative" else "Pingpong"
+        return f"TmaWarpSpecialized{schedule}" + ("FP8FastAccum" if self.fast_accum and self.a.dtype in FP8 else "")
+
+    def _layouts(self) -> tuple[str, str]:
+        halves = "HalvesKMajor" if self.b.layout == "row" else "HalvesNMajor"
+        plain = layout_tag(self.b.layout, transposed=True)
+        return layout_tag(self.a.layout), halves if self.pairing == "halves" else plain
+
+    def _epilogue(self, variant: str = "") -> str:
+        epilogue = f"{variant}EpilogueOf<Stages, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>"
         if self.pairing:
-            epilogue = f"Gated<{epilogue}, TileMap, {self.pairing.capitalize()}>"
+            epilogue = f"{variant}Gated<{epilogue}, TileMap, {self.pairing.capitalize()}>"
+        return f"using Epilogue = {epilogue};"
+
+    def _universal(self, *scheduler: str) -> str:
+        is_halved = self.pairing == "halves"
+        shape = f"cute::Shape<int, {'cute::Shape<int, cute::_2>' if is_halved else 'int'}, int, int>"
+        arguments = (shape, "WithSpareTiles<Mainloop>" if is_halved else "Mainloop", "Epilogue", *scheduler)
+        return f"using Kernel = {template('cutlass::gemm::kernel::GemmUniversal', arguments)};"
+
+    def _launcher(self) -> list[str]:
+        """The declarations from `Epilogue` to `Launcher`."""
+        return [self._epilogue(), self._universal(), "using Launcher = LauncherOf<Kernel>;"]
+
+    def types(self) -> str:
+        a, b, tile, (layout_a, layout_b) = self.a, self.b, self.tile, self._layouts()
+        n = _shape(self.output_n, 2) if self.pairing == "halves" else tile.n
         return f"""\
 using Mainloop = MainloopOf<
-    {ELEMENTS[a.dtype]}, {layout_tag(a.layout)},  // A
+    {ELEMENTS[a.dtype]}, {layout_a},  // A
     {ELEMENTS[b.dtype]}, {layout_b},  // B
     {ELEMENTS[self.accumulator]},  // accumulator
     {_shape(tile.m, n, tile.k)},  // tile
     {_shape(*tile.cluster, 1)},  // cluster
     {tile.stages},  // stages
-    cutlass::gemm::KernelTmaWarpSpecialized{schedule}>;
+    cutlass::gemm::Kernel{self._schedule()}>;
 
 // void: the epilogue does not use that slot of the collective.
 {self._slot("C")}
@@ -106,6 +120,4 @@ using Stages = StagesOf<TileMap, {tile.k}, ElementC, ElementD>;
 
 {self.visitor.types("ElementC", "ElementD")}
 
-using Epilogue = {epilogue};
-using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, {extent_n}, int, int>, {mainloop}, Epilogue>;
-using Launcher = LauncherOf<Kernel>;"""
+""" + "\n".join(self._launcher())

@@ -8,29 +8,38 @@ from cutlass_ops.arguments.ports import Port
 from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag, template, value_type
 from cutlass_ops.emitter.formula import Formula, declaration, definition
 
-_OPS = {
+_STOCK_OPS = {
     "accumulator": "Accumulator",
     "left": "Paired<0>",
     "right": "Paired<1>",
-    "number": "Input<Number<TileMap, {element}>>",
-    "index": "Input<Index<TileMap>>",
-    "scalar": "Input<ScalarLoad<TileMap, {element}>>",
-    "row": "Input<RowLoad<TileMap, {element}>>",
-    "column": "Input<ColumnLoad<TileMap, {element}>>",
-    "load": "Input<MatrixLoad<TileMap, {element}>>",
-    "store": "Output<MatrixStore<TileMap, {element}>>",
     "tma_load": "TmaLoad<Stages, {element}, {layout}>",
     "tma_store": "TmaStore<Stages, {element}, {layout}>",
     "C": "FromC",
     "D": "IntoD<{element}>",
-    "to_row": "Output<ReduceToRow<TileMap, {reduction}, {element}, {partial}>>",
-    "to_column": "Output<ReduceToColumn<TileMap, {reduction}, {element}, {partial}>>",
-    "to_scalar": "Output<ReduceToScalar<TileMap, {reduction}, {element}, {partial}>>",
+}
+_INPUT_NODES = {
+    "number": "Number<TileMap, {element}>",
+    "index": "Index<TileMap>",
+    "scalar": "ScalarLoad<TileMap, {element}>",
+    "row": "RowLoad<TileMap, {element}>",
+    "column": "ColumnLoad<TileMap, {element}>",
+    "load": "MatrixLoad<TileMap, {element}>",
+}
+_OUTPUT_NODES = {
+    "store": "MatrixStore<TileMap, {element}>",
+    "to_row": "ReduceToRow<TileMap, {reduction}, {element}, {partial}>",
+    "to_column": "ReduceToColumn<TileMap, {reduction}, {element}, {partial}>",
+    "to_scalar": "ReduceToScalar<TileMap, {reduction}, {element}, {partial}>",
 }
 
 
 def _op(port: Port) -> str:
-    return _OPS[port.route].format(
+    text = (_STOCK_OPS | _INPUT_NODES | _OUTPUT_NODES)[port.route]
+    if port.grouping is not None:
+        text = f"{port.grouping.capitalize()}<{text}>"
+    if port.route not in _STOCK_OPS:
+        text = f"{'Input' if port.route in _INPUT_NODES else 'Output'}<{text}>"
+    return text.format(
         element=ELEMENTS[port.dtype],
         layout=layout_tag(port.layout),
         reduction=(port.reduction or "").capitalize(),

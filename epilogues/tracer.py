@@ -47,10 +47,12 @@ Operand = View | RuntimeNumber | Fixed
 class Epilogue:
     """A user's function and the graphs traced from it so far."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], keywords: tuple[str, ...] = ()) -> None:
+        """`keywords` are those of the plan's `run` that are not `RESERVED` in every plan."""
         if not callable(function):
             raise EpilogueError(f"epilogue is {function!r}, but must be a function of the accumulator.")
         self._function = function
+        self._reserved = RESERVED + keywords
         self._snapshot: Callable[..., Any] | None = None
         self._graphs: list[tuple[object, Graph]] = []
         self._lock = threading.RLock()
@@ -76,10 +78,10 @@ class Epilogue:
             p.name: p for p in parameters[1:] if p.kind not in (kinds.VAR_POSITIONAL, kinds.VAR_KEYWORD)
         }
         for name in self._parameters:
-            if name in RESERVED:
+            if name in self._reserved:
                 raise self._refuse(
                     f"The epilogue {self.name} has a parameter called {name!r}, which is a keyword of `run`. Rename"
-                    f" it to something other than {', '.join(RESERVED)}."
+                    f" it to something other than {', '.join(self._reserved)}."
                 )
 
     def _check_names(self, given: Mapping[str, Operand]) -> None:

@@ -39,7 +39,7 @@ class CuPy(Library):
     def current_stream(self, device: int) -> int:
         return cupy.cuda.get_current_stream(device).ptr
 
-    def empty(self, view: View, device: int, stream: int, like: Any) -> tuple[Any, int]:
+    def empty(self, view: View, device: int, stream: int) -> tuple[Any, int]:
         with cupy.cuda.Device(device), _wrapped(stream):
             memory = cupy.cuda.alloc(view.size * view.dtype.bytes)
             strides = tuple(stride * view.dtype.bytes for stride in view.strides)
@@ -48,7 +48,7 @@ class CuPy(Library):
     def workspace(self, size: int, device: int, stream: int) -> tuple[Any, int]:
         if driver.device(device).is_capturing(stream):  # CuPy's pool would reuse what the graph still needs.
             return super().workspace(size, device, stream)
-        return self.empty(packed("workspace", U8, (size,)), device, stream, None)
+        return self.empty(packed("workspace", U8, (size,)), device, stream)
 
     def from_numpy(self, array: Any, like: Any) -> Any:
         with like.device:

@@ -13,8 +13,6 @@ from cutlass_ops.frameworks.library import HOST
 from cutlass_ops.frameworks.pointers import Pointers
 from cutlass_ops.runtime import driver
 
-_LEGACY_STREAM = 1
-
 
 class _Version3:
     """cuda.core reads only version 3 of the array interface, which is version 2 with an optional stream."""
@@ -60,7 +58,7 @@ class Foreign(Pointers):
 
     def before_launch(self, tensor: Any, device: int, stream: int) -> None:
         with driver.device(device).current():
-            _imported(tensor, stream or _LEGACY_STREAM)
+            _imported(tensor, stream or driver.LEGACY_STREAM)
 
     def finished(self, result: Any, like: Any) -> Any:
         module = like.__array_namespace__() if hasattr(like, "__array_namespace__") else sys.modules.get(self.name)
@@ -81,7 +79,7 @@ class Jax(Foreign):
     is_writable = False
 
     def _view(self, tensor: Any) -> Any:
-        return _imported(tensor.block_until_ready(), _LEGACY_STREAM)  # JAX takes -1 for a handle.
+        return _imported(tensor.block_until_ready(), driver.LEGACY_STREAM)  # JAX takes -1 for a handle.
 
     def before_launch(self, tensor: Any, device: int, stream: int) -> None:
         return

@@ -66,7 +66,7 @@ class Library(ABC):
         return 0
 
     @abstractmethod
-    def empty(self, view: View, device: int, stream: int, like: Any) -> tuple[Any, int]:
+    def empty(self, view: View, device: int, stream: int) -> tuple[Any, int]:
         """A new tensor with the view's shape and strides, and its address."""
 
     def finished(self, result: Any, like: Any) -> Any:

@@ -20,7 +20,7 @@ class NumPy(Library):
     def read(self, tensor: Any) -> tuple[int, tuple[Any, ...]]:
         return tensor.ctypes.data, (self, tensor.dtype, tensor.shape, tensor.strides, HOST, 0, None)
 
-    def empty(self, view: View, device: int, stream: int, like: Any) -> tuple[Any, int]:
+    def empty(self, view: View, device: int, stream: int) -> tuple[Any, int]:
         strides = [stride * view.dtype.bytes for stride in view.strides] if view.size else None
         array: Any = np.ndarray(
             view.shape, view.dtype.numpy, np.empty(view.size * view.dtype.bytes, np.uint8), 0, strides

@@ -98,7 +98,7 @@ class Pointers(Library):
             None,
         )
 
-    def empty(self, view: View, device: int, stream: int, like: Any) -> tuple[Any, int]:
+    def empty(self, view: View, device: int, stream: int) -> tuple[Any, int]:
         buffer = memory.OwnedBuffer(view.size * view.dtype.bytes, driver.device(device))
         return DeviceArray(buffer.address, view.shape, view.dtype, view.strides, device, buffer), buffer.address
 

@@ -59,7 +59,7 @@ class Torch(Library):
             torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
         )
 
-    def empty(self, view: View, device: int, stream: int, like: Any) -> tuple[Any, int]:
+    def empty(self, view: View, device: int, stream: int) -> tuple[Any, int]:
         with self._on(device, stream):
             tensor = torch.empty_strided(
                 view.shape, view.strides, dtype=getattr(torch, view.dtype.storage.name), device=device
@@ -67,7 +67,7 @@ class Torch(Library):
         return tensor, tensor.data_ptr()
 
     def workspace(self, size: int, device: int, stream: int) -> tuple[Any, int]:
-        return self.empty(packed("workspace", U8, (size,)), device, stream, None)
+        return self.empty(packed("workspace", U8, (size,)), device, stream)
 
     def to_numpy(self, tensor: Any, view: View, address: int, device: int) -> Any:
         # As integers, because torch cannot hand bf16 or fp8 to NumPy.

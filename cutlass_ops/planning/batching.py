@@ -9,6 +9,9 @@ from dataclasses import replace
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.problem import GemmProblem
 
+MOST_GRID_BATCHES = 65535
+"""The limit of a grid's y and z."""
+
 
 def _can_merge(view: View, dim: int) -> bool:
     return view.shape[dim + 1] == 1 or view.strides[dim] == view.strides[dim + 1] * view.shape[dim + 1]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.emitter.gemm import GemmDescription
-from cutlass_ops.planning.problem import GemmProblem
+from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import Choices, GemmProblem
 
 
 @dataclass(frozen=True)
@@ -18,3 +20,36 @@ class Candidate:
     """What the family would choose from at other sizes."""
     most_batches: int
     settings: Mapping[str, int] = field(default_factory=dict)
+    workspace: int = 0
+    """The bytes that CUTLASS's kernel manages itself."""
+
+
+Offer = Callable[[GemmProblem, Choices, Gpu], Candidate | str]
+"""Gives the kernel to use, or why the family has none."""
+
+
+def first_candidate(
+    families: Mapping[int, Offer], problem: GemmProblem, choices: Choices, gpu: Gpu
+) -> Candidate | list[str]:
+    """From the first generation that is allowed and has one. Otherwise, each one's reason."""
+    reasons = []
+    for api, offer in families.items():
+        if choices.api in (None, api):
+            found = offer(problem, choices, gpu)
+            if isinstance(found, Candidate):
+                return found
+            reasons.append(f"CUTLASS {api}.x: {found}.")
+    return reasons
+
+
+def refusal(reasons: list[str], choices: Choices) -> UnsupportedError:
+    given = {"api": choices.api, "tile": choices.tile}
+    names = [f"`{name}`" for name, value in given.items() if value is not None]
+    if not names and choices.splits_k:
+        names = ["`scheduler`", "`split_k`"]
+    advice = (
+        f"Leave out {' and '.join(names)} to let the library choose."
+        if names
+        else "Use fewer operands in the epilogue."
+    )
+    return UnsupportedError("\n".join(["No kernel fits this call.", *reasons, advice]))

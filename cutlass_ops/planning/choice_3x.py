@@ -1,82 +1,68 @@
-"""Chooses a 3.x tile and the order of its blocks, from a model of waves and of the epilogue's weight.
-
-The constants come from timing each tile on an H200. They only have to rank the tiles.
-"""
+"""Chooses a 3.x kernel: its tile, which operand goes first, and whether its blocks share tiles along K."""
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator
 
-from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
-from cutlass_ops.emitter.gemm import Matrix
 from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.stream_k import StreamK3x
 from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.problem import GemmProblem
+from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.rules_3x import Form, form_of, hardware, kernel_for, objection
+from cutlass_ops.planning.timing_3x import estimate
+from cutlass_ops.planning.tma import tma_visitor
 
-_BYTES_PER_CYCLE = 8192
-"""Multiply-adds that an SM's tensor cores do in a cycle, times the width of an element."""
-_SMALL_TILE_SLOWDOWN = 1.25
-"""A 64-row tile waits for L2 rather than for the tensor cores."""
-_EXTRA_COLUMNS = 10
-"""What it costs to read A once for each tile, in columns of that tile. It favours wide ones."""
-_RESIDENT_BYTES = 24 * 2**20
-"""What stays in L2 while the other operand streams past."""
-_NARROW_SWIZZLE_SLOWDOWN = {4: 1.0, 2: 1.005, 1: 1.015}
+_MOST_BATCHES = 2**20
+"""CUTLASS counts a launch's tiles in an int."""
+_LEAST_ROWS = 64
+"""Of a WGMMA instruction. Its columns go down to 8, so a short M belongs there."""
 
 
-class Estimate(NamedTuple):
-    cycles: float
-    swizzle: int
-    raster: int
-
-
-def default_tiles(a: Matrix, b: Matrix, *, uses_registers: bool, is_gated: bool) -> list[Tile]:
+def _default_tiles(form: Form, k: int) -> list[Tile]:
     """Few, since each takes most of a minute to compile. Ping-pong hides an epilogue behind the next tile."""
-    k = 128 // max(a.dtype.bytes, b.dtype.bytes)
     small = Tile(64, 128, k, schedule="pingpong")
-    if uses_registers:
+    if form.uses_registers:
         return [small, Tile(128, 128, k, cluster=(2, 1), schedule="cooperative")]
-    wide = (192,) if is_gated else (160, 192)
+    wide = (192,) if form.pairing else (160, 192)
     # The square tile turns cooperative where ping-pong has too few registers.
     return [small, Tile(128, 128, k, cluster=(2, 1)), *(Tile(128, n, k, None, (2, 1), "pingpong") for n in wide)]
 
 
-def _blocks(tile: Tile, problem: GemmProblem, swizzle: int) -> int:
-    """CUTLASS rounds both sides of the grid up to whole swizzles of clusters, and computes the padding too."""
-    count = math.prod(problem.batch)
-    for extent, side, cluster in zip((problem.m, problem.n), (tile.m, tile.n), tile.cluster, strict=True):
-        count *= -(-extent // (side * cluster * swizzle)) * cluster * swizzle
-    return count
+def _options(form: Form, choices: Choices) -> Iterator[tuple[type[Gemm3x], Tile, bool]]:
+    """Each kind of kernel and tile that may be used, and whether it swaps the operands."""
+    problem = form.whole
+    k = 128 // max(problem.a.dtype.bytes, problem.b.dtype.bytes)
+    if tile := choices.tile:
+        swaps = form.can_transpose and tile.n < _LEAST_ROWS and problem.m < problem.n
+        yield StreamK3x if choices.splits_k else Gemm3x, tile, swaps
+        return
+    if not choices.splits_k:
+        yield from ((Gemm3x, tile, False) for tile in _default_tiles(form, k))
+    if choices.splits_k:
+        yield StreamK3x, Tile(128, 128, k, cluster=(2, 1)), False
 
 
-def _tile_cycles(kernel: Gemm3x, problem: GemmProblem) -> tuple[float, float]:
-    """Of one tile's mainloop and of its epilogue."""
-    tile, width = kernel.tile, max(kernel.a.dtype.bytes, kernel.b.dtype.bytes)
-    mainloop = tile.m * (tile.n + _EXTRA_COLUMNS) * -(-problem.k // tile.k) * tile.k * width / _BYTES_PER_CYCLE
-    instructions = kernel.visitor.formula.cost + len(kernel.visitor.ports)
-    epilogue = 400 + 60 * instructions + tile.m * kernel.output_n / 128 * (instructions + 2)
-    return mainloop * (_SMALL_TILE_SLOWDOWN if tile.m == 64 else 1), epilogue
+def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
+    """The kernel to use, or why there is none."""
+    straight = form_of(problem, gpu)
+    if isinstance(straight, str):
+        return straight
 
+    @functools.cache
+    def seen(swaps: bool):  # type: ignore[no-untyped-def]
+        form = straight.transposed() if swaps else straight
+        return form, tma_visitor(form.problem)
 
-def estimate(kernel: Gemm3x, problem: GemmProblem, gpu: Gpu) -> Estimate:
-    """The kernel's time under the best order of its blocks."""
-    mainloop, epilogue = _tile_cycles(kernel, problem)
-    # Even a hidden epilogue takes issue slots from the mainloop, and the last one is never hidden.
-    hidden = max(mainloop, epilogue) + 0.15 * min(mainloop, epilogue)
-    per_wave = hidden if kernel.tile.schedule == "pingpong" else mainloop + epilogue
-
-    # Consecutive blocks walk along one operand, which is read again for each stripe of the other.
-    is_along_m = problem.n > 2 * problem.m
-    walked = (problem.a if is_along_m else problem.b).shape[-2] * problem.k * kernel.b.dtype.bytes
-    estimates, fewest = [], _blocks(kernel.tile, problem, 1)
-    for swizzle, slowdown in _NARROW_SWIZZLE_SLOWDOWN.items():
-        blocks = _blocks(kernel.tile, problem, swizzle)
-        waves = -(-blocks // gpu.sm_count)
-        cycles = (waves - 1) * per_wave + mainloop + epilogue
-        # Padding that adds no wave still draws power, and large products run at the power limit.
-        cycles *= (blocks / fewest) ** 0.5
-        cycles *= slowdown if walked > _RESIDENT_BYTES else 1
-        estimates.append(Estimate(cycles, swizzle, RASTER_ALONG_M if is_along_m else RASTER_ALONG_N))
-    return min(estimates, key=lambda option: option.cycles)
+    forms = {
+        kernel_for(kind, *seen(swaps), tile, choices, gpu): seen(swaps)[0]
+        for kind, tile, swaps in _options(straight, choices)
+    }
+    legal = tuple(kernel for kernel in forms if objection(kernel, gpu) is None)
+    if not legal:
+        return objection(next(iter(forms)), gpu) or ""
+    best, kernel = min(((estimate(k, forms[k].whole, choices, gpu), k) for k in legal), key=lambda pair: pair[0].cycles)
+    settings = {**forms[kernel].settings, **hardware(gpu), **best.settings}
+    return Candidate(kernel, forms[kernel].problem, legal, _MOST_BATCHES, settings, best.workspace)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.emitter.family import capability_of
 
 HOPPER = "sm_90a"
 _KNOWN = (80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
@@ -23,10 +24,6 @@ def as_arch(value: Any) -> str:
         known = ", ".join(f"sm_{capability}" for capability in _KNOWN)
         raise UnsupportedError(f"There are no kernels for {value}. They exist for {known}.")
     return HOPPER if found[1] == "90" else f"sm_{found[1]}"
-
-
-def capability_of(arch: str) -> int:
-    return int(arch.removeprefix("sm_").removesuffix("a"))
 
 
 @dataclass(frozen=True)

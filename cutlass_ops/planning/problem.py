@@ -16,6 +16,21 @@ class Choices:
     api: int | None = None
     tile: Tile | None = None
     fast_accum: bool = False
+    scheduler: str = "auto"
+    splits: int = 1
+    """Of serial split-K."""
+    slices: int = 1
+    """Of parallel split-K."""
+    is_deterministic: bool = True
+
+    @property
+    def splits_k(self) -> bool:
+        """Whether only a stream-K kernel will do."""
+        return self.scheduler == "stream_k" or self.splits > 1
+
+    def for_slices(self) -> Choices:
+        """For the products of parallel split-K, which are not split again unless that was asked for."""
+        return replace(self, slices=1, scheduler="data_parallel" if self.scheduler == "auto" else self.scheduler)
 
 
 @dataclass(frozen=True)

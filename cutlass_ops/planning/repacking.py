@@ -9,17 +9,23 @@ from cutlass_ops.arguments.sources import Bindings
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View
 from cutlass_ops.emitter.copy import Copy
 from cutlass_ops.planning.batching import slices
+from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import GemmProblem
+from cutlass_ops.planning.rounding import round_up
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Launch, Schedule
 
 
-def layout_of(view: View) -> Layout | None:
-    """The layout that a kernel can read the matrix in, if any. Both fit where an extent is 1."""
+def layouts_of(view: View) -> list[Layout]:
+    """Those that a kernel can read the matrix in. Both fit where an extent is 1."""
     if any(stride < 0 and extent > 1 for stride, extent in zip(view.strides, view.shape, strict=True)):
-        return None
-    layouts: list[Layout] = [layout for layout in ("row", "column") if view.has_layout(layout)]
-    return max(layouts, key=view.alignment, default=None)
+        return []
+    return [layout for layout in ("row", "column") if view.has_layout(layout)]
+
+
+def layout_of(view: View) -> Layout | None:
+    """The best of them, if there is any."""
+    return max(layouts_of(view), key=view.alignment, default=None)
 
 
 def readable_layout(view: View) -> Layout:
@@ -34,6 +40,20 @@ def add_copy(schedule: Schedule, source: View, target: View, gpu: Gpu) -> None:
     kernel = Copy(gpu.arch, source.dtype.storage, target.dtype.storage)
     for _, cut in slices(target.shape[:-2], target.shape[-3]):
         schedule.launches.append(Launch(kernel, Bindings({}, {"source": cut(source), "target": cut(target)})))
+
+
+def add_zeroing(schedule: Schedule, view: View, gpu: Gpu) -> None:
+    if view.size:
+        target = view.arranged([*[None] * (3 - view.rank), *range(view.rank)])
+        add_copy(schedule, target.narrowed(-1, 0, 0), target, gpu)
+
+
+def zero_empty_sums(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
+    """All that an empty product has to write."""
+    for sink in fusion.sinks:
+        reduced = (sink.reduced[0],) * (sink.view.rank - 2) + sink.reduced[1:]
+        shape = tuple(1 if gone else extent for gone, extent in zip(reduced, sink.view.shape, strict=True))
+        add_zeroing(schedule, replace(sink.view, shape=shape), gpu)
 
 
 def k_major_copy(schedule: Schedule, view: View, gpu: Gpu, dtype: DType | None = None, k: int | None = None) -> View:
@@ -67,7 +87,7 @@ def with_readable_operands(schedule: Schedule, problem: GemmProblem, gpu: Gpu) -
     # reads single bytes; the others use cp.async, which moves at least four.
     has_bytes = any(view.dtype.bytes == 1 for view in operands)
     least = 4 if has_bytes and not all(view.dtype is I8 for view in operands) else 1
-    k = problem.k if problem.k % least == 0 else -(-problem.k // MAX_ALIGNMENT) * MAX_ALIGNMENT
+    k = problem.k if problem.k % least == 0 else round_up(problem.k, MAX_ALIGNMENT)
     for index, view in enumerate(operands):
         layout = layout_of(view)
         if layout is None or k != problem.k or (has_bytes and (layout != "row" or view.alignment(layout) < least)):

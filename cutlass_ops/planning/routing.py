@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
-from cutlass_ops.arguments.dtypes import I32
-from cutlass_ops.arguments.ports import Port, Route, counters_of, group_of, partials_of
+from cutlass_ops.arguments.dtypes import I32, U8
+from cutlass_ops.arguments.ports import WORKSPACE, Port, Route, counters_of, group_of, partials_of, pitch_of
 from cutlass_ops.arguments.sources import Bindings
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.epilogues.fitting import INDEX_BUFFER
 from cutlass_ops.planning.fusion import Fusion, Sink, Source
 from cutlass_ops.planning.problem import GemmProblem
+from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Schedule
 
 _LOADS: dict[tuple[bool, bool], Route] = {
@@ -65,30 +67,46 @@ def main_output(fusion: Fusion) -> Sink | None:
     return next((sink for sink in matrices if sink.view.buffer == "D"), matrices[0] if matrices else None)
 
 
-def reduction_workspace(schedule: Schedule, problem: GemmProblem, visitor: Visitor, tile: tuple[int, int]) -> Bindings:
-    """What the reductions' ports need, for all of a problem's launches together."""
-    settings, views, batches = {}, {}, math.prod(problem.batch)
+def reduction_workspace(
+    schedule: Schedule, fusion: Fusion, visitor: Visitor, tile: tuple[int, int], *, is_stacked: bool = False
+) -> Bindings:
+    """What the reductions' ports need, for all of a problem's launches together.
+
+    With `is_stacked` the batches are groups that share one matrix's rows, and each adds at most one stripe.
+    """
+    settings: dict[str, int] = {}
+    views = {}
     reducing = {port.name for port in visitor.outputs if port.reduction}
-    for sink in problem.fusion.sinks:
+    for sink in fusion.sinks:
         if sink.name in reducing:
-            tiles = [-(-extent // step) for extent, step in zip(sink.view.shape[-2:], tile, strict=True)]
+            batches = math.prod(sink.view.shape[:-2])
+            tiles = [ceil_div(extent, step) for extent, step in zip(sink.view.shape[-2:], tile, strict=True)]
             kept = [axis for axis in (0, 1) if not sink.reduced[1 + axis]]
             group = batches if sink.reduced[0] else 1
-            stripes, length = (tiles[kept[0]], tile[kept[0]]) if kept else (1, 1)
-            settings[group_of(sink.name)] = group
-            views[partials_of(sink.name)] = schedule.reserve(SCRATCH, sink.partial, (batches, *tiles, length))
-            views[counters_of(sink.name)] = schedule.reserve(ZEROED, I32, (batches // group, stripes))
+            each, length = (tiles[kept[0]], tile[kept[0]]) if kept else (1, 1)
+            stripes = each + batches if is_stacked else batches // group * each
+            parts = group * math.prod(tiles) // each
+            settings |= {group_of(sink.name): group, pitch_of(sink.name): 1 if is_stacked else each}
+            views[partials_of(sink.name)] = schedule.reserve(SCRATCH, sink.partial, (stripes, parts, length))
+            views[counters_of(sink.name)] = schedule.reserve(ZEROED, I32, (stripes,))
     return Bindings(settings, views)
 
 
-def bind(problem: GemmProblem, shared: Bindings, **settings: int) -> Bindings:
-    """For one launch, whose problem has a single batch axis."""
-    fusion = problem.fusion
-    extents = {"m": problem.m, "n": problem.n, "k": problem.k, "batches": problem.batch[0]}
-    return replace(
-        shared,
-        settings={**extents, **shared.settings, **settings},
-        views={"A": problem.a, "B": problem.b, **port_views(fusion), **shared.views},
+def kernel_workspace(schedule: Schedule, bindings: Bindings, size: int) -> Bindings:
+    """Adds the memory that CUTLASS's kernel manages itself. Launches on one stream can share it."""
+    return replace(bindings, views={**bindings.views, WORKSPACE: schedule.reserve(SCRATCH, U8, (size,))})
+
+
+def bind_ports(fusion: Fusion, shared: Bindings, views: Mapping[str, View], **settings: int) -> Bindings:
+    """For one launch, whose views have a single batch axis. `views` are those that are not the epilogue's."""
+    return Bindings(
+        settings={**shared.settings, **settings},
+        views={**views, **port_views(fusion), **shared.views},
         scalars={s.name: s.origin for s in fusion.sources if not isinstance(s.origin, View | str)},
         unread=frozenset(source.name for source in fusion.sources if not source.is_read),
     )
+
+
+def bind(problem: GemmProblem, shared: Bindings, **settings: int) -> Bindings:
+    extents = {"m": problem.m, "n": problem.n, "k": problem.k, "batches": problem.batch[0]}
+    return bind_ports(problem.fusion, shared, {"A": problem.a, "B": problem.b}, **(extents | settings))

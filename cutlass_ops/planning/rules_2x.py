@@ -1,23 +1,23 @@
-"""Which CUTLASS 2.x kernels are legal for a problem, and which of them to take."""
+"""Which CUTLASS 2.x kernels are legal for a problem."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import TypeVar
 
 from cutlass_ops.arguments.dtypes import F32, F64
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.gemm import Matrix
 from cutlass_ops.emitter.gemm_2x import Gemm2x
 from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.planning.candidate import Candidate
+from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
-from cutlass_ops.planning.repacking import layout_of, readable_layout
-from cutlass_ops.planning.routing import direct_visitor, main_output
+from cutlass_ops.planning.repacking import readable_layout
 
-_MOST_BATCHES = 65535
-"""The limit of grid.z."""
+Kernel = TypeVar("Kernel", bound=Gemm2x)
+
 _ASYNC_COPY_BYTES = 4
 """The least that cp.async moves. Below it only the two-stage mainloop works."""
 
@@ -69,7 +69,7 @@ def objection(kernel: Gemm2x, gpu: Gpu) -> str | None:
     return None
 
 
-def _with_stages(kernel: Gemm2x, gpu: Gpu) -> Gemm2x:
+def _with_stages(kernel: Kernel, gpu: Gpu) -> Kernel:
     if kernel.tile.stages is not None:
         return kernel
     depths = (2,) if kernel.a.alignment < _ASYNC_COPY_BYTES else (4, 3)
@@ -78,22 +78,22 @@ def _with_stages(kernel: Gemm2x, gpu: Gpu) -> Gemm2x:
     return next((k for k in staged if 2 * _shared_bytes(k) <= gpu.shared_bytes), staged[-1])
 
 
-def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
-    """The kernel to use, or why there is none."""
+def resident_blocks(kernel: Gemm2x, gpu: Gpu) -> int:
+    """About how many fit on the GPU at once, if each thread takes all 255 registers."""
+    by_registers = 8 // math.prod(kernel.warps)
+    return gpu.sm_count * max(min(gpu.shared_bytes // _shared_bytes(kernel), by_registers), 1)
+
+
+def legal_kernels(
+    kind: type[Kernel], problem: GemmProblem, visitor: Visitor, choices: Choices, gpu: Gpu
+) -> tuple[Kernel, ...] | str:
+    """With the smallest tile first, or else why there is none."""
     if problem.fusion.pairing is not None:
         return "a 2.x kernel cannot pair columns"
-    main = main_output(problem.fusion)
-    if main is not None and layout_of(main.view) == "column" and main.view.shape[-1] > 1:
-        problem = problem.transposed()  # The epilogue's threads run along rows.
     a, b = _matrices(problem)
-    visitor, k = direct_visitor(problem.fusion), _depths(a, b)[0]
+    k = _depths(a, b)[0]
     tiles = [choices.tile] if choices.tile else [Tile(64, 64, k), Tile(128, 128, k)]
     kernels = [
-        _with_stages(Gemm2x(gpu.arch, a, b, problem.accumulator, choices.fast_accum, t, visitor), gpu) for t in tiles
+        _with_stages(kind(gpu.arch, a, b, problem.accumulator, choices.fast_accum, t, visitor), gpu) for t in tiles
     ]
-    legal = tuple(kernel for kernel in kernels if objection(kernel, gpu) is None)
-    if not legal:
-        return objection(kernels[0], gpu) or ""
-    large_tiles = math.prod(problem.batch) * -(-problem.m // 128) * -(-problem.n // 128)
-    is_large = large_tiles >= gpu.sm_count and min(problem.m, problem.n) > 64
-    return Candidate(legal[-1 if is_large else 0], problem, legal, _MOST_BATCHES)
+    return tuple(kernel for kernel in kernels if objection(kernel, gpu) is None) or objection(kernels[0], gpu) or ""

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from cutlass_ops.arguments.dtypes import F32, F64, FP8, TF32
 from cutlass_ops.arguments.views import MAX_ALIGNMENT
 from cutlass_ops.emitter.gemm import Matrix
 from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.stream_k import StreamK3x
 from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.epilogues.graph import PARTS, Pairing
-from cutlass_ops.planning.candidate import Candidate
-from cutlass_ops.planning.choice_3x import default_tiles, estimate
+from cutlass_ops.emitter.visitor import Visitor
+from cutlass_ops.epilogues.graph import Pairing
+from cutlass_ops.planning.gating import member
 from cutlass_ops.planning.hardware import HOPPER, Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.repacking import readable_layout
+from cutlass_ops.planning.rounding import round_up
 from cutlass_ops.planning.routing import main_output
-from cutlass_ops.planning.tma import tma_objection, tma_visitor
+from cutlass_ops.planning.tma import tma_objection
 
-_MOST_BATCHES = 2**20
-"""CUTLASS counts a launch's tiles in an int."""
+Kernel = TypeVar("Kernel", bound=Gemm3x)
+
 _MOST_ACCUMULATOR_REGISTERS = 208
 _MOST_STAGES = 12
 
@@ -49,7 +53,7 @@ def _epilogue_bytes(kernel: Gemm3x) -> int:
             "to_column": warps * tile.m * value_bytes + 16,
             "to_scalar": warps * value_bytes + 16,
         }.get(port.route, 0)
-    return -(-total // 1024) * 1024 + 1024  # The barriers come first, and the buffers are aligned to 1 KiB.
+    return round_up(total, 1024) + 1024  # The barriers come first, and the buffers are aligned to 1 KiB.
 
 
 def _stage_bytes(kernel: Gemm3x) -> int:
@@ -63,6 +67,11 @@ def _accumulator_registers(kernel: Gemm3x) -> int:
 
 def objection(kernel: Gemm3x, gpu: Gpu) -> str | None:
     tile, (cluster_m, cluster_n) = kernel.tile, kernel.tile.cluster
+    if isinstance(kernel, StreamK3x) and (tile.schedule != "cooperative" or tile.m < 128):
+        nearest = f'Tile({max(tile.m, 128)}, {tile.n}, {tile.k}, schedule="cooperative")'
+        return (
+            f'stream-K and serial split-K need a cooperative tile, such as {nearest}; split_k=("parallel", n) takes any'
+        )
     rows, columns = kernel.threads // 2, 32 if kernel.pairing else 16
     if kernel.pairing == "halves" and kernel.b.layout == "column":
         columns = 128  # Each half must be whole swizzle atoms.
@@ -95,19 +104,41 @@ def objection(kernel: Gemm3x, gpu: Gpu) -> str | None:
     return None
 
 
-def _completed(kernel: Gemm3x, gpu: Gpu) -> Gemm3x:
+def _completed(kernel: Kernel, gpu: Gpu) -> Kernel:
     """Fills in the schedule and the stages where the tile leaves them open."""
 
-    def changed(tile: Tile) -> Gemm3x:
+    def changed(tile: Tile) -> Kernel:
         return replace(kernel, tile=tile)
 
     if kernel.tile.schedule is None:
         fits = _accumulator_registers(changed(replace(kernel.tile, schedule="pingpong"))) <= _MOST_ACCUMULATOR_REGISTERS
-        kernel = changed(replace(kernel.tile, schedule="pingpong" if fits else "cooperative"))
+        is_pingpong = fits and not isinstance(kernel, StreamK3x)
+        kernel = changed(replace(kernel.tile, schedule="pingpong" if is_pingpong else "cooperative"))
     if kernel.tile.stages is None:
         stages = (gpu.shared_bytes - _epilogue_bytes(kernel)) // _stage_bytes(kernel)
         kernel = changed(replace(kernel.tile, stages=max(2, min(stages, _MOST_STAGES))))
     return kernel
+
+
+@dataclass(frozen=True)
+class Form:
+    """A problem as a 3.x kernel sees it."""
+
+    whole: GemmProblem
+    problem: GemmProblem
+    """The same, except that of two halves B is only the first."""
+    pairing: Pairing | None
+    settings: Mapping[str, int]
+    uses_registers: bool
+    """Whether the mainloop converts or transposes A, which ties the operands to their sides."""
+
+    @property
+    def can_transpose(self) -> bool:
+        return self.pairing is None and not self.uses_registers
+
+    def transposed(self) -> Form:
+        problem = self.whole.transposed()
+        return replace(self, whole=problem, problem=problem)
 
 
 def _oriented(problem: GemmProblem) -> GemmProblem:
@@ -118,17 +149,14 @@ def _oriented(problem: GemmProblem) -> GemmProblem:
     return problem.transposed() if is_second else problem
 
 
-def _pairing(problem: GemmProblem) -> tuple[Pairing | None, GemmProblem, dict[str, int]]:
-    """Where both members are matrices that TMA can address, B becomes the first one and a distance."""
-    pairing = problem.fusion.pairing
-    if pairing is None or (pairing == "interleaved" and readable_layout(problem.b) == "column"):
-        return pairing, problem, {}
-    left, right = (problem.b.part(-2, part) for part in PARTS[pairing])
-    return "halves", replace(problem, b=left), {"half_stride": right.offset - left.offset}
+def in_halves(problem: GemmProblem) -> tuple[GemmProblem, dict[str, int]]:
+    """B as the first members of the pairs, and the distance to the second."""
+    left, right = member(problem, 0), member(problem, 1)
+    return replace(problem, b=left), {"half_stride": right.offset - left.offset}
 
 
-def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
-    """The kernel to use, or why there is none."""
+def form_of(problem: GemmProblem, gpu: Gpu) -> Form | str:
+    """Or why no 3.x kernel can take the problem, whatever its tile."""
     if gpu.arch != HOPPER:
         return f"its kernels need {HOPPER}, and the target is {gpu.arch}"
     if problem.a.dtype in (F32, F64):
@@ -140,30 +168,28 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     uses_registers = problem.is_mixed or (
         problem.a.dtype is TF32 and "column" in map(readable_layout, operands.values())
     )
-    if problem.fusion.pairing and uses_registers:
+    pairing = problem.fusion.pairing
+    if pairing and uses_registers:
         return "a mainloop that converts or transposes an operand cannot pair columns"
 
     whole = _oriented(problem)
     if whole.b.dtype is TF32 and readable_layout(whole.b) == "column":
         return "tf32 needs A or B to be contiguous along K"
-    pairing, problem, settings = _pairing(whole)
-    if pairing == "halves" and (
-        tma_objection(problem.b) or settings["half_stride"] * problem.b.dtype.bytes % MAX_ALIGNMENT
-    ):
+    if pairing is None or (pairing == "interleaved" and readable_layout(whole.b) == "column"):
+        return Form(whole, whole, pairing, {}, uses_registers)
+    problem, settings = in_halves(whole)  # Both members are matrices of their own.
+    if tma_objection(problem.b) or settings["half_stride"] * problem.b.dtype.bytes % MAX_ALIGNMENT:
         return "TMA cannot address the two halves of B, because they are not aligned to 16 bytes"
+    return Form(whole, problem, "halves", settings, uses_registers)
 
+
+def kernel_for(kind: type[Kernel], form: Form, visitor: Visitor, tile: Tile, choices: Choices, gpu: Gpu) -> Kernel:
+    """It may still meet an `objection`."""
+    problem = form.problem
     a, b = (Matrix(view.dtype, readable_layout(view), MAX_ALIGNMENT) for view in (problem.a, problem.b))
-    visitor = tma_visitor(problem)
-    tiles = (
-        [choices.tile] if choices.tile else default_tiles(a, b, uses_registers=uses_registers, is_gated=bool(pairing))
-    )
-    kernels = [
-        _completed(Gemm3x(gpu.arch, a, b, problem.accumulator, choices.fast_accum, t, visitor, pairing), gpu)
-        for t in tiles
-    ]
-    legal = tuple(kernel for kernel in kernels if objection(kernel, gpu) is None)
-    if not legal:
-        return objection(kernels[0], gpu) or ""
-    best, kernel = min(((estimate(k, whole, gpu), k) for k in legal), key=lambda pair: pair[0].cycles)
-    settings |= {"device": gpu.index, "sm_count": gpu.sm_count, "swizzle": best.swizzle, "raster": best.raster}
-    return Candidate(kernel, problem, legal, _MOST_BATCHES, settings)
+    return _completed(kind(gpu.arch, a, b, problem.accumulator, choices.fast_accum, tile, visitor, form.pairing), gpu)
+
+
+def hardware(gpu: Gpu) -> dict[str, int]:
+    """The settings of `KernelHardwareInfo`. Without a count of clusters, CUTLASS estimates one."""
+    return {"device": gpu.index, "sm_count": gpu.sm_count, "clusters": 0}

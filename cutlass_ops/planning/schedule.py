@@ -10,6 +10,7 @@ from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.sources import Bindings
 from cutlass_ops.arguments.views import View, packed
 from cutlass_ops.emitter.family import Description
+from cutlass_ops.planning.rounding import round_up
 
 ZEROED, SCRATCH = "<zeroed>", "<scratch>"
 """The workspace's two parts. The first is cleared before the first launch."""
@@ -33,5 +34,9 @@ class Schedule:
 
     def reserve(self, part: str, dtype: DType, shape: Sequence[int]) -> View:
         start = self.workspace[part]
-        self.workspace[part] += -(-math.prod(shape) * dtype.bytes // _GRANULE) * _GRANULE
+        self.workspace[part] += round_up(math.prod(shape) * dtype.bytes, _GRANULE)
         return replace(packed(part, dtype, shape), offset=start // dtype.bytes)
+
+    def reserve_matrices(self, dtype: DType, shape: Sequence[int]) -> View:
+        """For results that a later kernel reads. Rows are padded, so that they cost it no alignment."""
+        return self.reserve(SCRATCH, dtype, (*shape[:-1], round_up(shape[-1], 8))).narrowed(-1, 0, shape[-1])

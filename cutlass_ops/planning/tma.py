@@ -35,8 +35,11 @@ def tma_objection(view: View) -> str | None:
     return None
 
 
-def tma_visitor(problem: GemmProblem) -> Visitor:
-    """Moves every matrix that TMA can address onto it, as far as shared memory is to spare."""
+def tma_visitor(problem: GemmProblem, *, only_slots: bool = False) -> Visitor:
+    """Moves every matrix that TMA can address onto it, as far as shared memory is to spare.
+
+    With `only_slots` that is one load and one store, for the kernels that can point only those at a group.
+    """
     visitor, views = direct_visitor(problem.fusion), port_views(problem.fusion)
     able = [
         port
@@ -51,7 +54,7 @@ def tma_visitor(problem: GemmProblem) -> Visitor:
     # C must get its own slot, the only one that beta = 0 can switch off at run time.
     c, d = for_slot("load", "C"), for_slot("store", "D")
     routed: dict[Port, Port] = {}
-    budget = _TMA_BUDGET
+    budget = 0 if only_slots else _TMA_BUDGET
     for port in able:
         route: Route = "C" if port is c else "D" if port is d else "tma_load" if port.route == "load" else "tma_store"
         need = {"tma_load": 4, "tma_store": 2}.get(route, 0) * port.dtype.bytes

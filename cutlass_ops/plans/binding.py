@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from cutlass_ops.arguments.dtypes import BF16, BOOL, I32, I64, DType
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.sources import Late
 from cutlass_ops.arguments.views import View, packed
+from cutlass_ops.epilogues.evaluate import evaluate
 from cutlass_ops.epilogues.fitting import buffer_shape, check_shapes
 from cutlass_ops.epilogues.graph import Graph, Output
 from cutlass_ops.epilogues.sizes import ACCUMULATOR
@@ -29,8 +33,20 @@ class Binding:
     unread: frozenset[str]
     fusion: Fusion
 
+    def evaluate(self, values: Mapping[str, Any], accumulator: Any) -> dict[str, Any]:
+        """Each output by its label, with NumPy. `values` has the operands as arrays and numbers."""
+        inputs = {name: np.zeros_like(value) if name in self.unread else value for name, value in values.items()}
+        inputs |= {name: number for name, number in self.numbers.items() if not isinstance(number, Late)}
+        dtypes = {name: view.dtype for name, view in self.outputs.items()}
+        results = evaluate(self.graph, {**inputs, ACCUMULATOR: accumulator}, dtypes)
+        return {view.buffer: results[name] for name, view in self.outputs.items()}
 
-def _default_type(output: Output, graph: Graph, views: Mapping[str, View]) -> DType:
+
+BindEpilogue = Callable[[Operands, Sequence[str], DType, Sequence[int]], Binding]
+"""A plan's way to do it: from the operands, the names of those that make the accumulator, its type and its shape."""
+
+
+def _default_type(output: Output, graph: Graph, views: Mapping[str, View], like: DType) -> DType:
     kind = graph.nodes[output.node].kind
     if output.reduction is not None and kind == "float":
         return real_type(graph, views.values())
@@ -38,12 +54,12 @@ def _default_type(output: Output, graph: Graph, views: Mapping[str, View]) -> DT
         return I64 if output.reduction == "sum" else BOOL if kind == "bool" else I32
     if "C" in views and views["C"].dtype is not BOOL:
         return views["C"].dtype.storage
-    return views["A"].dtype.storage if views["A"].dtype.kind == "float" and views["A"].dtype.bytes >= 2 else BF16
+    return like if like.kind == "float" and like.bytes >= 2 else BF16
 
 
-def _buffer(output: Output, graph: Graph, operands: Operands, product: tuple[int, ...], options: Options) -> View:
-    label, shape = output_label(output.name), buffer_shape(output, product)
-    given, declared = operands.views.get(label), options.elements.get(label)
+def _buffer(output: Output, graph: Graph, views: Mapping[str, View], like: DType, options: Options) -> View:
+    label, shape = output_label(output.name), buffer_shape(output, views[ACCUMULATOR].shape)
+    given, declared = views.get(label), options.elements.get(label)
     claims = {
         "the epilogue converts it to": output.dtype,
         f"the buffer {label} is": given.dtype.storage if given else None,
@@ -56,7 +72,7 @@ def _buffer(output: Output, graph: Graph, operands: Operands, product: tuple[int
             f"The output {output.name!r} has conflicting types: {listed}. Make them agree, or give only one."
         )
     if given is None:
-        dtype = next(iter(types.values()), None) or _default_type(output, graph, operands.views)
+        dtype = next(iter(types.values()), None) or _default_type(output, graph, views, like)
         return packed(label, dtype, shape, options.layouts.get(label, "row"))
     if given.shape != shape:
         raise OperandError(
@@ -67,9 +83,10 @@ def _buffer(output: Output, graph: Graph, operands: Operands, product: tuple[int
 
 
 def bind_epilogue(
-    epilogue: Epilogue, is_stock: bool, operands: Operands, accumulator: View, options: Options
+    epilogue: Epilogue, is_stock: bool, operands: Operands, accumulator: View, like: DType, options: Options
 ) -> Binding:
-    inputs = {name: view for name, view in operands.views.items() if name not in ("A", "B") and not is_output(name)}
+    """`operands` are the epilogue's alone. `like` is the type of A, which an output may default to."""
+    inputs = {name: view for name, view in operands.views.items() if not is_output(name)}
     views = {ACCUMULATOR: accumulator, **inputs}
     traced: dict[str, Operand] = {name: RuntimeNumber(key.kind) for name, key in operands.numbers.items()}
     numbers: dict[str, Late | float] = {name: Late(name) for name in operands.numbers}
@@ -89,5 +106,5 @@ def bind_epilogue(
             raise OperandError(
                 f"{label} was passed, but the epilogue returns only {names}. Pass buffers as `out={{name: tensor}}`."
             )
-    outputs = {output.name: _buffer(output, graph, operands, accumulator.shape, options) for output in graph.outputs}
+    outputs = {output.name: _buffer(output, graph, views | operands.views, like, options) for output in graph.outputs}
     return Binding(graph, numbers, outputs, unread, fuse(graph, views, numbers, outputs, unread))

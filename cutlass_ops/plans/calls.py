@@ -11,14 +11,12 @@ from cutlass_ops.frameworks.library import Library
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, Staged
 from cutlass_ops.frameworks.reading import stream_handle
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Schedule
-from cutlass_ops.plans.binding import Binding
+from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.operands import Operands
 from cutlass_ops.plans.overlap import OverlapCheck
-from cutlass_ops.runtime.driver import Device
+from cutlass_ops.runtime.driver import LEGACY_STREAM, Device
 from cutlass_ops.runtime.loading import LoadedKernel
 from cutlass_ops.runtime.memory import StreamBuffer
-
-_LEGACY_STREAM = 1
 
 
 class Call:
@@ -27,7 +25,7 @@ class Call:
     def __init__(
         self,
         operands: Operands,
-        binding: Binding,
+        bound: Bound,
         check_overlap: OverlapCheck,
         schedule: Schedule,
         kernels: Sequence[LoadedKernel],
@@ -42,12 +40,11 @@ class Call:
         self._device, self._index = device, device.index
         self._check_overlap = check_overlap.check
 
-        self._outputs = {name: view.buffer for name, view in binding.outputs.items()}
-        self._returns_dict = binding.graph.returns_dict
-        self._allocated = [view for view in binding.outputs.values() if view.buffer not in operands.views]
-        self._written = [
-            (n, note) for n in self._outputs.values() if n in libraries and (note := libraries[n].note_written)
-        ]
+        self._outputs = {view.buffer for view in bound.outputs}
+        self._unread = self._outputs - (operands.views.keys() if bound.keeps_outputs else set())
+        self._results = bound.results
+        self._allocated = [view for view in bound.outputs if view.buffer not in operands.views]
+        self._written = [(n, note) for n in self._outputs if n in libraries and (note := libraries[n].note_written)]
         self._hooked = {name: library for name, library in libraries.items() if library.needs_hooks}
         self._on_host = {name: operands.views[name] for name, library in libraries.items() if library is NUMPY}
         if self._library is NUMPY:
@@ -72,11 +69,11 @@ class Call:
         """`objects` and `values` are this call's own, and get the allocated outputs added."""
         if stream is None:
             handle = self._current_stream(self._index)
-        elif (handle := stream_handle(stream)) == _LEGACY_STREAM:
+        elif (handle := stream_handle(stream)) == LEGACY_STREAM:
             handle = 0
         self._check_overlap(values)
         for view in self._allocated:
-            objects[view.buffer], address = self._library.empty(view, self._index, handle, objects[self._first])
+            objects[view.buffer], address = self._library.empty(view, self._index, handle)
             values.append(address)
 
         if self._only_launch is not None:  # The usual case, where every microsecond shows.
@@ -89,9 +86,7 @@ class Call:
             self._launch(values, handle)
         for name, note_written in self._written:
             note_written(objects[name])
-        if self._returns_dict:
-            return {name: objects[label] for name, label in self._outputs.items()}
-        return objects["D"]
+        return self._results(objects)
 
     def _launch(self, values: list[Any], stream: int) -> None:
         workspace = zeroed = None
@@ -117,12 +112,12 @@ class Call:
             for name, view in self._on_host.items():
                 staged[name] = Staged(objects[name], view, self._device, stream)
                 values[self._slots[name]] = staged[name].address
-                if name not in self._outputs.values():
+                if name not in self._unread:
                     staged[name].upload()
             for name, library in self._hooked.items():
                 library.before_launch(objects[name], self._index, stream)
             self._launch(values, stream)
-            for name in staged.keys() & self._outputs.values():
+            for name in staged.keys() & self._outputs:
                 staged[name].download()
         finally:
             for copy in staged.values():
@@ -135,7 +130,7 @@ class Call:
             objects[view.buffer] = self._library.finished(objects[view.buffer], objects[self._first])
 
     def _check_host_arrays(self, objects: Mapping[str, Any], stream: int) -> None:
-        for name in self._on_host.keys() & self._outputs.values():
+        for name in self._on_host.keys() & self._outputs:
             if not objects[name].flags.writeable:
                 raise OperandError(f"{name} is a read-only NumPy array. Pass a writable one, or leave it out.")
         if self._on_host and self._device.is_capturing(stream):

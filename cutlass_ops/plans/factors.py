@@ -35,7 +35,7 @@ def stock_factors(operands: Operands, accumulator: DType, options: Options) -> F
         del keys["beta"]
 
     # With whole factors an integer product stays exact, although `alpha=1.0` is spelt as a float.
-    others = [view.dtype for name, view in operands.views.items() if name not in ("A", "B")]
+    others = [view.dtype for view in operands.views.values()]
     has_floats = any(dtype.kind == "float" for dtype in (accumulator, options.elements.get("D", I32), *others))
     is_exact = not has_floats and all(key.is_whole for key in keys.values())
     values = {name: Late(name) if name in operands.numbers else _DEFAULTS[name] for name in keys}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError
@@ -13,6 +13,14 @@ from cutlass_ops.epilogues.tracer import Fixed
 from cutlass_ops.frameworks.library import HOST, Described
 from cutlass_ops.frameworks.reading import NumberKey, read
 
+Gathered = tuple[dict[str, Any], Hashable]
+"""A call's operands by their labels, and all else that its arguments say."""
+
+
+@dataclass(frozen=True, eq=False)
+class PerGroup:
+    tensor: Any
+
 
 def output_label(name: str) -> str:
     """What an output's buffer is called among the operands, and in errors."""
@@ -20,7 +28,7 @@ def output_label(name: str) -> str:
 
 
 def is_output(label: str) -> bool:
-    return label == "D" or label.startswith("out[")
+    return label == "D" or label.startswith(("out[", "D["))
 
 
 def gather(first: dict[str, Any], C: Any, D: Any, out: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,6 +53,8 @@ def gather(first: dict[str, Any], C: Any, D: Any, out: Any, keywords: Mapping[st
 @dataclass
 class Operands:
     objects: Mapping[str, Any]
+    form: Any = None
+    """What the plan gathered beside them."""
     values: dict[str, Any] = field(default_factory=dict)
     """Addresses and numbers, in the order of `objects`."""
     keys: list[Any] = field(default_factory=list)
@@ -56,6 +66,23 @@ class Operands:
     fixed: dict[str, Fixed] = field(default_factory=dict)
     dynamic: dict[str, int] = field(default_factory=dict)
     """The stand-in value of each dynamic size."""
+
+    def tensor(self, name: str) -> View:
+        if name not in self.views:
+            raise OperandError(f"{name} is {self.objects[name]!r}, but must be a tensor.")
+        return self.views[name]
+
+    def renamed(self, labels: Mapping[str, str]) -> Operands:
+        """Those that have these labels, each under its key. What remains is enough to bind an epilogue."""
+
+        def picked(items: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: items[label] for name, label in labels.items() if label in items}
+
+        views = {name: replace(view, buffer=name) for name, view in picked(self.views).items()}
+        return Operands(picked(self.objects), views=views, numbers=picked(self.numbers), fixed=picked(self.fixed))
+
+    def without(self, names: Collection[str]) -> Operands:
+        return self.renamed({name: name for name in self.objects if name not in names})
 
     def device(self) -> int | None:
         """The one GPU that the tensors are on, if any is on one."""
@@ -74,17 +101,20 @@ def _stand_ins(specs: Mapping[str, TensorSpec]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for label, spec in specs.items():
         for name in spec.names:
-            width = specs["B"].shape[-1] if "B" in specs and specs["B"].shape else None
+            wide = specs.get("B") or specs.get("partials")
+            width = wide.shape[-1] if wide and wide.shape else None
             # A name that first appears as a later operand's last axis can only be the gated half of N.
             is_half = label not in ("A", "B") and spec.shape[-1:] == (name,) and width in sizes
             sizes.setdefault(name, Dynamic(sizes[str(width)] // 2 if is_half else 512 * (2 * len(sizes) + 1), name))
     return sizes
 
 
-def read_operands(objects: Mapping[str, Any]) -> Operands:
-    operands = Operands(objects)
+def read_operands(objects: Mapping[str, Any], form: Hashable = None) -> Operands:
+    operands = Operands(objects, form)
     operands.dynamic = _stand_ins({name: item for name, item in objects.items() if isinstance(item, TensorSpec)})
     for name, item in objects.items():
+        if isinstance(item, PerGroup):
+            raise OperandError(f"{name} is marked `per_group`, which only a GroupedGemm takes, and not in a list.")
         operands.values[name], key = read(name, item)
         operands.keys.append(key)
         if isinstance(key, NumberKey):
@@ -96,6 +126,6 @@ def read_operands(objects: Mapping[str, Any]) -> Operands:
         else:
             operands.tensors[name] = Described(*key)
             operands.views[name] = operands.tensors[name].view(name)
-        if name not in operands.views and (name in ("A", "B") or is_output(name)):
-            raise OperandError(f"{name} is {item!r}, but must be a tensor.")
+        if is_output(name):
+            operands.tensor(name)
     return operands

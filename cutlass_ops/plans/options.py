@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from cutlass_ops.arguments.dtypes import TF32, DType, as_dtype
-from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.views import Layout, View, as_layout
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.hardware import as_arch
@@ -23,12 +24,13 @@ class Options:
     arch: str | None
     choices: Choices
 
-    def check_declared(self, view: View) -> None:
-        name = view.buffer
-        element, layout = self.elements.get(name), self.layouts.get(name)
+    def check_declared(self, view: View, role: str | None = None) -> None:
+        """`role` is the letter that the keywords call the operand by, if that is not its name."""
+        name, role = view.buffer, role or view.buffer
+        element, layout = self.elements.get(role), self.layouts.get(role)
         if element is not None and view.dtype.storage is not element.storage:
             raise OperandError(
-                f"{name} is {view.dtype}, but the plan declares element_{name}={element}. Convert it, or change"
+                f"{name} is {view.dtype}, but the plan declares element_{role}={element}. Convert it, or change"
                 " the plan."
             )
         if layout is not None and view.rank >= 2 and not view.has_layout(layout):
@@ -48,13 +50,18 @@ def _per_operand(kind: str, keywords: dict[str, Any], read: Any) -> dict[str, An
     return found
 
 
-def _check_splitting(scheduler: Any, split_k: Any) -> None:
-    if scheduler not in ("auto", "data_parallel", "stream_k"):
-        raise OperandError(f'scheduler is {scheduler!r}. Use "auto" or "data_parallel".')
-    if scheduler == "stream_k" or split_k not in (None, 1, ("serial", 1), ("parallel", 1)):
-        raise UnsupportedError(
-            "No kernel splits K. Leave out `scheduler` and `split_k` to get the data-parallel kernel."
-        )
+def _read_split(split_k: Any) -> tuple[int, int]:
+    """The serial splits and the parallel slices."""
+    is_pair = isinstance(split_k, tuple | list) and len(split_k) == 2
+    mode, count = split_k if is_pair else ("serial", 1 if split_k is None else split_k)
+    if (
+        mode not in ("serial", "parallel")
+        or isinstance(count, bool)
+        or not isinstance(count, Integral)
+        or int(count) < 1
+    ):
+        raise OperandError(f'split_k is {split_k!r}. Use a positive number n, ("serial", n) or ("parallel", n).')
+    return (int(count), 1) if mode == "serial" else (1, int(count))
 
 
 def read_options(keywords: dict[str, Any]) -> Options:
@@ -63,7 +70,9 @@ def read_options(keywords: dict[str, Any]) -> Options:
         raise OperandError(f"api is {api!r}. Use 2 or 3 for that CUTLASS generation, or leave it out.")
     if tile is not None and not isinstance(tile, Tile):
         raise OperandError(f"tile is {tile!r}, but must be a Tile, such as `Tile(128, 128, 64)`.")
-    _check_splitting(keywords["scheduler"], keywords["split_k"])
+    scheduler, (splits, slices) = keywords["scheduler"], _read_split(keywords["split_k"])
+    if scheduler not in ("auto", "data_parallel", "stream_k"):
+        raise OperandError(f'scheduler is {scheduler!r}. Use "auto", "data_parallel" or "stream_k".')
     elements = _per_operand("element", keywords, as_dtype)
     return Options(
         elements,
@@ -71,5 +80,5 @@ def read_options(keywords: dict[str, Any]) -> Options:
         None if accumulator is None else as_dtype(accumulator, "element_accumulator"),
         bool(keywords["allow_tf32"]) or TF32 in (elements.get("A"), elements.get("B")),
         None if arch is None else as_arch(arch),
-        Choices(api, tile, bool(keywords["fast_accum"])),
+        Choices(api, tile, bool(keywords["fast_accum"]), scheduler, splits, slices, bool(keywords["deterministic"])),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from cutlass_ops.planning.fusion import Fusion
 
 _MOST_WORK = 100_000
 """For NumPy's exact solver. Past it, two views count as overlapping."""
+_MOST_PAIRS = 256
 
 
 def refuse_self_overlap(view: View) -> None:
@@ -45,41 +46,75 @@ def _footprint(view: View) -> tuple[Any, ...]:
     return view.dtype.bytes, view.offset, strides
 
 
-def _is_in_place(fusion: Fusion, output: str, other: str) -> bool:
-    """Whether, at equal addresses, every element of `other` is read just where it is written."""
-    written = {_footprint(sink.view) for sink in fusion.sinks if sink.view.buffer == output and sink.reduction is None}
-    read = {_footprint(s.origin) for s in fusion.sources if isinstance(s.origin, View) and s.origin.buffer == other}
-    return bool(read) and read <= written
+def _in_place_pairs(fusions: Sequence[Fusion]) -> set[tuple[str, str]]:
+    """Each output and input such that, at equal addresses, every element is read just where it is written."""
+    written: dict[str, set[Any]] = {}
+    read: dict[str, set[Any]] = {}
+    readers: dict[str, list[Fusion]] = {}
+    for fusion in fusions:
+        for sink in fusion.sinks:
+            if sink.reduction is None:
+                written.setdefault(sink.view.buffer, set()).add(_footprint(sink.view))
+        views = [source.origin for source in fusion.sources if isinstance(source.origin, View)]
+        for view in views:
+            read.setdefault(view.buffer, set()).add(_footprint(view))
+        for name in {view.buffer for view in views}:
+            readers.setdefault(name, []).append(fusion)
+    # What several groups read, none of them may overwrite.
+    return {
+        (sink.view.buffer, name)
+        for name, (fusion, *others) in readers.items()
+        for sink in fusion.sinks
+        if not others and read[name] <= written.get(sink.view.buffer, set())
+    }
 
 
 class OverlapCheck:
     """Made once for a signature. Most calls then cost one comparison for each pair of buffers."""
 
     def __init__(
-        self, views: Mapping[str, View], outputs: Sequence[str], fusion: Fusion, slots: Mapping[str, int]
+        self, views: Mapping[str, View], outputs: Sequence[str], fusions: Sequence[Fusion], slots: Mapping[str, int]
     ) -> None:
-        self._pairs: list[tuple[int, int, int, int, bool, View, View]] = []
+        self._views = {slots[name]: view for name, view in views.items() if view.size}
+        self._ranges = {slot: view.byte_range() for slot, view in self._views.items()}
+        self._written = [slots[name] for name in outputs if slots[name] in self._views]
+        self._in_place = _in_place_pairs(fusions)
         self._cleared: dict[tuple[int, int], int] = {}
-        present = {name: view for name, view in views.items() if view.size}
-        for index, name in enumerate(outputs):
-            for other, view in present.items():
-                if name in present and other not in outputs[: index + 1]:
-                    (low, high), (other_low, other_high) = present[name].byte_range(), view.byte_range()
-                    in_place = _is_in_place(fusion, name, other)
-                    self._pairs.append(
-                        (slots[name], slots[other], low - other_high, high - other_low, in_place, present[name], view)
-                    )
+        is_few = len(self._written) * len(self._views) <= _MOST_PAIRS
+        self._pairs = [
+            (slot, other, self._ranges[slot][0] - high, self._ranges[slot][1] - low)
+            for index, slot in enumerate(self._written if is_few else ())
+            for other, (low, high) in self._ranges.items()
+            if other not in self._written[: index + 1]
+        ]
+        self.check: Callable[[Sequence[int]], None] = self._check_pairs if is_few else self._check_sorted
 
-    def check(self, addresses: Sequence[int]) -> None:
-        for slot, other_slot, below, above, in_place, view, other in self._pairs:
-            distance = addresses[other_slot] - addresses[slot]
-            if (
-                below < distance < above
-                and not (in_place and distance == 0)
-                and self._cleared.get((slot, other_slot)) != distance
-            ):
-                _refuse_shared(view, addresses[slot], other, addresses[other_slot])
-                self._cleared[slot, other_slot] = distance
+    def _check_pairs(self, addresses: Sequence[int]) -> None:
+        for slot, other, below, above in self._pairs:
+            if below < addresses[other] - addresses[slot] < above:
+                self._examine(slot, other, addresses)
+
+    def _check_sorted(self, addresses: Sequence[int]) -> None:
+        """For long lists of matrices: only neighbours in memory can meet."""
+        spans = sorted((addresses[s] + low, addresses[s] + high, s) for s, (low, high) in self._ranges.items())
+        written = set(self._written)
+        reaching: list[tuple[int, int]] = []
+        for low, high, slot in spans:
+            reaching = [span for span in reaching if span[0] > low]
+            for _, other in reaching:
+                if slot in written:
+                    self._examine(slot, other, addresses)
+                elif other in written:
+                    self._examine(other, slot, addresses)
+            reaching.append((high, slot))
+
+    def _examine(self, slot: int, other: int, addresses: Sequence[int]) -> None:
+        """An output and a buffer whose ranges meet."""
+        view, other_view, distance = self._views[slot], self._views[other], addresses[other] - addresses[slot]
+        is_in_place = distance == 0 and (view.buffer, other_view.buffer) in self._in_place
+        if not is_in_place and self._cleared.get((slot, other)) != distance:
+            _refuse_shared(view, addresses[slot], other_view, addresses[other])
+            self._cleared[slot, other] = distance
 
 
 def _refuse_shared(view: View, address: int, other: View, other_address: int) -> None:

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
-
+from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import DeviceError, EpilogueError, OperandError
-from cutlass_ops.arguments.sources import Late
-from cutlass_ops.epilogues.evaluate import evaluate
+from cutlass_ops.arguments.views import packed
+from cutlass_ops.emitter.family import capability_of
+from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.epilogues.sizes import ACCUMULATOR
 from cutlass_ops.epilogues.stock import stock_epilogue
 from cutlass_ops.epilogues.tracer import Epilogue
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, staged_view
 from cutlass_ops.frameworks.reading import READERS, stream_handle
-from cutlass_ops.planning.hardware import HOPPER, Gpu, as_arch, capability_of
-from cutlass_ops.planning.schedule import Schedule
-from cutlass_ops.plans.binding import Binding
+from cutlass_ops.planning.hardware import HOPPER, Gpu, as_arch
+from cutlass_ops.plans.binding import Binding, bind_epilogue
+from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.calls import Call
-from cutlass_ops.plans.operands import Operands, is_output, read_operands
-from cutlass_ops.plans.options import Options
+from cutlass_ops.plans.operands import Gathered, Operands, is_output, read_operands
+from cutlass_ops.plans.options import read_options
 from cutlass_ops.plans.overlap import OverlapCheck
 from cutlass_ops.plans.program import Program
 from cutlass_ops.runtime import driver
@@ -32,36 +32,93 @@ from cutlass_ops.runtime.loading import load_kernels
 _MOST_CALLS = 4096
 """Signatures that a plan remembers. Forgetting one costs planning again, but no compile."""
 
-Scheduler = Callable[[Gpu], Schedule]
-
 
 def _gpu_of(device: driver.Device) -> Gpu:
     return Gpu(as_arch(f"sm_{device.capability}"), device.sm_count, device.index)
 
 
 class Plan(ABC):
-    def __init__(self, options: Options, activation: Any, epilogue: Callable[..., Any] | None) -> None:
+    _KEYWORDS: ClassVar[tuple[str, ...]] = ()
+    """Those of its `run` that other plans do not have."""
+
+    def __init__(
+        self,
+        *,
+        activation: str | tuple[Any, ...] | None = None,
+        epilogue: Callable[..., Any] | None = None,
+        element: Any = None,
+        element_A: Any = None,
+        element_B: Any = None,
+        element_C: Any = None,
+        element_D: Any = None,
+        element_accumulator: Any = None,
+        layout: Any = None,
+        layout_A: Any = None,
+        layout_B: Any = None,
+        layout_C: Any = None,
+        layout_D: Any = None,
+        allow_tf32: bool = False,
+        fast_accum: bool = False,
+        arch: str | None = None,
+        api: int | None = None,
+        tile: Tile | None = None,
+        scheduler: str = "auto",
+        split_k: int | tuple[str, int] | None = None,
+        deterministic: bool = True,
+    ) -> None:
+        self._options = read_options(dict(locals()))
+        self._check_options()
         if activation is not None and epilogue is not None:
             raise EpilogueError(
                 "An epilogue is the whole formula, so it cannot go with `activation`. Call the activation inside it."
             )
-        self._options = options
         self._is_stock = epilogue is None
-        self._epilogue = stock_epilogue(activation) if epilogue is None else Epilogue(epilogue)
+        self._epilogue = stock_epilogue(activation) if epilogue is None else Epilogue(epilogue, self._KEYWORDS)
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._lock = threading.Lock()
 
-    @abstractmethod
-    def _bind(self, operands: Operands) -> tuple[Binding, Scheduler]:
-        """Checks the operands against each other. The second result chooses the kernels."""
+    def reference(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
+        """What `run` returns for these arguments, computed with NumPy in float64 and rounded once.
+
+        It writes to no operand.
+        """
+        return self._reference(read_operands(*self._gather(*args, **kwargs)))
+
+    def lower(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Program:
+        """The kernels that `run` would launch for these arguments, not yet compiled.
+
+        `TensorSpec`s may stand for the tensors.
+        """
+        if stream is not None:
+            stream_handle(stream)
+        return self._lower(read_operands(*self._gather(*args, **kwargs)))
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Program:
+        """`lower(...).compile()`"""
+        return self.lower(*args, **kwargs).compile()
+
+    def _check_options(self) -> None:
+        """Refuses the constructor's keywords that this kind of plan has no kernel for."""
+        return
 
     @abstractmethod
-    def _accumulate(self, arrays: dict[str, Any]) -> Any:
-        """The accumulator, with NumPy."""
+    def _gather(self, /, *args: Any, **kwargs: Any) -> Gathered:
+        """Takes `run`'s arguments, apart from the stream."""
 
-    def _run(self, objects: dict[str, Any], stream: Any) -> Any:
+    @abstractmethod
+    def _bind(self, operands: Operands) -> Bound:
+        """Checks the operands against each other."""
+
+    def _bind_epilogue(self, operands: Operands, own: Sequence[str], dtype: DType, shape: Sequence[int]) -> Binding:
+        """To an accumulator of this type and shape. `own` names the operands that make it, A first."""
+        for view in operands.views.values():
+            self._options.check_declared(view)
+        accumulator, like = packed(ACCUMULATOR, dtype, shape), operands.views[own[0]].dtype.storage
+        return bind_epilogue(self._epilogue, self._is_stock, operands.without(own), accumulator, like, self._options)
+
+    def _run(self, objects: dict[str, Any], stream: Any, form: Hashable = None) -> Any:
         values: list[Any] = []
-        signature: list[Any] = list(objects)
+        signature: list[Any] = [form, *objects]
         try:
             for item in objects.values():
                 value, key = READERS[type(item)](item)
@@ -71,21 +128,21 @@ class Plan(ABC):
         except Exception:  # A new type, a new signature or a bad operand: the careful path sorts them out.
             call = None
         if call is None:
-            operands = read_operands(objects)
+            operands = read_operands(objects, form)
             call, values = self._prepare(operands), list(operands.values.values())
             with self._lock:
                 if len(self._calls) >= _MOST_CALLS:
                     del self._calls[next(iter(self._calls))]
-                self._calls[(*objects, *operands.keys)] = call
+                self._calls[(form, *objects, *operands.keys)] = call
         return call.launch(objects, values, stream)
 
-    def _bind_for_device(self, operands: Operands) -> tuple[Binding, Scheduler]:
+    def _bind_for_device(self, operands: Operands) -> Bound:
         """NumPy arrays are checked as they are, and their kernels are chosen for the copies."""
-        binding, scheduler = self._bind(operands)
+        bound = self._bind(operands)
         staged = {name: staged_view(operands.views[name]) for name, t in operands.tensors.items() if t.library is NUMPY}
         if staged:
-            _, scheduler = self._bind(replace(operands, views=operands.views | staged))
-        return binding, scheduler
+            bound = replace(bound, schedule=self._bind(replace(operands, views=operands.views | staged)).schedule)
+        return bound
 
     def _prepare(self, operands: Operands) -> Call:
         for name in operands.views:
@@ -101,10 +158,10 @@ class Plan(ABC):
                     f"{name} is a {tensor.library.name} array, which is immutable. Leave it out, and use the result."
                 )
         index = operands.device()
-        binding, scheduler = self._bind_for_device(operands)
-        given = [view.buffer for view in binding.outputs.values() if view.buffer in operands.views]
+        bound = self._bind_for_device(operands)
+        given = [view.buffer for view in bound.outputs if view.buffer in operands.views]
         slots = {name: slot for slot, name in enumerate(operands.objects)}
-        check_overlap = OverlapCheck(operands.views, given, binding.fusion, slots)
+        check_overlap = OverlapCheck(operands.views, given, bound.fusions, slots)
         check_overlap.check(list(operands.values.values()))
 
         device = driver.device(driver.current_device_index() if index is None else index)
@@ -116,27 +173,24 @@ class Plan(ABC):
                 " device's."
             )
         # A kernel for an earlier GPU is chosen within that one's limits, and compiled for this one.
-        schedule = scheduler(replace(gpu, arch=arch))
+        schedule = bound.schedule(replace(gpu, arch=arch))
         distinct = {launch.kernel: replace(launch.kernel, arch=gpu.arch) for launch in schedule.launches}
         loaded = dict(zip(distinct, load_kernels(list(distinct.values()), device), strict=True))
         return Call(
-            operands, binding, check_overlap, schedule, [loaded[launch.kernel] for launch in schedule.launches], device
+            operands, bound, check_overlap, schedule, [loaded[launch.kernel] for launch in schedule.launches], device
         )
 
-    def _lower(self, objects: dict[str, Any], stream: Any) -> Program:
-        if stream is not None:
-            stream_handle(stream)
-        operands = read_operands(objects)
+    def _lower(self, operands: Operands) -> Program:
         index = operands.device()
-        binding, scheduler = self._bind_for_device(operands)
+        bound = self._bind_for_device(operands)
         has_arrays = any(tensor.library is NUMPY for tensor in operands.tensors.values())
-        schedule = scheduler(self._target(index, has_arrays))
+        schedule = bound.schedule(self._target(index, has_arrays))
         kernels = [
             k
             for launch in schedule.launches
             for k in (launch.alternatives if operands.dynamic else ()) or (launch.kernel,)
         ]
-        return Program(kernels, binding.graph)
+        return Program(kernels, bound.graph)
 
     def _target(self, index: int | None, has_arrays: bool = False) -> Gpu:
         """The device that `run` would use, or else a typical one of the plan's architecture."""
@@ -151,23 +205,20 @@ class Plan(ABC):
             return _gpu_of(device)
         return Gpu.typical(arch or HOPPER)
 
-    def _reference(self, objects: dict[str, Any]) -> Any:
-        operands = read_operands(objects)
-        binding, _ = self._bind(operands)
-        arrays = {}
+    def _reference(self, operands: Operands) -> Any:
+        bound, values = self._bind(operands), dict(operands.values)
         for name, view in operands.views.items():
-            if is_output(name):
-                continue
-            if name not in operands.tensors:
+            tensor = operands.tensors.get(name)
+            if is_output(name) and not (tensor and bound.keeps_outputs):
+                del values[name]
+            elif tensor is None:
                 raise OperandError(
                     f"{name} is a TensorSpec, which has no data to compute a reference from. Pass a tensor."
                 )
-            tensor = operands.tensors[name]
-            array = tensor.library.to_numpy(objects[name], view, operands.values[name], tensor.device)
-            arrays[name] = np.zeros_like(array) if name in binding.unread else array
-        numbers = {name: operands.values[name] if isinstance(v, Late) else v for name, v in binding.numbers.items()}
-        dtypes = {name: view.dtype for name, view in binding.outputs.items()}
-        results = evaluate(binding.graph, {**arrays, **numbers, ACCUMULATOR: self._accumulate(arrays)}, dtypes)
+            else:
+                values[name] = tensor.library.to_numpy(operands.objects[name], view, values[name], tensor.device)
         first, tensor = next(iter(operands.tensors.items()))
-        results = {name: tensor.library.from_numpy(array, objects[first]) for name, array in results.items()}
-        return results if binding.graph.returns_dict else results["D"]
+        arrays = bound.evaluate(values)
+        return bound.results(
+            {name: tensor.library.from_numpy(arrays[name], operands.objects[first]) for name in arrays}
+        )

@@ -22,7 +22,7 @@ class Kernel:
         self.name: str = description.name
         """As profilers show it."""
         self.api: int | None = description.api
-        """The CUTLASS generation, or None for a kernel that only copies."""
+        """The CUTLASS generation, or None for a kernel that only copies or fills tables."""
         self.arch: str = description.arch
         self.tile: Tile | None = getattr(description, "tile", None)
         self.cubin: bytes | None = None
@@ -44,7 +44,7 @@ class Kernel:
 class Program:
     """The kernels of a call. `plan.lower(...)` makes one."""
 
-    def __init__(self, descriptions: Sequence[Description], epilogue: Graph) -> None:
+    def __init__(self, descriptions: Sequence[Description], epilogue: Graph | None) -> None:
         self.kernels: list[Kernel] = [Kernel(description) for description in dict.fromkeys(descriptions)]
         """Every kernel that the call launches or, with dynamic sizes, can select."""
         self.epilogue = epilogue

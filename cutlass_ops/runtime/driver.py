@@ -13,6 +13,9 @@ from typing import Any
 
 from cutlass_ops.arguments.errors import DeviceError, OperandError
 
+LEGACY_STREAM = 1
+"""The handle that names the default stream where 0 would be ambiguous."""
+
 _NO_GPU = "`run` needs an NVIDIA GPU with a CUDA 13 driver (580 or later); `lower`, `compile` and `reference` do not."
 
 

@@ -22,6 +22,8 @@ _ENTRY_POINTS = (
 )
 """In the order of `cutlass_ops::Driver`."""
 _REFUSED_BY_KERNEL = -1
+_CLEAR = b"\0cutlass_ops_clear\0"
+"""In the symbol table of a kernel that zeros its own barriers."""
 
 LAUNCH = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
@@ -43,7 +45,9 @@ class LoadedKernel:
             function = call("cuModuleGetFunction", module, binary.name.encode())
             attribute = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuFuncSetAttribute", function, attribute, binary.facts.shared_bytes)
-        self._target = (ctypes.c_void_p * 3)(ctypes.addressof(_driver_table()), int(device.context), int(function))
+            clear = call("cuModuleGetFunction", module, _CLEAR.strip(b"\0")) if _CLEAR in binary.cubin else 0
+        handles = (ctypes.addressof(_driver_table()), int(device.context), int(function), int(clear))
+        self._target = (ctypes.c_void_p * len(handles))(*handles)
         self.target = ctypes.addressof(self._target)
         """`cutlass_ops::Target`"""
         self.launch = LAUNCH(("cutlass_ops_launch", binary.library))

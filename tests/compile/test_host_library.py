@@ -32,7 +32,7 @@ LARGE = {
 
 def planned(api, operands):
     plan = ops.Gemm(api=api)
-    (launch,) = plan._bind(read_operands(operands))[1](plan._target(None)).launches
+    (launch,) = plan._bind(read_operands(operands)).schedule(plan._target(None)).launches
     slots = {name: slot for slot, name in enumerate(VALUES)}
     return launch.kernel, Template(launch.kernel.mirror(), launch.bindings, slots).pack(list(VALUES.values()))
 
@@ -125,7 +125,7 @@ def test_params_that_the_compilers_disagree_on_are_caught():
 class FakeDriver:
     """Records the calls that a host library makes."""
 
-    def __init__(self, library, encode_status=0):
+    def __init__(self, library, encode_status=0, clear=None):
         self.calls = []
 
         def record(*call):
@@ -143,7 +143,7 @@ class FakeDriver:
             ),
         ]
         self._table = (c_void_p * 6)(*(ctypes.cast(callback, c_void_p) for callback in self._callbacks))
-        self._target = (c_void_p * 3)(ctypes.addressof(self._table), 77, 88)
+        self._target = (c_void_p * 4)(ctypes.addressof(self._table), 77, 88, clear)
         self._launch = LAUNCH(("cutlass_ops_launch", library))
 
     def launch(self, packed, zeroed=None, size=0):

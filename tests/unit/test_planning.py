@@ -24,7 +24,7 @@ def generations(program):
 
 
 def launches(plan, **operands):
-    return plan._bind(read_operands(operands))[1](plan._target(None)).launches
+    return plan._bind(read_operands(operands)).schedule(plan._target(None)).launches
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,19 @@ template <class Element, class T, int N> CUTLASS_DEVICE cutlass::Array<Element, 
   }
 }
 
+// The two accumulators of a gated epilogue.
+template <class T> struct Pair {
+  T members[2];
+};
+
+template <int kMember, class T, int N, bool kSized>
+CUTLASS_DEVICE Fragment<ValueType<T>, N> member_of(cutlass::Array<Pair<T>, N, kSized> const& pairs) {
+  Fragment<ValueType<T>, N> values;
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < N; ++i) values[i] = pairs[i].members[kMember];
+  return values;
+}
+
 // The tile that a block is finishing. A padded grid also has tiles wholly outside the problem.
 struct Site {
   int m, n;

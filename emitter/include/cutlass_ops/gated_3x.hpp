@@ -5,18 +5,11 @@
 
 namespace cutlass_ops::gemm_3x {
 
-template <class T> struct Pair {
-  T members[2];
-};
-
 template <int kMember> struct Paired : ConsumerOp<> {
   using ConsumerOp::ConsumerOp;
   struct Callbacks : NoCallbacks {
     template <class T, int N> CUTLASS_DEVICE auto visit(cutlass::Array<Pair<T>, N> const& pairs, int, int, int) {
-      Fragment<ValueType<T>, N> values;
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < N; ++i) values[i] = pairs[i].members[kMember];
-      return values;
+      return member_of<kMember>(pairs);
     }
   };
   template <bool, class Context> CUTLASS_DEVICE Callbacks get_consumer_store_callbacks(Context const&) { return {}; }
@@ -25,7 +18,7 @@ template <int kMember> struct Paired : ConsumerOp<> {
 // N is the shape (n, 2), so TMA brings matching columns of both halves into one tile, and they land
 // in the same thread. Any distance between the two works, which covers K-major interleaved weights.
 struct Halves {
-  template <class N> CUTLASS_HOST_DEVICE static int width(N const& n) { return cute::get<0>(n); }
+  template <class N> CUTLASS_HOST_DEVICE static int width(N const& n) { return cute::size(n) / 2; }
 
   template <class Wide, class Folded> CUTLASS_DEVICE static void fold(Wide const& wide, Folded& folded, int m) {
     constexpr int kValues = decltype(cute::size<0>(folded))::value;

@@ -53,7 +53,29 @@ template <class KernelType> struct LauncherOf {
 
 #ifndef __CUDACC_RTC__
   static bool accepts(Arguments const& arguments) { return KernelType::can_implement(arguments); }
-  static Params params(Arguments const& arguments) { return KernelType::to_underlying_arguments(arguments, nullptr); }
+
+  // An operand's rows, if it has fewer than a tile and each block loads them in one box. Otherwise 0.
+  template <class Stride, class Extent> static int few_rows(Extent extent, int tile, unsigned sharing_blocks) {
+    constexpr bool kIsKMajor = cute::is_constant<1, decltype(cute::get<1>(Stride{}))>::value;
+    return kIsKMajor && cute::is_integral<Extent>::value && sharing_blocks == 1 && cute::size(extent) < tile
+               ? cute::size(extent) : 0;
+  }
+
+  // TMA fills rows that are out of bounds far more slowly than it loads real ones, so it is asked only for
+  // those that exist. The others keep whatever shared memory held, and their results are never used.
+  static Params params(Arguments const& arguments, void* workspace = nullptr) {
+    using Mainloop = typename KernelType::CollectiveMainloop;
+    typename KernelType::TileShape tile;
+    int tile_m = cute::size<0>(tile), tile_n = cute::size<1>(tile);
+    int m = few_rows<typename Mainloop::StrideA>(cute::get<0>(arguments.problem_shape), tile_m, kClusterN);
+    int n = few_rows<typename Mainloop::StrideB>(cute::get<1>(arguments.problem_shape), tile_n, kClusterM);
+    shorten_next_boxes(m, n);  // The descriptors of A and B are the first to be encoded.
+    Params params = KernelType::to_underlying_arguments(arguments, workspace);
+    size_t unread = (m ? tile_m - m : 0) * sizeof(typename Mainloop::ElementA) +
+                    (n ? tile_n - n : 0) * sizeof(typename Mainloop::ElementB);
+    params.mainloop.tma_transaction_bytes -= unread * cute::size<2>(tile);
+    return params;
+  }
   static dim3 grid(Params const& params) { return KernelType::get_grid_shape(params); }
 #endif
 };

@@ -24,6 +24,7 @@ struct Target {
   Driver const* driver;
   CUcontext context;
   CUfunction function;
+  CUfunction clear;  // cutlass_ops_clear, if the cubin has it
 };
 
 // Every other status is a CUresult.
@@ -33,8 +34,21 @@ constexpr int kRefusedByKernel = -1;
 struct Encoding {
   Driver const* driver;
   CUresult result;
+  unsigned box_rows[2];
 };
 static thread_local Encoding encoding;
+
+inline void shorten_next_boxes(unsigned first, unsigned second) {
+  encoding.box_rows[0] = first;
+  encoding.box_rows[1] = second;
+}
+
+// A kernel whose blocks wait for each other names the barriers that must be zero when it starts.
+template <class Launcher>
+auto barriers_of(typename Launcher::Params const& params, int) -> decltype(Launcher::barriers(params)) {
+  return Launcher::barriers(params);
+}
+template <class Launcher> Region barriers_of(typename Launcher::Params const&, long) { return {}; }
 
 // Params is a function of Arguments alone, and encoding its TMA descriptors takes microseconds. A model's
 // calls come round again with the same addresses, so each thread keeps the latest few.
@@ -66,30 +80,45 @@ template <class Launcher> struct Prepared {
   }
 };
 
+struct Geometry {
+  dim3 grid;
+  unsigned threads, shared_bytes, cluster_m, cluster_n;
+  bool starts_early;
+};
+
+inline CUresult start(Driver const& driver, CUfunction function, Geometry shape, void* params, CUstream stream) {
+  CUlaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.cluster_m * shape.cluster_n > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {shape.cluster_m, shape.cluster_n, 1};
+  }
+  if (shape.starts_early) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  CUlaunchConfig config{shape.grid.x, shape.grid.y, shape.grid.z, shape.threads, 1, 1, shape.shared_bytes,
+                        stream, attributes, count};
+  return driver.launch(&config, function, &params, nullptr);
+}
+
+inline CUresult clear(Target const& target, Region region, bool by_kernel, CUstream stream) {
+  if (region.bytes == 0) return CUDA_SUCCESS;
+  // One warp, so that it finds room beside a running GEMM.
+  if (by_kernel) return start(*target.driver, target.clear, {dim3(1), 32, 0, 1, 1, true}, &region, stream);
+  return target.driver->fill(CUdeviceptr(region.data), 0, region.bytes, stream);
+}
+
 template <class Launcher>
 int enqueue(Target const& target, void const* packed, CUstream stream, CUdeviceptr zeroed, size_t zeroed_bytes) {
   auto& prepared = Prepared<Launcher>::slot_for(packed);
   if (int status = prepared.prepare(packed, target.driver)) return status;
   auto& params = prepared.params;
-  if (zeroed_bytes != 0) {
-    if (CUresult result = target.driver->fill(zeroed, 0, zeroed_bytes, stream)) return result;
-  }
-
-  CUlaunchAttribute attributes[2] = {};
-  unsigned count = 0;
-  if (Launcher::kClusterM * Launcher::kClusterN > 1) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[count++].value.clusterDim = {Launcher::kClusterM, Launcher::kClusterN, 1};
-  }
-  if (Launcher::kWaitsForPredecessor) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
-  }
-  dim3 grid = Launcher::grid(params);
-  CUlaunchConfig config{grid.x, grid.y, grid.z, Launcher::kThreads, 1, 1, Launcher::kSharedBytes,
-                        stream, attributes, count};
-  void* pointers[] = {&params};
-  return target.driver->launch(&config, target.function, pointers, nullptr);
+  if (CUresult result = clear(target, {reinterpret_cast<char*>(zeroed), zeroed_bytes}, false, stream)) return result;
+  if (CUresult result = clear(target, barriers_of<Launcher>(params, 0), target.clear != nullptr, stream)) return result;
+  Geometry shape{Launcher::grid(params), Launcher::kThreads, Launcher::kSharedBytes,
+              Launcher::kClusterM, Launcher::kClusterN, Launcher::kWaitsForPredecessor};
+  return start(*target.driver, target.function, shape, &params, stream);
 }
 
 // Clears `zeroed` and launches, on the target's device, leaving the thread's context as it was.
@@ -117,15 +146,16 @@ constexpr bool mirrors() {
 
 }  // namespace cutlass_ops
 
+// These speak of the struct that is called `Proved` where they stand.
 #define CUTLASS_OPS_PROVE(member, offset, size)                                        \
-  static_assert(CUTLASS_OPS_OFFSET(Launcher::Arguments, member) == offset,             \
+  static_assert(CUTLASS_OPS_OFFSET(Proved, member) == offset,                          \
                 "mirror mismatch: the offset of " #member " is not " #offset);         \
-  static_assert(sizeof(std::declval<Launcher::Arguments>().member) == size,            \
+  static_assert(sizeof(std::declval<Proved>().member) == size,                         \
                 "mirror mismatch: the size of " #member " is not " #size)
 
 #define CUTLASS_OPS_PROVE_TYPED(member, offset, Type)                                                 \
   CUTLASS_OPS_PROVE(member, offset, sizeof(Type));                                                    \
-  static_assert(cutlass_ops::mirrors<decltype(std::declval<Launcher::Arguments>().member), Type>(),   \
+  static_assert(cutlass_ops::mirrors<decltype(std::declval<Proved>().member), Type>(),                \
                 "mirror mismatch: the type of " #member " is not " #Type)
 
 #define CUTLASS_OPS_EXPORT extern "C" __attribute__((visibility("default")))
@@ -136,7 +166,11 @@ extern "C" CUresult cuTensorMapEncodeTiled(
     cuuint64_t const* strides, cuuint32_t const* box, cuuint32_t const* steps, CUtensorMapInterleave interleave,
     CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
   auto& encoding = cutlass_ops::encoding;
-  CUresult result = encoding.driver->encode_tiled(map, type, rank, address, extents, strides, box, steps,
+  cuuint32_t fitted[5] = {};
+  std::memcpy(fitted, box, rank * sizeof(*box));
+  if (encoding.box_rows[0] != 0) fitted[1] = encoding.box_rows[0];
+  cutlass_ops::shorten_next_boxes(encoding.box_rows[1], 0);
+  CUresult result = encoding.driver->encode_tiled(map, type, rank, address, extents, strides, fitted, steps,
                                                   interleave, swizzle, promotion, fill);
   if (result != CUDA_SUCCESS) encoding.result = result;
   return CUDA_SUCCESS;

@@ -25,6 +25,24 @@ struct Facts {
   unsigned offsets[6];
 };
 
+// Of device memory.
+struct Region {
+  char* data;
+  size_t bytes;
+};
+
+#ifndef __CUDACC_RTC__
+// The next two TMA descriptors that this thread encodes get boxes of so many rows. 0 leaves one as it is.
+inline void shorten_next_boxes(unsigned first, unsigned second);
+#endif
+
+// For a kernel that is launched before its predecessor has ended. Its own successor may then be launched too.
+CUTLASS_DEVICE void wait_for_predecessor() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 }  // namespace cutlass_ops
 
 #define CUTLASS_OPS_FACTS_MARKER "cutlass_ops layout facts"

@@ -44,6 +44,7 @@ template <class Element, class Partial> struct ReduceArguments {
   unsigned* counters;
   int first_batch;  // of this launch, when a call takes several
   int group;        // how many batches go into one result
+  int pitch;        // from one result's first stripe to the next one's
 };
 
 template <class Partial, int kWarps, int kLength> struct alignas(16) ReduceStorage {
@@ -129,10 +130,11 @@ struct Reduce : Node<Map, ReduceArguments<Element, Partial>, ReduceStorage<Parti
     int64_t tiles_m = (site.m + Map::kTileM - 1) / Map::kTileM, tiles_n = (site.n + Map::kTileN - 1) / Map::kTileN;
     int tile_m = site.row / Map::kTileM, tile_n = site.column / Map::kTileN;
     int batch = arguments.first_batch + site.batch;
-    int64_t stripe = batch / arguments.group, part = batch % arguments.group, parts = arguments.group;
-    if constexpr (kKeepsRows) stripe = stripe * tiles_m + tile_m;
+    int64_t stripe = int64_t(batch / arguments.group) * arguments.pitch;
+    int64_t part = batch % arguments.group, parts = arguments.group;
+    if constexpr (kKeepsRows) stripe += tile_m;
     else part = part * tiles_m + tile_m, parts *= tiles_m;
-    if constexpr (kKeepsColumns) stripe = stripe * tiles_n + tile_n;
+    if constexpr (kKeepsColumns) stripe += tile_n;
     else part = part * tiles_n + tile_n, parts *= tiles_n;
     Partial* partials = arguments.partials + stripe * parts * kLength;
 

@@ -1,0 +1,101 @@
+"""Chooses a grouped kernel. The problem that it looks at stands for all groups, with the least that they share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
+from cutlass_ops.arguments.ports import STOCK_ROUTES, Grouping, Port
+from cutlass_ops.emitter.gemm import GemmDescription
+from cutlass_ops.emitter.grouped import Grouped2x, Grouped3x
+from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.emitter.visitor import Visitor
+from cutlass_ops.planning import rules_2x, rules_3x
+from cutlass_ops.planning.candidate import Candidate, first_candidate
+from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.rounding import ceil_div
+from cutlass_ops.planning.routing import direct_visitor
+from cutlass_ops.planning.timing_3x import wave_cycles
+from cutlass_ops.planning.tma import tma_visitor
+
+Sizes = tuple[float, int, int]
+"""M, N and K. A fractional M is a mean over groups whose own are not known."""
+
+_DESCRIPTOR_BYTES = 5 * 128
+"""For each block: the TMA descriptors of A, B and C, and one of D for each consumer."""
+
+
+def _grouped(visitor: Visitor, grouping: Grouping | None) -> Visitor:
+    def fitted(port: Port) -> Port:
+        is_blind = port.route in STOCK_ROUTES or (port.route == "number" and grouping == "stacked")
+        return port if is_blind else replace(port, grouping=grouping)
+
+    return replace(visitor, inputs=tuple(map(fitted, visitor.inputs)), outputs=tuple(map(fitted, visitor.outputs)))
+
+
+def _tiles(kernel: GemmDescription, sizes: Sizes) -> float:
+    (m, n, _), tile = sizes, kernel.tile
+    rows, columns = tile.m * tile.cluster[0], tile.n * tile.cluster[1]
+    # Of an unknown M, the last tile is half empty on average.
+    down = ceil_div(m, rows) if isinstance(m, int) else max(m / rows + 0.5, min(m, 1))
+    return down * ceil_div(n, columns) * tile.cluster[0] * tile.cluster[1]
+
+
+def _default_tiles_3x(problem: GemmProblem) -> list[Tile]:
+    """Clusters lie along N, because along M they would pad every group to two tiles."""
+    k = 128 // problem.a.dtype.bytes
+    return [Tile(64, 128, k, schedule="pingpong"), Tile(128, 128, k, cluster=(1, 2))]
+
+
+def _candidate_3x(
+    groups: list[Sizes], grouping: Grouping | None, problem: GemmProblem, choices: Choices, gpu: Gpu
+) -> Candidate | str:
+    form = rules_3x.form_of(problem, gpu)
+    if isinstance(form, str):
+        return form
+    if form.uses_registers:
+        return "its grouped kernel cannot convert or transpose an operand, as mixed types and such tf32 layouts need"
+    visitor = _grouped(tma_visitor(form.problem, only_slots=True), grouping)
+    tiles = [choices.tile] if choices.tile else _default_tiles_3x(problem)
+    kernels = [rules_3x.kernel_for(Grouped3x, form, visitor, tile, choices, gpu) for tile in tiles]
+    legal = tuple(kernel for kernel in kernels if rules_3x.objection(kernel, gpu) is None)
+    if not legal:
+        return rules_3x.objection(kernels[0], gpu) or ""
+
+    def cycles(kernel: Grouped3x) -> float:
+        each = [wave_cycles(kernel, sizes[2]) for sizes in groups]
+        return (
+            sum(_tiles(kernel, sizes) * one for sizes, one in zip(groups, each, strict=True)) / gpu.sm_count
+            + max(each) / 2
+        )
+
+    # Consecutive blocks walk along the shorter side, so that the other operand is read only once.
+    is_along_m = sum(m for m, _, _ in groups) <= sum(n for _, n, _ in groups)
+    raster = RASTER_ALONG_M if is_along_m else RASTER_ALONG_N
+    settings = {**form.settings, **rules_3x.hardware(gpu), "swizzle": 1, "raster": raster}
+    workspace = gpu.sm_count * _DESCRIPTOR_BYTES
+    return Candidate(min(legal, key=cycles), form.problem, legal, len(groups), settings, workspace)
+
+
+def _candidate_2x(
+    groups: list[Sizes], grouping: Grouping | None, problem: GemmProblem, choices: Choices, gpu: Gpu
+) -> Candidate | str:
+    legal = rules_2x.legal_kernels(Grouped2x, problem, _grouped(direct_visitor(problem.fusion), grouping), choices, gpu)
+    if isinstance(legal, str):
+        return legal
+    rows = sum(m for m, _, _ in groups) / len(groups)
+    is_large = sum(_tiles(legal[-1], sizes) for sizes in groups) >= gpu.sm_count and min(rows, problem.n) > 64
+    kernel = legal[-1 if is_large else 0]
+    return Candidate(kernel, problem, legal, len(groups), {"blocks": rules_2x.resident_blocks(kernel, gpu)})
+
+
+def grouped_candidate(
+    problem: GemmProblem, groups: list[Sizes], grouping: Grouping | None, choices: Choices, gpu: Gpu
+) -> Candidate | list[str]:
+    """The kernel to use, or why each generation has none."""
+    families: dict[int, Callable[..., Candidate | str]] = {3: _candidate_3x, 2: _candidate_2x}
+    offers = {api: functools.partial(offer, groups, grouping) for api, offer in families.items()}
+    return first_candidate(offers, problem, choices, gpu)

@@ -1,0 +1,164 @@
+"""Grouped launches for one product whose M or K is cut by running totals that only the device knows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from cutlass_ops.arguments.dtypes import F16, FP8, I8, I32, U8
+from cutlass_ops.arguments.grouped import CUTS, SHAPES, TAILS, pointers_of, strides_of
+from cutlass_ops.arguments.packing import entries_of
+from cutlass_ops.arguments.ports import STARTS
+from cutlass_ops.arguments.sources import Bindings
+from cutlass_ops.arguments.views import View
+from cutlass_ops.emitter.grouped import Offsets
+from cutlass_ops.planning.candidate import Candidate, refusal
+from cutlass_ops.planning.choice_grouped import Sizes, grouped_candidate
+from cutlass_ops.planning.gating import in_two
+from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.repacking import (
+    add_zeroing,
+    k_major_copy,
+    layouts_of,
+    with_readable_operands,
+    with_zero_operands,
+    zero_empty_sums,
+)
+from cutlass_ops.planning.rounding import ceil_div
+from cutlass_ops.planning.routing import bind, kernel_workspace, reduction_workspace
+from cutlass_ops.planning.schedule import SCRATCH, Launch, Schedule
+from cutlass_ops.planning.tables import Tables
+
+_BYTES_FOR_A_BLOCK = 2**16
+"""Of the outputs, for each block that may have to zero their last rows."""
+_ABSENT = View(SCRATCH, U8, (0,), (1,))
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The problem's one batch axis is the group, and its M or K is that of all groups together."""
+
+    axis: Literal["m", "k"]
+    ends: View
+    allocated: Sequence[tuple[View, int]] = ()
+    """The packed outputs that must be zero past the last group, each with the axis that is M."""
+
+    def dim(self, port: str) -> int | None:
+        """The axis of a port's view along which it is cut."""
+        if self.axis == "k":
+            return -1 if port in ("A", "B") else None
+        return None if port == "B" else -2
+
+    def stride(self, port: str, view: View) -> int:
+        """In bytes."""
+        dim = self.dim(port)
+        return 0 if dim is None or view.shape[dim] < 2 else view.strides[dim] * view.dtype.bytes
+
+
+def schedule_cut(problem: GemmProblem, cut: Cut, choices: Choices, gpu: Gpu) -> Schedule:
+    schedule = Schedule()
+    if 0 not in (*problem.batch, problem.m, problem.n):
+        _add_product(schedule, problem, cut, choices, gpu)
+    elif cut.axis == "k":
+        zero_empty_sums(schedule, problem.fusion, gpu)
+    else:  # No group has a row, or every row sum is over nothing.
+        for view, _ in cut.allocated:
+            add_zeroing(schedule, view, gpu)
+        if problem.batch[0]:
+            zero_empty_sums(schedule, problem.fusion.with_views(lambda view: view.narrowed(0, 0, 1)), gpu)
+    return schedule
+
+
+def _readable(schedule: Schedule, problem: GemmProblem, cut: Cut, gpu: Gpu) -> GemmProblem:
+    """A group can start anywhere, so an operand that is contiguous along the cut would have no alignment."""
+    if problem.k == 0:
+        problem = with_zero_operands(schedule, problem)
+    if cut.axis == "m":
+        if "row" not in layouts_of(problem.a):
+            problem = replace(problem, a=k_major_copy(schedule, problem.a, gpu))
+        return with_readable_operands(schedule, problem, gpu)
+    # Tensor cores take 8-bit operands only K-major, and only int8 on its own has a kernel that reads single bytes.
+    if problem.a.dtype is problem.b.dtype is I8:
+        return with_readable_operands(schedule, problem, gpu)
+    dtype = F16 if problem.a.dtype in FP8 else max(problem.a.dtype, problem.b.dtype, key=lambda dtype: dtype.bytes)
+
+    def across(view: View) -> View:
+        if view.dtype is dtype and "column" in layouts_of(view):
+            return view
+        return k_major_copy(schedule, view.transposed(), gpu, dtype).transposed()
+
+    return replace(problem, a=across(problem.a), b=across(problem.b))
+
+
+def _as_cut(problem: GemmProblem, cut: Cut) -> GemmProblem:
+    """With the alignment that every group keeps."""
+
+    def lessened(port: str, view: View) -> View:
+        return replace(view, base_alignment=math.gcd(view.base_alignment, cut.stride(port, view)))
+
+    fusion = problem.fusion.with_views(lambda view: lessened("", view))
+    return replace(problem, a=lessened("A", problem.a), b=lessened("B", problem.b), fusion=fusion)
+
+
+def _add_product(schedule: Schedule, problem: GemmProblem, cut: Cut, choices: Choices, gpu: Gpu) -> None:
+    problem = _as_cut(_readable(schedule, problem, cut, gpu), cut)
+    (groups,), m, n, k = problem.batch, problem.m, problem.n, problem.k
+    sizes: Sizes = (m / groups, n, k) if cut.axis == "m" else (m, n, ceil_div(k, groups))
+    found = grouped_candidate(problem, [sizes] * groups, "stacked" if cut.axis == "m" else None, choices, gpu)
+    if isinstance(found, Candidate):
+        _add_launches(schedule, found, n, cut, gpu)
+    elif problem.fusion.pairing is not None:
+        seconds = schedule.reserve_matrices(problem.accumulator, (1 if cut.axis == "m" else groups, m, n // 2))
+        first, second = in_two(problem, seconds.broadcast((groups, m, n // 2)))
+        _add_product(schedule, first, replace(cut, allocated=()), choices, gpu)
+        _add_product(schedule, second, cut, choices, gpu)
+    else:
+        raise refusal(found, choices)
+
+
+def _add_launches(schedule: Schedule, candidate: Candidate, n: int, cut: Cut, gpu: Gpu) -> None:
+    kernel, problem = candidate.kernel, candidate.problem
+    (groups,), tile = problem.batch, (kernel.tile.m, kernel.output_n)
+    shared = reduction_workspace(schedule, problem.fusion, kernel.visitor, tile, is_stacked=cut.axis == "m")
+    whole = bind(problem, shared, n=n, first_batch=0, groups=groups, **candidate.settings)
+    tables = Tables(schedule, kernel, groups)
+    views = {**tables.views, STARTS: schedule.reserve(SCRATCH, I32, (groups,))}
+    for start in range(0, len(cut.allocated) or 1, TAILS):
+        some = replace(cut, allocated=cut.allocated[start : start + TAILS])
+        schedule.launches.append(Launch(Offsets(gpu.arch), _bind_offsets(whole, tables, views[STARTS], some, gpu)))
+    bindings = kernel_workspace(schedule, replace(whole, views={**whole.views, **views}), candidate.workspace)
+    schedule.launches.append(Launch(kernel, bindings, candidate.alternatives))
+
+
+def _bind_offsets(whole: Bindings, tables: Tables, starts: View, cut: Cut, gpu: Gpu) -> Bindings:
+    """`whole` has the kernel's ports as they would be if one group had everything."""
+    settings = {name: whole.settings[name] for name in ("m", "n", "k", "groups")} | {"axis": "mnk".index(cut.axis)}
+    views = {"ends": cut.ends, SHAPES: tables.views[SHAPES], STARTS: starts}
+    unread = set()
+
+    ports = [port for port in whole.views if pointers_of(port) in tables.views and port not in whole.unread]
+    for index in range(CUTS):
+        name, port = f"cut{index}", ports[index] if index < len(ports) else None
+        view = whole.views[port] if port else _ABSENT
+        strides = [value for *_, value in entries_of(tables.tables[strides_of(port)].element, whole)] if port else []
+        views[name] = view
+        for table in (pointers_of, strides_of):
+            views[table(name)] = tables.views[table(port)] if port else _ABSENT
+        unread |= set() if port else {name, pointers_of(name), strides_of(name)}
+        settings |= {f"{name}.stride{i}": stride for i, stride in enumerate([*strides, 0, 0][:2])}  # type: ignore[misc]
+        settings[f"{name}.stride_count"] = len(strides)
+        settings[f"{name}.per_group"] = view.strides[0] * view.dtype.bytes
+        settings[f"{name}.per_index"] = cut.stride(port, view) if port else 0
+
+    for index in range(TAILS):
+        name = f"tail{index}"
+        view, axis = cut.allocated[index] if index < len(cut.allocated) else (_ABSENT, 0)
+        views[name], pitch = view, view.strides[axis]
+        settings[f"{name}.bytes"] = pitch * view.dtype.bytes
+        settings[f"{name}.lines"] = view.size // (view.shape[axis] * pitch) if view.size else 0
+    size = sum(view.size * view.dtype.bytes for view, _ in cut.allocated)
+    settings["blocks"] = min(1 + size // _BYTES_FOR_A_BLOCK, gpu.sm_count)
+    return Bindings(settings, views, unread=frozenset(unread))

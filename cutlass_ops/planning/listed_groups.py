@@ -1,0 +1,137 @@
+"""From a list of products to grouped launches. The host knows every size, and uploads the kernel's tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View, packed
+from cutlass_ops.epilogues.fitting import INDEX_BUFFER
+from cutlass_ops.planning.candidate import Candidate, refusal
+from cutlass_ops.planning.choice_grouped import Sizes, grouped_candidate
+from cutlass_ops.planning.gating import in_two, member
+from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.repacking import (
+    k_major_copy,
+    layouts_of,
+    with_readable_operands,
+    with_zero_operands,
+    zero_empty_sums,
+)
+from cutlass_ops.planning.rounding import round_up
+from cutlass_ops.planning.routing import bind, kernel_workspace, reduction_workspace
+from cutlass_ops.planning.rules_3x import in_halves
+from cutlass_ops.planning.schedule import SCRATCH, Launch, Schedule
+from cutlass_ops.planning.tables import Tables
+from cutlass_ops.planning.tma import tma_objection
+
+
+def schedule_listed(problems: Sequence[GemmProblem], choices: Choices, gpu: Gpu) -> Schedule:
+    """Each problem has one batch axis, of extent 1."""
+    schedule = Schedule()
+    alike: dict[object, list[GemmProblem]] = {}
+    for problem in problems:
+        if problem.m and problem.n:
+            alike.setdefault(_kind(problem), []).append(problem)
+        else:
+            zero_empty_sums(schedule, problem.fusion, gpu)
+    for groups in alike.values():
+        _add_groups(schedule, groups, choices, gpu)
+    return schedule
+
+
+def _kind(problem: GemmProblem) -> object:
+    """What products must share to be in one kernel: their types and their formula."""
+    fusion = problem.fusion
+    sources = tuple((s.name, s.dtype, s.is_read, isinstance(s.origin, View)) for s in fusion.sources)
+    sinks = tuple((s.name, s.view.dtype, s.reduction, s.reduced) for s in fusion.sinks)
+    return problem.a.dtype, problem.b.dtype, fusion.formula, fusion.pairing, sources, sinks
+
+
+def _shared_layouts(views: Sequence[View]) -> list[Layout]:
+    return [layout for layout in ("row", "column") if all(layout in layouts_of(view) for view in views)]
+
+
+def _readable(schedule: Schedule, groups: list[GemmProblem], gpu: Gpu) -> list[GemmProblem]:
+    """With one layout for every A and one for every B. A product with K = 0 reads neither."""
+    if not any(group.k for group in groups):
+        groups = [with_zero_operands(schedule, groups[0]), *groups[1:]]
+    groups = [with_readable_operands(schedule, group, gpu) if group.k else group for group in groups]
+    like = next(group for group in groups if group.k)
+
+    def unified(views: list[View], like: View) -> list[View]:
+        views = [view if view.size else View(SCRATCH, like.dtype, view.shape, (0, 0, 0)) for view in views]
+        if _shared_layouts(views):
+            return views
+        return [view if "row" in layouts_of(view) else k_major_copy(schedule, view, gpu) for view in views]
+
+    pairs = zip(unified([g.a for g in groups], like.a), unified([g.b for g in groups], like.b), strict=True)
+    return [replace(group, a=a, b=b) for group, (a, b) in zip(groups, pairs, strict=True)]
+
+
+def _standing_for(views: Sequence[View], shape: tuple[int, int]) -> View:
+    """An epilogue's view that has only what all of these have: broadcast axes, a layout, an alignment."""
+    first = views[0]
+    name = first.buffer if first.buffer == INDEX_BUFFER else first.buffer.partition("[")[0]
+    varies = [
+        all(view.strides[dim] for view in views) or any(view.strides[dim] and view.shape[dim] > 1 for view in views)
+        for dim in (-2, -1)
+    ]
+    if not all(varies):
+        return View(name, first.dtype, (1, *shape), (0, *map(int, varies)))
+    if not _shared_layouts(views):
+        return View(name, first.dtype, (1, *shape), (0, 2 * shape[1], 2))
+    return replace(_common_matrix(views, shape), buffer=name)
+
+
+def _common_matrix(views: Sequence[View], shape: tuple[int, int], parts: Sequence[View] = ()) -> View:
+    """In a layout that all of these have, and aligned no better than any of them or of their `parts`."""
+    layout = max(_shared_layouts(views), key=lambda layout: min(view.alignment(layout) for view in views))
+    alignment = min(view.alignment(layout) for view in (*views, *parts) if view.has_layout(layout))
+    if any(map(tma_objection, views)):
+        alignment = min(alignment, MAX_ALIGNMENT // 2)
+    return replace(packed(views[0].buffer, views[0].dtype, (1, *shape), layout), base_alignment=alignment)
+
+
+def _typical(groups: list[GemmProblem]) -> GemmProblem:
+    """One product that a kernel can do only if it can do them all."""
+    first, reading = groups[0], [group for group in groups if group.k]
+    m, n, k = (round_up(max(extents), 2 * MAX_ALIGNMENT) for extents in zip(*map(_sizes, groups), strict=True))
+    halves = [member(group, index) for group in reading for index in (0, 1)] if first.fusion.pairing else []
+    shape = (m, n // 2 if first.fusion.pairing else n)
+    ports = (_standing_for(views, shape) for views in zip(*(group.fusion.views for group in groups), strict=True))
+    a = _common_matrix([group.a for group in reading], (m, k))
+    b = _common_matrix([group.b for group in reading], (n, k), halves)
+    return replace(first, a=a, b=b, fusion=first.fusion.with_views(lambda _: next(ports)))
+
+
+def _sizes(group: GemmProblem) -> tuple[int, int, int]:
+    return group.m, group.n, group.k
+
+
+def _add_groups(schedule: Schedule, groups: list[GemmProblem], choices: Choices, gpu: Gpu) -> None:
+    groups = _readable(schedule, groups, gpu)
+    sizes: list[Sizes] = [_sizes(group) for group in groups]
+    found = grouped_candidate(_typical(groups), sizes, "listed", choices, gpu)
+    if isinstance(found, Candidate):
+        _add_launch(schedule, groups, found, gpu)
+    elif groups[0].fusion.pairing is not None:
+        halves = [in_two(g, schedule.reserve_matrices(g.accumulator, (1, g.m, g.n // 2))) for g in groups]
+        for products in zip(*halves, strict=True):
+            _add_groups(schedule, list(products), choices, gpu)
+    else:
+        raise refusal(found, choices)
+
+
+def _add_launch(schedule: Schedule, groups: list[GemmProblem], candidate: Candidate, gpu: Gpu) -> None:
+    kernel, each = candidate.kernel, []
+    for group in groups:
+        shared = reduction_workspace(schedule, group.fusion, kernel.visitor, (kernel.tile.m, kernel.output_n))
+        seen, settings = in_halves(group) if "half_stride" in candidate.settings else (group, {})
+        each.append(bind(seen, shared, n=group.n, first_batch=0, **settings))
+    tables = Tables(schedule, kernel, len(groups))
+    tables.upload(schedule, each, gpu)
+    bindings = replace(each[0], settings={**candidate.settings, "groups": len(groups)}, views=tables.views)
+    bindings = kernel_workspace(schedule, bindings, candidate.workspace)
+    schedule.launches.append(Launch(kernel, bindings, candidate.alternatives))

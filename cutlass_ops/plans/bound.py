@@ -1,0 +1,44 @@
+"""What a plan makes of one call's operands, once they have been checked against each other."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass_ops.arguments.views import View
+from cutlass_ops.epilogues.graph import Graph
+from cutlass_ops.planning.fusion import Fusion
+from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.schedule import Schedule
+from cutlass_ops.plans.binding import Binding
+
+ByLabel = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Bound:
+    graph: Graph
+    fusions: Sequence[Fusion]
+    outputs: Sequence[View]
+    """A buffer that is not among the operands has to be allocated."""
+    schedule: Callable[[Gpu], Schedule]
+    """Chooses the kernels."""
+    evaluate: Callable[[ByLabel], ByLabel]
+    """The outputs with NumPy, from the operands as arrays and numbers."""
+    results: Callable[[ByLabel], Any]
+    """Puts the outputs together as the caller gets them."""
+    keeps_outputs: bool = False
+    """Whether a part of the caller's buffers may be left as it is."""
+
+    @staticmethod
+    def of(binding: Binding, schedule: Callable[[Gpu], Schedule], evaluate: Callable[[ByLabel], ByLabel]) -> Bound:
+        """For a call with one accumulator."""
+        labels = {name: view.buffer for name, view in binding.outputs.items()}
+
+        def named(outputs: ByLabel) -> dict[str, Any]:
+            return {name: outputs[label] for name, label in labels.items()}
+
+        results: Callable[[ByLabel], Any] = named if binding.graph.returns_dict else operator.itemgetter("D")
+        return Bound(binding.graph, [binding.fusion], list(binding.outputs.values()), schedule, evaluate, results)
