@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I64, DType
-from cutlass_ops.arguments.mirror import Field, Member, Struct, Table, Tuple, opaque, struct
+from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, Table, Tuple, opaque, struct
 from cutlass_ops.arguments.sources import Constant, Extent, IsRead, Offset, Pointer, Scalar, Setting, Stride
 from cutlass_ops.arguments.views import Layout
 
@@ -37,8 +37,8 @@ Route = Literal[
 STOCK_ROUTES = ("accumulator", "left", "right", "tma_load", "tma_store", "C", "D")
 """Those that are not one of our nodes, and know nothing of groups."""
 
-Grouping = Literal["listed", "stacked"]
-"""How a node finds its group: by arguments of its own, or as a stretch of one matrix's rows."""
+Grouping = Literal["listed", "stacked", "pixels"]
+"""How a node finds its rows: by a group's own arguments, as a stretch of one matrix, or by image, line and position."""
 
 STARTS, WORKSPACE = "starts", "workspace"
 """The names of two views: each group's first row, and the memory that CUTLASS's kernel manages itself."""
@@ -109,6 +109,11 @@ def pitch_of(port: str) -> str:
     return f"{port}.pitch"
 
 
+def pixels_of(port: str) -> str:
+    """The name of the view that has a convolution's four axes, where the port's own has lost three of them."""
+    return f"{port}.pixels"
+
+
 def _strides(port: str) -> Struct:
     return struct("Strides", batch=stride(port, BATCH), row=stride(port, ROW), column=stride(port, COLUMN))
 
@@ -119,6 +124,11 @@ def port_arguments(port: Port) -> Struct:
         whole = port_arguments(replace(port, grouping=None))
         if port.grouping == "listed":
             return struct("Listed", table=table(f"{name}.table", whole))
+        if port.grouping == "pixels":
+            view = pixels_of(name)
+            lines, positions = (Field(c_int32, Extent(view, dim)) for dim in (1, 2))
+            strides = Array(tuple(stride(view, dim) for dim in range(3)))
+            return struct("Pixels", whole=whole, strides=strides, lines=lines, positions=positions)
         return struct("Stacked", whole=whole, starts=pointer(STARTS))
     if port.route in ("accumulator", "left", "right", "D"):
         return struct("Empty")

@@ -60,13 +60,14 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Pointer:
-    """A port's first element, or null if the port is not read."""
+    """A port's first element, or null if the port is empty or not read."""
 
     port: str
 
     def read(self, bindings: Bindings) -> Late | int:
         view = bindings.views[self.port]
-        return 0 if self.port in bindings.unread else Late(view.buffer, view.offset * view.dtype.bytes)
+        is_null = view.size == 0 or self.port in bindings.unread
+        return 0 if is_null else Late(view.buffer, view.offset * view.dtype.bytes)
 
 
 @dataclass(frozen=True)

@@ -120,3 +120,11 @@ def packed(buffer: str, dtype: DType, shape: Sequence[int], layout: Layout = "ro
     if layout == "column" and len(shape) >= 2:
         return packed(buffer, dtype, (*shape[:-2], shape[-1], shape[-2])).transposed()
     return View(buffer, dtype, tuple(shape), packed_strides(shape))
+
+
+def dense(buffer: str, dtype: DType, shape: Sequence[int], ranks: Sequence[int]) -> View:
+    """A new buffer without padding, in which an axis varies faster the higher its entry in `ranks` is."""
+    order = sorted(range(len(shape)), key=ranks.__getitem__)
+    return packed(buffer, dtype, [shape[dim] for dim in order]).arranged(
+        [order.index(dim) for dim in range(len(shape))]
+    )

@@ -13,6 +13,7 @@ from cutlass_ops.arguments.errors import (
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.frameworks.pointers import from_pointer
+from cutlass_ops.plans.conv import Conv2d
 from cutlass_ops.plans.gemm import Gemm
 from cutlass_ops.plans.grouped import GroupedGemm
 from cutlass_ops.plans.grouping import per_group
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CompileError",
+    "Conv2d",
     "DeviceError",
     "EpilogueError",
     "Error",

@@ -53,6 +53,13 @@ class Gemm2x(GemmDescription):
     def mirror(self) -> Struct:
         return universal_2x(self.a.layout, self.b.layout, self.visitor.ports)
 
+    def _launcher(self) -> list[str]:
+        """The declarations that end in `Launcher`."""
+        return [
+            f"using Kernel = {self.variant}KernelOf<StockKernel, EpilogueVisitor>;",
+            f"using Launcher = {self.variant}LauncherOf<Kernel>;",
+        ]
+
     def types(self) -> str:
         a, b, tile, (warps_m, warps_n) = self.a, self.b, self.tile, self.warps
         vector = 1 if a.dtype in (F32, F64) else 16 // self.accumulator.bytes
@@ -73,5 +80,4 @@ using TileMap = MapOf<StockKernel>;
 
 {self.visitor.types()}
 
-using Kernel = {self.variant}KernelOf<StockKernel, EpilogueVisitor>;
-using Launcher = {self.variant}LauncherOf<Kernel>;"""
+""" + "\n".join(self._launcher())

@@ -89,10 +89,10 @@ using Layout{route} = {layout_tag(port.layout if port else "row")};"""
             epilogue = f"{variant}Gated<{epilogue}, TileMap, {self.pairing.capitalize()}>"
         return f"using Epilogue = {epilogue};"
 
-    def _universal(self, *scheduler: str) -> str:
+    def _universal(self, mainloop: str = "Mainloop", *scheduler: str) -> str:
         is_halved = self.pairing == "halves"
         shape = f"cute::Shape<int, {'cute::Shape<int, cute::_2>' if is_halved else 'int'}, int, int>"
-        arguments = (shape, "WithSpareTiles<Mainloop>" if is_halved else "Mainloop", "Epilogue", *scheduler)
+        arguments = (shape, f"WithSpareTiles<{mainloop}>" if is_halved else mainloop, "Epilogue", *scheduler)
         return f"using Kernel = {template('cutlass::gemm::kernel::GemmUniversal', arguments)};"
 
     def _launcher(self) -> list[str]:

@@ -40,5 +40,5 @@ class StreamK3x(Gemm3x):
         return stream_k_3x(super().mirror())
 
     def _launcher(self) -> list[str]:
-        kernel = self._universal("StreamKScheduler")
+        kernel = self._universal("Mainloop", "StreamKScheduler")
         return [self._epilogue(), kernel, "using Launcher = StreamKLauncherOf<Kernel>;"]

@@ -145,6 +145,8 @@ class Graph:
     requirements: tuple[Requirement, ...]
     guards: tuple[tuple[SizeExpression, int], ...]
     """Sizes that the function forced to ints. The graph holds only while they keep these values."""
+    axes: tuple[int, ...] | None = None
+    """In a convolution: the order in which the function sees the axes of the accumulator, whose last is channels."""
 
     @functools.cached_property
     def accesses(self) -> tuple[tuple[Access, ...], ...]:

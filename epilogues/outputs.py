@@ -52,7 +52,7 @@ def _accumulator_dims(recorder: Recorder, name: str, value: Traced) -> tuple[lis
                 f"The output {name!r} has {value.ndim} axes and does not depend on the accumulator, which has"
                 f" {rank}. Compute it outside the epilogue."
             )
-        return list(range(rank)), set()
+        return list(recorder.axes or range(rank)), set()
     orders = {tuple(None if axis is None else axis.dim for axis in axes) for axes in accesses}
     if len(orders) > 1:
         raise EpilogueError(
@@ -100,9 +100,14 @@ def _read_output(recorder: Recorder, name: str, returned: Any) -> tuple[Output, 
     reduced = {dims[position] for position in returned.over}
     batch = {dim for dim in dims if dim is not None and dim < rank - 2}
     if not reduced & {rank - 2, rank - 1} or (reduced & batch and not batch <= reduced):
+        rule = (
+            "rows, columns or both, and over either all batch axes or none"
+            if recorder.axes is None
+            else "the width, the channels or both, and over either both images and height or neither"
+        )
         raise EpilogueError(
-            f"The output {name!r} reduces over axes {tuple(sorted(returned.over))}. A fused reduction runs over rows,"
-            " columns or both, and over either all batch axes or none. Keep the other axes, and reduce them outside."
+            f"The output {name!r} reduces over axes {tuple(sorted(returned.over))}. A fused reduction runs over {rule}."
+            " Keep the other axes, and reduce them outside."
         )
     kept = [
         None if i in returned.over else dim for i, dim in enumerate(dims) if returned.keepdim or i not in returned.over

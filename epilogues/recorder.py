@@ -47,13 +47,15 @@ def kind_of_number(value: bool | int | float) -> Kind:
 
 
 class Recorder(Builder):
-    def __init__(self, shapes: Shapes, real: DType, torch: Any = None) -> None:
+    def __init__(self, shapes: Shapes, real: DType, torch: Any = None, axes: tuple[int, ...] | None = None) -> None:
         super().__init__()
         self.shapes = shapes
         self.real = real
         """The type of float arithmetic, as far as the operands tell."""
         self.torch = torch
         """The module, if values are to give their types as torch's own objects."""
+        self.axes = axes
+        """As in `Graph`."""
         self.requirements: list[Requirement] = []
         self.guards: dict[SizeExpression, int] = {}
         self.inspected: set[str] = set()

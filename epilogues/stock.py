@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.epilogues.applying import as_number
 from cutlass_ops.epilogues.functions import FUNCTIONS, where
-from cutlass_ops.epilogues.tracer import Epilogue
 
 ACTIVATIONS = (
     *("elu", "gelu", "gelu_fast", "gelu_new", "gelu_quick", "gelu_tanh", "hardsigmoid", "hardswish", "hardtanh"),
@@ -37,7 +37,7 @@ def _read_activation(activation: Any) -> tuple[str | None, tuple[Any, ...]]:
     return name, numbers
 
 
-def stock_epilogue(activation: Any) -> Epilogue:
+def stock_formula(activation: Any) -> Callable[..., Any]:
     """`activation(alpha * accum + beta * C + bias)`"""
     name, settings = _read_activation(activation)
 
@@ -50,4 +50,4 @@ def stock_epilogue(activation: Any) -> Epilogue:
             value = value + bias
         return value if name is None else FUNCTIONS[name](value, *settings)
 
-    return Epilogue(linear_combination)
+    return linear_combination

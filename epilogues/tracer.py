@@ -47,11 +47,17 @@ Operand = View | RuntimeNumber | Fixed
 class Epilogue:
     """A user's function and the graphs traced from it so far."""
 
-    def __init__(self, function: Callable[..., Any], keywords: tuple[str, ...] = ()) -> None:
-        """`keywords` are those of the plan's `run` that are not `RESERVED` in every plan."""
+    def __init__(
+        self, function: Callable[..., Any], keywords: tuple[str, ...] = (), axes: tuple[int, ...] | None = None
+    ) -> None:
+        """`keywords` are those of the plan's `run` that are not `RESERVED` in every plan.
+
+        A convolution's accumulator has its channels last, and the function sees it with its `axes` in this order.
+        """
         if not callable(function):
             raise EpilogueError(f"epilogue is {function!r}, but must be a function of the accumulator.")
         self._function = function
+        self._axes = axes
         self._reserved = RESERVED + keywords
         self._snapshot: Callable[..., Any] | None = None
         self._graphs: list[tuple[object, Graph]] = []
@@ -124,8 +130,9 @@ class Epilogue:
         # In the function's order, so that the order of `run`'s keywords makes no other kernel.
         given = {name: given[name] for name in dict.fromkeys((*self._parameters, *sorted(given))) if name in given}
         is_double = any(isinstance(operand, View) and operand.dtype is F64 for operand in operands.values())
-        recorder = Recorder(shapes, F64 if is_double else F32, torch)
-        positional = [_stand_in(recorder, ACCUMULATOR, operands[ACCUMULATOR])]
+        recorder = Recorder(shapes, F64 if is_double else F32, torch, self._axes)
+        accumulator = _stand_in(recorder, ACCUMULATOR, operands[ACCUMULATOR])
+        positional = [accumulator if self._axes is None else _stand_in_order(accumulator, self._axes)]
         keywords = {name: _stand_in(recorder, name, operand) for name, operand in given.items()}
         for name, parameter in self._parameters.items():
             if parameter.kind is parameter.POSITIONAL_ONLY:
@@ -158,6 +165,7 @@ class Epilogue:
             pairing,
             tuple(dict.fromkeys(recorder.requirements)),
             tuple(recorder.guards.items()),
+            self._axes,
         )
 
 
@@ -177,3 +185,9 @@ def _stand_in(recorder: Recorder, name: str, operand: Operand) -> Any:
     dims = range(operand.rank)
     node = recorder.add(Access(name, tuple(Axis(dim) for dim in dims)), (), operand.dtype.kind)
     return Traced(recorder, node, tuple(Dim(name, dim) for dim in dims), operand.dtype.storage)
+
+
+def _stand_in_order(value: Traced, axes: tuple[int, ...]) -> Traced:
+    """Not a view of `value`, but a tensor of its own."""
+    node = value.recorder.arrange(value.node, value.ndim, axes)
+    return Traced(value.recorder, node, tuple(value.sizes[dim] for dim in axes), value.stored)

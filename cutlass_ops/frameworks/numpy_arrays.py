@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_ops.arguments.views import View, packed
+from cutlass_ops.arguments.views import View, dense, packed
 from cutlass_ops.frameworks.library import HOST, Library
 from cutlass_ops.runtime import memory
 from cutlass_ops.runtime.driver import Device
@@ -34,20 +34,24 @@ class NumPy(Library):
 NUMPY = NumPy()
 
 
-def _is_column_major(view: View) -> bool:
-    return view.rank >= 2 and view.has_layout("column") and not view.has_layout("row")
-
-
 def staged_view(view: View) -> View:
-    """How a host array will lie on the device: packed, and column-major only if it is that already."""
-    return packed(view.buffer, view.dtype, view.shape, "column" if _is_column_major(view) else "row")
+    """How a host array will lie on the device: as it does if it has no gaps, and else packed in a like layout."""
+    same = dense(view.buffer, view.dtype, view.shape, [-stride for stride in view.strides])
+    if all(
+        ours == theirs or extent <= 1
+        for ours, theirs, extent in zip(same.strides, view.strides, view.shape, strict=True)
+    ):
+        return same
+    is_column_major = view.rank >= 2 and view.has_layout("column") and not view.has_layout("row")
+    return packed(view.buffer, view.dtype, view.shape, "column" if is_column_major else "row")
 
 
 class Staged:
     """The device's copy of one array."""
 
     def __init__(self, array: Any, view: View, device: Device, stream: int) -> None:
-        self._array = np.asarray(array).swapaxes(-1, -2) if _is_column_major(view) else np.asarray(array)
+        strides = staged_view(view).strides
+        self._array = np.asarray(array).transpose(sorted(range(view.rank), key=lambda dim: -strides[dim]))
         self._dtype, self._device, self._stream = view.dtype.numpy, device, stream
         buffer = memory.StreamBuffer(array.nbytes, device, stream)
         self.address, self.release = buffer.address, buffer.release

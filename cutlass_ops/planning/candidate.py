@@ -22,6 +22,8 @@ class Candidate:
     settings: Mapping[str, int] = field(default_factory=dict)
     workspace: int = 0
     """The bytes that CUTLASS's kernel manages itself."""
+    time: float = 0
+    """In nanoseconds, if the family has a model of it."""
 
 
 Offer = Callable[[GemmProblem, Choices, Gpu], Candidate | str]

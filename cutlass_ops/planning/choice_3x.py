@@ -2,47 +2,80 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.emitter.stream_k import StreamK3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.rules_3x import Form, form_of, hardware, kernel_for, objection
-from cutlass_ops.planning.timing_3x import estimate
+from cutlass_ops.planning.stream_k import counting_objection
+from cutlass_ops.planning.timing_3x import blocks_of, estimate
 from cutlass_ops.planning.tma import tma_visitor
 
 _MOST_BATCHES = 2**20
 """CUTLASS counts a launch's tiles in an int."""
 _LEAST_ROWS = 64
 """Of a WGMMA instruction. Its columns go down to 8, so a short M belongs there."""
+_STEPS_TO_SWAP, _STEPS_TO_PAIR, _STEPS_TO_SPLIT = 8, 32, 96
+"""Along K. In a shorter product these gain too little to be worth another compile."""
 
 
-def _default_tiles(form: Form, k: int) -> list[Tile]:
+class _Option(NamedTuple):
+    tile: Tile
+    kind: type[Gemm3x] = Gemm3x
+    swaps: bool = False
+
+
+def step_of(problem: GemmProblem) -> int:
+    """The usual tile.k: one line of shared memory."""
+    return 128 // max(problem.a.dtype.bytes, problem.b.dtype.bytes)
+
+
+def _has_steps(problem: GemmProblem, steps: int) -> bool:
+    return isinstance(problem.k, Dynamic) or problem.k >= steps * step_of(problem)
+
+
+def is_worth_splitting(problem: GemmProblem, choices: Choices) -> bool:
+    return choices.scheduler == "auto" and _has_steps(problem, _STEPS_TO_SPLIT)
+
+
+def _whole_tiles(form: Form) -> Iterator[_Option]:
     """Few, since each takes most of a minute to compile. Ping-pong hides an epilogue behind the next tile."""
-    small = Tile(64, 128, k, schedule="pingpong")
+    problem, k = form.whole, step_of(form.whole)
+    yield _Option(Tile(64, 128, k, schedule="pingpong"))
+    if form.pairing is None and _has_steps(problem, _STEPS_TO_SWAP):
+        # Exact fp8 cannot take longer steps. Narrow weights go first in any case.
+        depth = k if problem.a.dtype.bytes == problem.b.dtype.bytes == 1 else 2 * k
+        yield _Option(Tile(64, 32, depth, schedule="pingpong"), swaps=form.can_transpose)
     if form.uses_registers:
-        return [small, Tile(128, 128, k, cluster=(2, 1), schedule="cooperative")]
-    wide = (192,) if form.pairing else (160, 192)
-    # The square tile turns cooperative where ping-pong has too few registers.
-    return [small, Tile(128, 128, k, cluster=(2, 1)), *(Tile(128, n, k, None, (2, 1), "pingpong") for n in wide)]
-
-
-def _options(form: Form, choices: Choices) -> Iterator[tuple[type[Gemm3x], Tile, bool]]:
-    """Each kind of kernel and tile that may be used, and whether it swaps the operands."""
-    problem = form.whole
-    k = 128 // max(problem.a.dtype.bytes, problem.b.dtype.bytes)
-    if tile := choices.tile:
-        swaps = form.can_transpose and tile.n < _LEAST_ROWS and problem.m < problem.n
-        yield StreamK3x if choices.splits_k else Gemm3x, tile, swaps
+        yield _Option(Tile(128, 128, k, cluster=(2, 1), schedule="cooperative"))
         return
+    if _has_steps(problem, _STEPS_TO_PAIR):
+        yield _Option(Tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
+    yield _Option(Tile(128, 128, k, cluster=(2, 1)))  # Cooperative where ping-pong has too few registers.
+    yield from (_Option(Tile(128, n, k, None, (2, 1), "pingpong")) for n in ((192,) if form.pairing else (160, 192)))
+
+
+def _options(form: Form, choices: Choices) -> Iterator[_Option]:
+    problem, tile = form.whole, choices.tile
+    swaps = tile is not None and form.can_transpose and tile.n < _LEAST_ROWS and problem.m < problem.n
     if not choices.splits_k:
-        yield from ((Gemm3x, tile, False) for tile in _default_tiles(form, k))
-    if choices.splits_k:
-        yield StreamK3x, Tile(128, 128, k, cluster=(2, 1)), False
+        yield from [_Option(tile, swaps=swaps)] if tile else _whole_tiles(form)
+    if choices.splits_k or is_worth_splitting(problem, choices):
+        yield _Option(tile or Tile(128, 128, step_of(problem), cluster=(1, 2)), StreamK3x, swaps)
+
+
+def _objection(kernel: Gemm3x, problem: GemmProblem, gpu: Gpu) -> str | None:
+    if isinstance(kernel, StreamK3x):
+        steps = ceil_div(problem.k, kernel.tile.k)
+        return objection(kernel, gpu) or counting_objection(blocks_of(kernel.tile, problem), steps)
+    return objection(kernel, gpu)
 
 
 def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
@@ -50,19 +83,17 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     straight = form_of(problem, gpu)
     if isinstance(straight, str):
         return straight
-
-    @functools.cache
-    def seen(swaps: bool):  # type: ignore[no-untyped-def]
-        form = straight.transposed() if swaps else straight
-        return form, tma_visitor(form.problem)
-
-    forms = {
-        kernel_for(kind, *seen(swaps), tile, choices, gpu): seen(swaps)[0]
-        for kind, tile, swaps in _options(straight, choices)
+    options = list(_options(straight, choices))
+    forms = {swaps: straight.transposed() if swaps else straight for swaps in {option.swaps for option in options}}
+    visitors = {swaps: tma_visitor(form.problem.fusion) for swaps, form in forms.items()}
+    kernels = {
+        kernel_for(o.kind, forms[o.swaps], visitors[o.swaps], o.tile, choices, gpu): forms[o.swaps] for o in options
     }
-    legal = tuple(kernel for kernel in forms if objection(kernel, gpu) is None)
+    reasons = {kernel: _objection(kernel, form.whole, gpu) for kernel, form in kernels.items()}
+    legal = tuple(kernel for kernel, reason in reasons.items() if reason is None)
     if not legal:
-        return objection(next(iter(forms)), gpu) or ""
-    best, kernel = min(((estimate(k, forms[k].whole, choices, gpu), k) for k in legal), key=lambda pair: pair[0].cycles)
-    settings = {**forms[kernel].settings, **hardware(gpu), **best.settings}
-    return Candidate(kernel, forms[kernel].problem, legal, _MOST_BATCHES, settings, best.workspace)
+        return next(filter(None, reasons.values()))
+    estimates = {kernel: estimate(kernel, kernels[kernel].whole, choices, gpu) for kernel in legal}
+    kernel, best = min(estimates.items(), key=lambda pair: pair[1].time)
+    settings = {**kernels[kernel].settings, **hardware(gpu), **best.settings}
+    return Candidate(kernel, kernels[kernel].problem, legal, _MOST_BATCHES, settings, best.workspace, best.time)

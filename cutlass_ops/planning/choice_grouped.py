@@ -14,11 +14,12 @@ from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning import rules_2x, rules_3x
 from cutlass_ops.planning.candidate import Candidate, first_candidate
+from cutlass_ops.planning.choice_3x import step_of
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor
-from cutlass_ops.planning.timing_3x import wave_cycles
+from cutlass_ops.planning.timing_3x import wave_time
 from cutlass_ops.planning.tma import tma_visitor
 
 Sizes = tuple[float, int, int]
@@ -46,8 +47,8 @@ def _tiles(kernel: GemmDescription, sizes: Sizes) -> float:
 
 def _default_tiles_3x(problem: GemmProblem) -> list[Tile]:
     """Clusters lie along N, because along M they would pad every group to two tiles."""
-    k = 128 // problem.a.dtype.bytes
-    return [Tile(64, 128, k, schedule="pingpong"), Tile(128, 128, k, cluster=(1, 2))]
+    k = step_of(problem)
+    return [Tile(128, 128, k, cluster=(1, 2)), Tile(128, 192, k, cluster=(1, 2), schedule="pingpong")]
 
 
 def _candidate_3x(
@@ -58,15 +59,15 @@ def _candidate_3x(
         return form
     if form.uses_registers:
         return "its grouped kernel cannot convert or transpose an operand, as mixed types and such tf32 layouts need"
-    visitor = _grouped(tma_visitor(form.problem, only_slots=True), grouping)
+    visitor = _grouped(tma_visitor(form.problem.fusion, only_slots=True), grouping)
     tiles = [choices.tile] if choices.tile else _default_tiles_3x(problem)
     kernels = [rules_3x.kernel_for(Grouped3x, form, visitor, tile, choices, gpu) for tile in tiles]
     legal = tuple(kernel for kernel in kernels if rules_3x.objection(kernel, gpu) is None)
     if not legal:
         return rules_3x.objection(kernels[0], gpu) or ""
 
-    def cycles(kernel: Grouped3x) -> float:
-        each = [wave_cycles(kernel, sizes[2]) for sizes in groups]
+    def time(kernel: Grouped3x) -> float:
+        each = [wave_time(kernel, sizes[2]) for sizes in groups]
         return (
             sum(_tiles(kernel, sizes) * one for sizes, one in zip(groups, each, strict=True)) / gpu.sm_count
             + max(each) / 2
@@ -77,7 +78,7 @@ def _candidate_3x(
     raster = RASTER_ALONG_M if is_along_m else RASTER_ALONG_N
     settings = {**form.settings, **rules_3x.hardware(gpu), "swizzle": 1, "raster": raster}
     workspace = gpu.sm_count * _DESCRIPTOR_BYTES
-    return Candidate(min(legal, key=cycles), form.problem, legal, len(groups), settings, workspace)
+    return Candidate(min(legal, key=time), form.problem, legal, len(groups), settings, workspace)
 
 
 def _candidate_2x(

@@ -35,6 +35,7 @@ from cutlass_ops.planning.tables import Tables
 _BYTES_FOR_A_BLOCK = 2**16
 """Of the outputs, for each block that may have to zero their last rows."""
 _ABSENT = View(SCRATCH, U8, (0,), (1,))
+"""Being empty, it is a null pointer."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,6 @@ def _bind_offsets(whole: Bindings, tables: Tables, starts: View, cut: Cut, gpu: 
     """`whole` has the kernel's ports as they would be if one group had everything."""
     settings = {name: whole.settings[name] for name in ("m", "n", "k", "groups")} | {"axis": "mnk".index(cut.axis)}
     views = {"ends": cut.ends, SHAPES: tables.views[SHAPES], STARTS: starts}
-    unread = set()
 
     ports = [port for port in whole.views if pointers_of(port) in tables.views and port not in whole.unread]
     for index in range(CUTS):
@@ -147,7 +147,6 @@ def _bind_offsets(whole: Bindings, tables: Tables, starts: View, cut: Cut, gpu: 
         views[name] = view
         for table in (pointers_of, strides_of):
             views[table(name)] = tables.views[table(port)] if port else _ABSENT
-        unread |= set() if port else {name, pointers_of(name), strides_of(name)}
         settings |= {f"{name}.stride{i}": stride for i, stride in enumerate([*strides, 0, 0][:2])}  # type: ignore[misc]
         settings[f"{name}.stride_count"] = len(strides)
         settings[f"{name}.per_group"] = view.strides[0] * view.dtype.bytes
@@ -161,4 +160,4 @@ def _bind_offsets(whole: Bindings, tables: Tables, starts: View, cut: Cut, gpu: 
         settings[f"{name}.lines"] = view.size // (view.shape[axis] * pitch) if view.size else 0
     size = sum(view.size * view.dtype.bytes for view, _ in cut.allocated)
     settings["blocks"] = min(1 + size // _BYTES_FOR_A_BLOCK, gpu.sm_count)
-    return Bindings(settings, views, unread=frozenset(unread))
+    return Bindings(settings, views)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import TF32
-from cutlass_ops.arguments.views import View
+from cutlass_ops.arguments.errors import UnsupportedError
+from cutlass_ops.arguments.views import Dynamic
+from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.epilogues.graph import PARTS
 from cutlass_ops.planning import choice_2x, choice_3x
 from cutlass_ops.planning.batching import collapse, slices
@@ -24,6 +28,7 @@ from cutlass_ops.planning.repacking import (
 )
 from cutlass_ops.planning.routing import bind, kernel_workspace, reduction_workspace
 from cutlass_ops.planning.schedule import Launch, Schedule
+from cutlass_ops.planning.slicing import best_slicing, possible_slicings, sliced
 
 MOST_EXTENT = 2**31 - 2**14
 """Kernels count in int32, and round an extent up to whole tiles, clusters and swizzles."""
@@ -34,23 +39,41 @@ _FAMILIES = {3: choice_3x.candidate, 2: choice_2x.candidate}
 
 def schedule_gemm(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Schedule:
     schedule = Schedule()
+    add_product(schedule, problem, choices, gpu)
+    return schedule
+
+
+def add_product(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: Gpu) -> None:
     if 0 in (*problem.batch, problem.m, problem.n):
         zero_empty_sums(schedule, problem.fusion, gpu)
-        return schedule
+        return
+    is_dynamic = any(isinstance(extent, Dynamic) for extent in (*problem.a.shape, *problem.b.shape))
     if problem.k == 0:
         problem = with_zero_operands(schedule, problem)
     problem = with_readable_operands(schedule, collapse(problem, MOST_EXTENT), gpu)
     if choices.api == 3 and problem.a.dtype is TF32 and layout_of(problem.a) == layout_of(problem.b) == "column":
         problem = replace(problem, b=k_major_copy(schedule, problem.b, gpu))
+
     if choices.slices > 1:
         _add_slices(schedule, problem, choices, gpu)
-    else:
-        _add_gemm(schedule, problem, choices, gpu)
-    return schedule
+        return
+    found = first_candidate(_FAMILIES, problem, choices, gpu)
+    if isinstance(found, Candidate) and found.kernel.api == 3:
+        if is_dynamic:
+            schedule.spares += _kernels_for_slices(problem, choices, gpu)
+        elif slicing := best_slicing(problem, choices, found, gpu):
+            _add_slices(schedule, problem, slicing, gpu)
+            return
+    _add_found(schedule, found, problem, choices, gpu)
 
 
 def _add_gemm(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: Gpu) -> None:
-    found = first_candidate(_FAMILIES, problem, choices, gpu)
+    _add_found(schedule, first_candidate(_FAMILIES, problem, choices, gpu), problem, choices, gpu)
+
+
+def _add_found(
+    schedule: Schedule, found: Candidate | list[str], problem: GemmProblem, choices: Choices, gpu: Gpu
+) -> None:
     if isinstance(found, Candidate):
         _add_launches(schedule, found)
     elif problem.fusion.pairing is not None:
@@ -83,23 +106,19 @@ def _add_gated_in_two(schedule: Schedule, problem: GemmProblem, choices: Choices
 
 
 def _add_slices(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: Gpu) -> None:
-    """Parallel split-K. Equal slices of K are a batch of products, and a short rest is one more launch."""
-    # 16 elements keep any operand's alignment, and 128 also its cache lines.
-    granule = 128 if problem.k >= 1024 * choices.slices else 16
-    count = max(min(choices.slices, problem.k // granule), 1)
-    length = problem.k // (count * granule) * granule or problem.k
-    rest = problem.k - count * length
-    partials = schedule.reserve_matrices(
-        problem.accumulator, (count + bool(rest), *problem.batch, problem.m, problem.n)
-    )
-
-    for first, parts, extent in [(0, count, length), (count, 1, rest)][: 1 + bool(rest)]:
-
-        def sliced(view: View, first: int = first, parts: int = parts, extent: int = extent) -> View:
-            view = view.narrowed(-1, first * length, extent)
-            return replace(view, shape=(parts, *view.shape), strides=(length * view.strides[-1], *view.strides))
-
-        fusion = storing_accumulator(partials.narrowed(0, first, parts))
-        product = replace(problem, a=sliced(problem.a), b=sliced(problem.b), fusion=fusion)
+    products, partials = sliced(schedule, problem, choices.slices)
+    for product in products:
         _add_gemm(schedule, collapse(product, MOST_EXTENT), choices.for_slices(), gpu)
+        kernel = schedule.launches[-1].kernel
+        if isinstance(kernel, Gemm3x):  # The rest would get a tile of its own, and so another compile.
+            choices = replace(choices, tile=kernel.tile)
     add_reduce(schedule, partials, problem.fusion, gpu)
+
+
+def _kernels_for_slices(problem: GemmProblem, choices: Choices, gpu: Gpu) -> list[Description]:
+    """What the same problem may launch at other sizes, where parallel split-K is faster."""
+    other = Schedule()
+    for option in possible_slicings(problem, choices, gpu, is_dynamic=True):
+        with contextlib.suppress(UnsupportedError):
+            _add_slices(other, problem, option, gpu)
+    return [launch.kernel for launch in other.launches]

@@ -22,7 +22,7 @@ from cutlass_ops.planning.repacking import (
 from cutlass_ops.planning.rounding import round_up
 from cutlass_ops.planning.routing import bind, kernel_workspace, reduction_workspace
 from cutlass_ops.planning.rules_3x import in_halves
-from cutlass_ops.planning.schedule import SCRATCH, Launch, Schedule
+from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.tables import Tables
 from cutlass_ops.planning.tma import tma_objection
 
@@ -61,7 +61,7 @@ def _readable(schedule: Schedule, groups: list[GemmProblem], gpu: Gpu) -> list[G
     like = next(group for group in groups if group.k)
 
     def unified(views: list[View], like: View) -> list[View]:
-        views = [view if view.size else View(SCRATCH, like.dtype, view.shape, (0, 0, 0)) for view in views]
+        views = [view if view.size else View(view.buffer, like.dtype, view.shape, (0, 0, 0)) for view in views]
         if _shared_layouts(views):
             return views
         return [view if "row" in layouts_of(view) else k_major_copy(schedule, view, gpu) for view in views]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -85,7 +86,7 @@ def resident_blocks(kernel: Gemm2x, gpu: Gpu) -> int:
 
 
 def legal_kernels(
-    kind: type[Kernel], problem: GemmProblem, visitor: Visitor, choices: Choices, gpu: Gpu
+    kind: Callable[..., Kernel], problem: GemmProblem, visitor: Visitor, choices: Choices, gpu: Gpu
 ) -> tuple[Kernel, ...] | str:
     """With the smallest tile first, or else why there is none."""
     if problem.fusion.pairing is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -183,7 +183,9 @@ def form_of(problem: GemmProblem, gpu: Gpu) -> Form | str:
     return Form(whole, problem, "halves", settings, uses_registers)
 
 
-def kernel_for(kind: type[Kernel], form: Form, visitor: Visitor, tile: Tile, choices: Choices, gpu: Gpu) -> Kernel:
+def kernel_for(
+    kind: Callable[..., Kernel], form: Form, visitor: Visitor, tile: Tile, choices: Choices, gpu: Gpu
+) -> Kernel:
     """It may still meet an `objection`."""
     problem = form.problem
     a, b = (Matrix(view.dtype, readable_layout(view), MAX_ALIGNMENT) for view in (problem.a, problem.b))

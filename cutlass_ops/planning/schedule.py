@@ -31,6 +31,8 @@ class Schedule:
     launches: list[Launch] = field(default_factory=list)
     workspace: dict[str, int] = field(default_factory=lambda: {ZEROED: 0, SCRATCH: 0})
     """Bytes in each part."""
+    spares: list[Description] = field(default_factory=list)
+    """With dynamic sizes: kernels that are no launch's alternatives, but that other sizes may need."""
 
     def reserve(self, part: str, dtype: DType, shape: Sequence[int]) -> View:
         start = self.workspace[part]

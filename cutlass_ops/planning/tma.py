@@ -8,7 +8,7 @@ from cutlass_ops.arguments.dtypes import BOOL, F64, I16, I64
 from cutlass_ops.arguments.ports import Port, Route
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View
 from cutlass_ops.emitter.visitor import Visitor
-from cutlass_ops.planning.problem import GemmProblem
+from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.repacking import layout_of, readable_layout
 from cutlass_ops.planning.routing import direct_visitor, port_views
 
@@ -35,12 +35,12 @@ def tma_objection(view: View) -> str | None:
     return None
 
 
-def tma_visitor(problem: GemmProblem, *, only_slots: bool = False) -> Visitor:
+def tma_visitor(fusion: Fusion, *, only_slots: bool = False) -> Visitor:
     """Moves every matrix that TMA can address onto it, as far as shared memory is to spare.
 
     With `only_slots` that is one load and one store, for the kernels that can point only those at a group.
     """
-    visitor, views = direct_visitor(problem.fusion), port_views(problem.fusion)
+    visitor, views = direct_visitor(fusion), port_views(fusion)
     able = [
         port
         for port in visitor.ports

@@ -11,7 +11,7 @@ import numpy as np
 from cutlass_ops.arguments.dtypes import BF16, BOOL, I32, I64, DType
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.sources import Late
-from cutlass_ops.arguments.views import View, packed
+from cutlass_ops.arguments.views import View, dense, packed
 from cutlass_ops.epilogues.evaluate import evaluate
 from cutlass_ops.epilogues.fitting import buffer_shape, check_shapes
 from cutlass_ops.epilogues.graph import Graph, Output
@@ -73,6 +73,8 @@ def _buffer(output: Output, graph: Graph, views: Mapping[str, View], like: DType
         )
     if given is None:
         dtype = next(iter(types.values()), None) or _default_type(output, graph, views, like)
+        if graph.axes is not None:  # In the accumulator's own order, which is channels-last.
+            return dense(label, dtype, shape, [-1 if dim is None else dim for dim in output.dims])
         return packed(label, dtype, shape, options.layouts.get(label, "row"))
     if given.shape != shape:
         raise OperandError(

@@ -73,6 +73,8 @@ def read_options(keywords: dict[str, Any]) -> Options:
     scheduler, (splits, slices) = keywords["scheduler"], _read_split(keywords["split_k"])
     if scheduler not in ("auto", "data_parallel", "stream_k"):
         raise OperandError(f'scheduler is {scheduler!r}. Use "auto", "data_parallel" or "stream_k".')
+    if scheduler == "auto" and keywords["split_k"] is not None and splits == slices == 1:
+        scheduler = "data_parallel"
     elements = _per_operand("element", keywords, as_dtype)
     return Options(
         elements,

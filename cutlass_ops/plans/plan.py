@@ -14,7 +14,7 @@ from cutlass_ops.arguments.views import packed
 from cutlass_ops.emitter.family import capability_of
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.epilogues.sizes import ACCUMULATOR
-from cutlass_ops.epilogues.stock import stock_epilogue
+from cutlass_ops.epilogues.stock import stock_formula
 from cutlass_ops.epilogues.tracer import Epilogue
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, staged_view
 from cutlass_ops.frameworks.reading import READERS, stream_handle
@@ -40,6 +40,8 @@ def _gpu_of(device: driver.Device) -> Gpu:
 class Plan(ABC):
     _KEYWORDS: ClassVar[tuple[str, ...]] = ()
     """Those of its `run` that other plans do not have."""
+    _axes: tuple[int, ...] | None = None
+    """The order in which the user sees the accumulator's axes, if it is not a matrix or a batch of them."""
 
     def __init__(
         self,
@@ -73,7 +75,9 @@ class Plan(ABC):
                 "An epilogue is the whole formula, so it cannot go with `activation`. Call the activation inside it."
             )
         self._is_stock = epilogue is None
-        self._epilogue = stock_epilogue(activation) if epilogue is None else Epilogue(epilogue, self._KEYWORDS)
+        self._epilogue = Epilogue(
+            stock_formula(activation) if epilogue is None else epilogue, self._KEYWORDS, self._axes
+        )
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._lock = threading.Lock()
 
@@ -190,7 +194,7 @@ class Plan(ABC):
             for launch in schedule.launches
             for k in (launch.alternatives if operands.dynamic else ()) or (launch.kernel,)
         ]
-        return Program(kernels, bound.graph)
+        return Program([*kernels, *schedule.spares], bound.graph)
 
     def _target(self, index: int | None, has_arrays: bool = False) -> Gpu:
         """The device that `run` would use, or else a typical one of the plan's architecture."""

@@ -77,11 +77,17 @@ def accumulator_type(a: View, b: View, options: Options) -> DType:
     return wanted or allowed[0]
 
 
+def in_product_type(a: View, b: View, options: Options) -> tuple[View, View]:
+    """As tf32, if they are f32 and that is allowed."""
+    if a.dtype.storage is F32 and (options.allow_tf32 or TF32 in (a.dtype, b.dtype)):
+        return replace(a, dtype=TF32), replace(b, dtype=TF32)
+    return a, b
+
+
 def as_problem(a: View, b: View, batch: tuple[int, ...], fusion: Fusion, options: Options) -> GemmProblem:
     """`a` and `b` are as the user gave them. The epilogue's views have the `batch` axes already."""
     accumulator = accumulator_type(a, b, options)
-    if a.dtype.storage is F32 and (options.allow_tf32 or TF32 in (a.dtype, b.dtype)):
-        a, b = replace(a, dtype=TF32), replace(b, dtype=TF32)
+    a, b = in_product_type(a, b, options)
     a, b = (view.broadcast((*batch, *view.shape[-2:])) for view in (a, b.transposed()))
     return GemmProblem(a, b, accumulator, fusion)
 

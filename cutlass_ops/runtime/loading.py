@@ -19,6 +19,7 @@ _ENTRY_POINTS = (
     "cuMemsetD8Async",
     "cuTensorMapEncodeTiled",
     "cuLaunchKernelEx",
+    "cuTensorMapEncodeIm2col",
 )
 """In the order of `cutlass_ops::Driver`."""
 _REFUSED_BY_KERNEL = -1

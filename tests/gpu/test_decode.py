@@ -8,7 +8,7 @@ import cutlass_ops as ops
 from cutlass_ops.epilogues import column_index, row_index
 from tests.gpu.support import E4M3, check, check_epilogue, normal, quarters, require_hopper, stock
 
-N, K = 4104, 1024
+N, K = 4104, 1032
 
 
 @pytest.fixture(autouse=True)

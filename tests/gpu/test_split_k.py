@@ -18,7 +18,6 @@ from tests.gpu.support import (
     check,
     check_epilogue,
     laid_out,
-    launched,
     normal,
     ones,
     product,
@@ -211,8 +210,7 @@ def test_stream_k_on_any_layout_and_alignment():
     for options in (STREAM_K, {"split_k": 5}):
         plan = ops.Gemm(**options)
         check(plan, stock, A, B, kernels=[2], layouts={"D": "column"})
-        (name,) = launched(lambda plan=plan: plan.run(A, B, D=Guarded((77, 45), layout="column").tensor))
-        assert name.endswith("stream_k")
+        assert plan.lower(A, B).kernels[0].name.endswith("stream_k")
 
 
 TYPES = {

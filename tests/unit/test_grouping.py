@@ -118,7 +118,7 @@ def test_every_type_layout_and_alignment_gets_a_kernel(arch):
         ((W, W), {"offsets": ENDS}, r"they are \(T, K\) and \(G, K, N\)"),
         ((X, X), {"offsets": ENDS}, "needs B to have 32 rows"),
         ((X, W), {"offsets": ENDS, "bias": TensorSpec((3, 16), "f16")}, r"bias has shape \(3, 16\).* 4 groups"),
-        ((X, W), {"offsets": ENDS, "bias": TensorSpec((4, 8), "f16")}, r"bias has shape \(4, 8\)"),
+        ((X, W), {"offsets": ENDS, "bias": TensorSpec((4, 5), "f16")}, r"bias has shape \(4, 5\)"),
         ((X, W), {"offsets": ENDS, "alpha": ops.per_group(2.0)}, "alpha is 2.0, but must be a tensor"),
         ((X, ops.per_group(W)), {"offsets": ENDS}, "only for the epilogue's inputs"),
     ],

@@ -28,9 +28,23 @@ def test_the_scheduler_that_is_asked_for(api):
 
 @pytest.mark.parametrize("options", [{}, {"arch": "sm_80"}, {"tile": Tile(128, 256, 64)}], ids=str)
 def test_auto_streams_where_the_last_wave_is_mostly_empty_and_k_is_long(options):
-    assert streams(options, 256, 256, 65536)
+    assert streams(options, *((256, 256) if "arch" in options else (2176, 1024 if not options else 2048)), 16384)
     assert not streams(options, 256, 256, 256)
     assert not streams(options, 8192, 8192, 8192)
+
+
+def test_auto_takes_parallel_slices_for_a_few_tiles_of_a_very_long_k():
+    product, reduction = launches(ops.Gemm(), **dict(zip("AB", linear(256, 256, 32768), strict=True)))
+    assert product.bindings.settings["batches"] == reduction.bindings.settings["parts"] >= 16
+
+
+@pytest.mark.parametrize("shape", [("M", 4096, 14336), ("M", 1024, 8200), (128, "N", 16384), (64, 512, "K")], ids=str)
+def test_a_dynamic_size_lists_the_kernels_that_split_too(shape):
+    plan = ops.Gemm(activation="relu")
+    listed = {kernel.source for kernel in plan.lower(*linear(*shape)).kernels}
+    for size in (8, 32, 64, 128, 256, 1152, 4096, 8200, 65536):
+        sizes = (size if isinstance(extent, str) else extent for extent in shape)
+        assert {kernel.source for kernel in plan.lower(*linear(*sizes)).kernels} <= listed
 
 
 def test_parallel_slices_are_a_batch_and_share_a_kernel_among_epilogues():

@@ -17,6 +17,7 @@ struct Driver {
   decltype(&cuMemsetD8Async) fill;
   decltype(&cuTensorMapEncodeTiled) encode_tiled;
   decltype(&cuLaunchKernelEx) launch;
+  decltype(&cuTensorMapEncodeIm2col) encode_im2col;
 };
 
 // One kernel, loaded on one device.
@@ -172,6 +173,18 @@ extern "C" CUresult cuTensorMapEncodeTiled(
   cutlass_ops::shorten_next_boxes(encoding.box_rows[1], 0);
   CUresult result = encoding.driver->encode_tiled(map, type, rank, address, extents, strides, fitted, steps,
                                                   interleave, swizzle, promotion, fill);
+  if (result != CUDA_SUCCESS) encoding.result = result;
+  return CUDA_SUCCESS;
+}
+
+extern "C" CUresult cuTensorMapEncodeIm2col(
+    CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address, cuuint64_t const* extents,
+    cuuint64_t const* strides, int const* lower, int const* upper, cuuint32_t channels, cuuint32_t pixels,
+    cuuint32_t const* steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+    CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  auto& encoding = cutlass_ops::encoding;
+  CUresult result = encoding.driver->encode_im2col(map, type, rank, address, extents, strides, lower, upper, channels,
+                                                   pixels, steps, interleave, swizzle, promotion, fill);
   if (result != CUDA_SUCCESS) encoding.result = result;
   return CUDA_SUCCESS;
 }

@@ -1,0 +1,187 @@
+"""Which convolution kernels are legal for a problem, and which of them to take."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from cutlass_ops.arguments.conv import PARALLEL, SERIAL
+from cutlass_ops.arguments.dtypes import F32
+from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
+from cutlass_ops.arguments.views import MAX_ALIGNMENT
+from cutlass_ops.emitter.conv import Conv2x, Conv3x, Iterators
+from cutlass_ops.emitter.gemm import GemmDescription
+from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.planning import rules_2x, rules_3x
+from cutlass_ops.planning.batching import MOST_GRID_BATCHES
+from cutlass_ops.planning.candidate import Candidate, first_candidate
+from cutlass_ops.planning.choice_3x import step_of
+from cutlass_ops.planning.conv_pieces import FEW_CHANNELS
+from cutlass_ops.planning.conv_ports import Implicit
+from cutlass_ops.planning.conv_problem import PIXELS, ConvProblem, even_stride
+from cutlass_ops.planning.hardware import HOPPER, Gpu
+from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.rounding import ceil_div
+from cutlass_ops.planning.routing import direct_visitor
+from cutlass_ops.planning.stream_k import workspace_bytes
+from cutlass_ops.planning.timing_3x import blocks_of, wave_time
+from cutlass_ops.planning.tma import tma_visitor
+
+_MOST_TAPS = 32
+"""Along one axis, for the optimized iterators, which keep a bit for each."""
+_MOST_CORNER, _MOST_REACH, _MOST_STRIDE = 127, 254, 8
+"""The limits of TMA's im2col mode in two dimensions."""
+_LEAST_CHANNEL_BYTES = 64
+"""A 3.x step takes 128 bytes of channels. With less than half of that, 2.x is faster."""
+_ROW_TIME = 1.25
+"""The nanoseconds that a block waits for 128 bytes from L2 while all of them load."""
+
+
+def _iterators(problem: ConvProblem) -> Iterators:
+    sizes = problem.sizes
+    if problem.product[2] == 0:  # The others divide by the sizes.
+        return "Analytic"
+    if problem.kind == "fprop" and sizes["C"] * problem.a.dtype.bytes < FEW_CHANNELS:
+        return "FewChannels"
+    if problem.alignment < MAX_ALIGNMENT and problem.a.dtype is not F32:
+        return "Analytic"
+    if problem.kind == "wgrad":
+        return "Analytic" if even_stride(problem.a, PIXELS) is None else "Optimized"
+    is_plain = max(sizes["R"], sizes["S"]) <= _MOST_TAPS and even_stride(problem.b, (1, 2)) is not None
+    return "Optimized" if is_plain else "Analytic"
+
+
+def _candidate_2x(launch: Implicit, product: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
+    conv = launch.conv
+    if conv.groups > MOST_GRID_BATCHES:
+        return f"a launch has at most {MOST_GRID_BATCHES} groups, not {conv.groups}"
+    kind = functools.partial(Conv2x, kind=conv.kind, iterators=_iterators(conv))
+    legal = rules_2x.legal_kernels(kind, product, launch.fitted(direct_visitor(product.fusion)), choices, gpu)
+    if isinstance(legal, str):
+        return legal
+    # wgrad has few tiles at any size, and fills the GPU with slices.
+    is_full = conv.kind == "wgrad" or blocks_of(legal[-1].tile, product) >= gpu.sm_count
+    kernel = legal[-1 if is_full and min(product.m, product.n) > 64 else 0]
+    splits = min(choices.splits, ceil_div(product.k, kernel.tile.k), MOST_GRID_BATCHES)
+    mode = PARALLEL if choices.slices > 1 else SERIAL
+    settings = {"split_k_slices": max(splits, choices.slices), "split_k_mode": mode}
+    workspace = workspace_bytes(kernel, blocks_of(kernel.tile, product)) if splits > 1 else 0
+    return Candidate(kernel, product, legal, MOST_GRID_BATCHES, settings, workspace)
+
+
+def _window_objection(problem: ConvProblem) -> str | None:
+    sizes, window = problem.sizes, problem.window
+    images, windows = ("PQ", "HW") if problem.kind == "dgrad" else ("HW", "PQ")
+    for axis, taps in enumerate("RS"):
+        reach, stride = (sizes[taps] - 1) * window.dilation[axis], window.stride[axis]
+        first = window.padding[axis] - reach if problem.kind == "dgrad" else -window.padding[axis]
+        last = first + (sizes[windows[axis]] - 1) * stride + 1 - sizes[images[axis]]
+        if max(abs(first), abs(last)) > _MOST_CORNER or reach > _MOST_REACH or stride > _MOST_STRIDE:
+            return (
+                f"TMA takes strides up to {_MOST_STRIDE}, and paddings and dilated filters up to {_MOST_CORNER} pixels"
+            )
+    return None
+
+
+def _problem_objection(problem: ConvProblem, choices: Choices, gpu: Gpu) -> str | None:
+    dtype = problem.a.dtype
+    if gpu.arch != HOPPER:
+        return f"its kernels need {HOPPER}, and the target is {gpu.arch}"
+    if dtype is F32 or (problem.kind != "fprop" and dtype.bytes != 2):
+        return "WGMMA takes f32 only with allow_tf32=True, and for the gradients only 16-bit floats"
+    if problem.groups > 1 or choices.splits > 1 or (choices.slices > 1 and problem.kind != "wgrad"):
+        return "its convolutions have no groups, and of split-K only wgrad's parallel one"
+    if problem.alignment < MAX_ALIGNMENT:
+        return f"TMA needs addresses, strides and channels in multiples of 16 bytes, not {problem.alignment}"
+    if problem.kind == "wgrad" and (problem.sizes["C"] % 64 or even_stride(problem.a, PIXELS) is None):
+        return "its wgrad needs a multiple of 64 input channels, and an output gradient without gaps between its lines"
+    if choices.api is None and problem.kind != "wgrad" and problem.a.shape[3] * dtype.bytes < _LEAST_CHANNEL_BYTES:
+        return "it is slow on so few channels"
+    return _window_objection(problem)
+
+
+def _tile_objection(kernel: Conv3x, gpu: Gpu) -> str | None:
+    tile, line = kernel.tile, 128 // kernel.a.dtype.bytes
+    if tile.k != line:
+        return f"a convolution's tile has a k of {line}, not {tile.k}"
+    if kernel.kind != "fprop" and tile.n % 64:
+        return f"a gradient's tile has an n that is a multiple of 64, not {tile.n}"
+    if tile.cluster not in ((1, 1), (1, 2) if kernel.gathers_b else (2, 1)):
+        return f"only two blocks that gather different pixels or taps can be a cluster, which {tile.cluster} is not"
+    return rules_3x.objection(kernel, gpu)
+
+
+def _tiles_3x(launch: Implicit, choices: Choices) -> Iterator[tuple[Tile, bool]]:
+    """With whether the product is transposed. WGMMA is fastest on a wide tile, so few channels make its rows."""
+    k, channels = step_of(launch.product), launch.product.n
+    can_swap = launch.conv.kind != "wgrad" and not launch.uneven
+    if tile := choices.tile:
+        yield tile, can_swap and (tile.cluster == (1, 2) or channels <= tile.m < tile.n)
+    elif launch.conv.kind == "wgrad":
+        yield from ((Tile(m, n, k, schedule="pingpong"), False) for m, n in ((64, 192), (128, 128), (128, 192)))
+    elif channels <= 64:
+        yield (
+            (Tile(64, 256, k, schedule="pingpong"), True)
+            if can_swap
+            else (Tile(128, 64, k, schedule="pingpong"), False)
+        )
+    else:
+        yield Tile(64, 128, k, schedule="pingpong"), False
+        yield Tile(128, 128, k, cluster=(2, 1)), False
+        if can_swap:
+            yield Tile(128, 192, k, schedule="pingpong"), True
+
+
+def _rows_read(tile: Tile) -> float:
+    """From L2, for one step of one block."""
+    return tile.m / tile.cluster[1] + tile.n / tile.cluster[0]
+
+
+def _candidate_3x(launch: Implicit, product: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
+    conv = launch.conv
+    if reason := _problem_objection(conv, choices, gpu):
+        return reason
+    sizes, line = conv.sizes, step_of(product)
+    if conv.kind == "wgrad":
+        steps = ceil_div(conv.product[2], line * choices.slices)
+    else:
+        steps = sizes["R"] * sizes["S"] * ceil_div(conv.a.shape[3], line)
+    a, b = (view.narrowed(-1, 0, steps * line) for view in (product.a, product.b))
+
+    products: dict[Conv3x, GemmProblem] = {}
+    for tile, swaps in _tiles_3x(launch, choices):
+        seen = replace(product, a=a, b=b).transposed() if swaps else replace(product, a=a, b=b)
+        kind = functools.partial(Conv3x, kind=conv.kind, gathers_b=swaps or conv.kind == "wgrad")
+        form = rules_3x.Form(seen, seen, None, {}, uses_registers=False)
+        products[rules_3x.kernel_for(kind, form, launch.fitted(tma_visitor(seen.fusion)), tile, choices, gpu)] = seen
+    legal = tuple(kernel for kernel in products if _tile_objection(kernel, gpu) is None)
+    if not legal:
+        return _tile_objection(next(iter(products)), gpu) or ""
+
+    def time(kernel: Conv3x) -> float:
+        if conv.kind == "wgrad":  # Slices fill the GPU, so only padding and the tile's shape count.
+            return blocks_of(kernel.tile, product) * (kernel.tile.m + 32) * (kernel.tile.n + 32)
+        tiles, seen = blocks_of(kernel.tile, products[kernel]), products[kernel]
+        step = max(wave_time(kernel, seen.k), steps * _rows_read(kernel.tile) * _ROW_TIME)
+        return (ceil_div(tiles, gpu.sm_count) + 0.2) * step
+
+    kernel = min(legal, key=time)
+    seen = products[kernel]
+    batches, m, n = seen.fusion.sinks[0].view.shape
+    # Consecutive blocks take the same pixels.
+    raster = RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N
+    settings = {"m": m, "n": n, "k": steps * line, "batches": batches, "swizzle": 1, "raster": raster}
+    return Candidate(kernel, seen, legal, batches, settings | rules_3x.hardware(gpu))
+
+
+def conv_candidate(launch: Implicit, choices: Choices, gpu: Gpu) -> Candidate | list[str]:
+    """The kernel to use, or why each generation has none."""
+    if launch.conv.product[2] == 0:  # There is only an epilogue to apply, and TMA cannot describe an empty operand.
+        choices = replace(choices, api=2, tile=None)
+    offers = {3: functools.partial(_candidate_3x, launch), 2: functools.partial(_candidate_2x, launch)}
+    return first_candidate(offers, launch.product, choices, gpu)
+
+
+def resident_blocks(kernel: GemmDescription, gpu: Gpu) -> int:
+    return rules_2x.resident_blocks(kernel, gpu) if isinstance(kernel, Conv2x) else gpu.sm_count

@@ -1,0 +1,74 @@
+"""Parallel split-K: equal slices of K as a batch of products, and when that beats any single kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from cutlass_ops.arguments.views import View
+from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.planning import choice_3x
+from cutlass_ops.planning.candidate import Candidate
+from cutlass_ops.planning.fusion import storing_accumulator
+from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.schedule import Schedule
+from cutlass_ops.planning.timing_3x import blocks_of, reduce_time
+
+_LEAST_STEPS = 8
+"""Along K, in a slice that the library chooses."""
+_LEAST_GAIN = 1.04
+"""For which a call becomes two kernels."""
+_FURTHER_LAUNCH = 2500
+"""In nanoseconds."""
+
+
+def _length(k: int, slices: int) -> int:
+    # 16 elements keep any operand's alignment, and 128 also its cache lines.
+    granule = 128 if k >= 1024 * slices else 16
+    return max(k // (slices * granule), 1) * granule if k >= granule else k
+
+
+def sliced(schedule: Schedule, problem: GemmProblem, slices: int) -> tuple[list[GemmProblem], View]:
+    """The batch of equal slices and then any short rest, with the (parts, ..., M, N) that they fill."""
+    length = _length(problem.k, slices)
+    count = min(slices, problem.k // length)
+    rest = problem.k - count * length
+    partials = schedule.reserve_matrices(
+        problem.accumulator, (count + bool(rest), *problem.batch, problem.m, problem.n)
+    )
+
+    def product(first: int, parts: int, extent: int) -> GemmProblem:
+        a, b = (view.narrowed(-1, first * length, extent) for view in (problem.a, problem.b))
+        a, b = (replace(v, shape=(parts, *v.shape), strides=(length * v.strides[-1], *v.strides)) for v in (a, b))
+        return replace(problem, a=a, b=b, fusion=storing_accumulator(partials.narrowed(0, first, parts)))
+
+    return [product(0, count, length), *([product(count, 1, rest)] if rest else [])], partials
+
+
+def possible_slicings(
+    problem: GemmProblem, choices: Choices, gpu: Gpu, *, is_dynamic: bool = False
+) -> Iterator[Choices]:
+    """For each tile that the library may take: as many slices as fill the GPU, and as many as also divide K."""
+    if choices.api or choices.tile or choices.splits_k or not choice_3x.is_worth_splitting(problem, choices):
+        return
+    k = choice_3x.step_of(problem)
+    for tile in (Tile(64, 128, k, schedule="pingpong"), Tile(128, 128, k, cluster=(1, 2))):
+        most = gpu.sm_count // (2 if is_dynamic else blocks_of(tile, problem))
+        most = min(most, max(problem.k // (_LEAST_STEPS * k), 2))
+        even = next((n for n in range(most, 1, -1) if problem.k == n * _length(problem.k, n)), most)
+        yield from (replace(choices, api=3, tile=tile, slices=n) for n in dict.fromkeys((even, most)) if n > 1)
+
+
+def best_slicing(problem: GemmProblem, choices: Choices, whole: Candidate, gpu: Gpu) -> Choices | None:
+    """If one is faster than the kernel for the whole product."""
+    best, least = None, whole.time / _LEAST_GAIN
+    for option in possible_slicings(problem, choices, gpu):
+        (product, *rest), partials = sliced(Schedule(), problem, option.slices)
+        found = choice_3x.candidate(product, option.for_slices(), gpu)
+        time = found.time if isinstance(found, Candidate) else math.inf
+        time += len(rest) * _FURTHER_LAUNCH + reduce_time(partials.size * partials.dtype.bytes)
+        if time < least:
+            best, least = option, time
+    return best

@@ -1,0 +1,174 @@
+"""The two-dimensional convolution and its gradients."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cutlass_ops.arguments.conv import LETTERS, ConvKind
+from cutlass_ops.arguments.dtypes import BF16, F16, F32, I8
+from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.arguments.views import View
+from cutlass_ops.frameworks.numpy_arrays import NUMPY
+from cutlass_ops.planning.conv import is_channels_last, schedule_conv
+from cutlass_ops.planning.conv_problem import ConvProblem
+from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.schedule import Schedule
+from cutlass_ops.plans.bound import Bound, ByLabel
+from cutlass_ops.plans.convolving import convolve
+from cutlass_ops.plans.geometry import Geometry, Shape, Tensors, read_geometry, settle
+from cutlass_ops.plans.operands import Gathered, Operands, gather, is_output
+from cutlass_ops.plans.plan import Plan
+from cutlass_ops.plans.products import accumulator_type, check_extents, in_product_type
+
+_AXES = {"NCHW": ((0, 2, 3, 1), (0, 3, 1, 2)), "NHWC": ((0, 1, 2, 3), (0, 1, 2, 3))}
+"""For each format: the order that puts its channels last, and the one that puts them back."""
+_CONVERSION = (
+    "Conv2d converts an operand to channels-last on every call. To avoid that copy, keep inputs and weights so, as"
+    " with `tensor.to(memory_format=torch.channels_last)`."
+)
+
+
+class Conv2d(Plan):
+    """`D = epilogue(conv2d(A, B), ...)`, or one of the convolution's two gradients.
+
+    `kind` says what A and B are: input and weight ("fprop"), output gradient and weight ("dgrad"), or output
+    gradient and input ("wgrad"). `data_format` names the axes, and memory order is read from the strides.
+    `mode="convolution"` flips the filter. The other keywords are those of `Gemm`; docs/conv.md has the rest.
+    """
+
+    _KEYWORDS = ("stride", "padding", "dilation", "groups", "output_shape")
+    _axes: tuple[int, ...]
+
+    def __init__(
+        self, kind: ConvKind = "fprop", data_format: str = "NCHW", *, mode: str = "cross_correlation", **keywords: Any
+    ) -> None:
+        allowed = {"kind": tuple(LETTERS), "data_format": tuple(_AXES), "mode": ("cross_correlation", "convolution")}
+        for (name, values), value in zip(allowed.items(), (kind, data_format, mode), strict=True):
+            if value not in values:
+                raise OperandError(f"{name} is {value!r}. Use one of {', '.join(map(repr, values))}.")
+        self._kind, self._is_flipped, self._has_warned = kind, mode == "convolution", False
+        self._to_last, self._axes = _AXES[data_format]
+        super().__init__(**keywords)
+
+    def run(
+        self,
+        /,
+        A: Any,
+        B: Any,
+        C: Any = None,
+        D: Any = None,
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        output_shape: Sequence[int] | None = None,
+        out: Mapping[str, Any] | None = None,
+        stream: Any = None,
+        **operands: Any,
+    ) -> Any:
+        """Queues the convolution on the stream, and does not wait. The gradients need D or `output_shape`.
+
+        Returns D, or a dict if the epilogue does. Outputs that are not passed are allocated channels-last.
+        """
+        geometry = read_geometry(stride, padding, dilation, groups, output_shape)
+        return self._run(gather({"A": A, "B": B}, C, D, out, operands), stream, geometry)
+
+    def _check_options(self) -> None:
+        if self._options.layouts:
+            raise OperandError("A convolution has no `layout`. Name the axes with `data_format`; strides say the rest.")
+        if self._options.choices.scheduler == "stream_k":
+            raise UnsupportedError(
+                'Convolutions have no stream-K kernel. Use `split_k=n` or `split_k=("parallel", n)`.'
+            )
+
+    def _gather(self, /, A: Any, B: Any, C: Any = None, D: Any = None, *, out: Any = None, **operands: Any) -> Gathered:
+        geometry = read_geometry(
+            *(operands.pop(*item) for item in zip(self._KEYWORDS, (1, 0, 1, 1, None), strict=True))
+        )
+        return gather({"A": A, "B": B}, C, D, out, operands), geometry
+
+    def _bind(self, operands: Operands) -> Bound:
+        a, b, options, geometry = (
+            self._operand(operands, "A"),
+            self._operand(operands, "B"),
+            self._options,
+            operands.form,
+        )
+        types = (F16, BF16, F32, I8) if self._kind == "fprop" else (F16, BF16, F32)
+        accumulator = accumulator_type(a, b, options)
+        if a.dtype.storage is not b.dtype.storage or a.dtype.storage not in types:
+            names = ", ".join(dtype.name for dtype in types)
+            raise UnsupportedError(
+                f"A is {a.dtype} and B is {b.dtype}, but {self._kind} takes two of one type: {names}."
+            )
+        shape, window = settle(self._kind, self._tensors(operands, a, b), geometry, self._is_flipped, self._axes)
+        if self._kind == "fprop" and self._declared_shape(operands, geometry) not in (None, shape):
+            expected = tuple(shape[dim] for dim in self._axes)
+            raise OperandError(f"output_shape is {geometry.output_shape}, but the result has shape {expected}.")
+
+        views = self._epilogue_views(operands)
+        binding = self._bind_epilogue(replace(operands, views=operands.views | views), ("A", "B"), accumulator, shape)
+        a, b = in_product_type(a, b, options)
+        problem = ConvProblem(self._kind, a, b, shape, geometry.groups, window, accumulator, binding.fusion)
+        on_host = [name for name, tensor in operands.tensors.items() if tensor.library is NUMPY]
+
+        def schedule(gpu: Gpu) -> Schedule:
+            if not self._has_warned and not all(is_channels_last(view) or view.buffer in on_host for view in (a, b)):
+                self._has_warned = True
+                warnings.warn(_CONVERSION, stacklevel=1)  # From one place, so that Python shows it once.
+            return schedule_conv(problem, options.choices, gpu)
+
+        def evaluate(values: ByLabel) -> ByLabel:
+            total = convolve(problem, *(values[name].transpose(self._to_last) for name in "AB"))
+            return binding.evaluate({**values, **{n: values[n].reshape(v.shape) for n, v in views.items()}}, total)
+
+        return Bound.of(binding, schedule, evaluate)
+
+    def _operand(self, operands: Operands, name: str) -> View:
+        view = operands.tensor(name)
+        if view.rank != 4:
+            raise OperandError(
+                f"{name} has shape {view.shape}, but must have four axes. For one image, add a first one."
+            )
+        check_extents(view)
+        return view.arranged(self._to_last)
+
+    def _declared_shape(self, operands: Operands, geometry: Geometry) -> Shape | None:
+        if geometry.output_shape is None:
+            return None
+        shape = [operands.dynamic.get(size, size) if isinstance(size, str) else size for size in geometry.output_shape]
+        if len(shape) != 4 or not all(isinstance(size, int) for size in shape):
+            raise OperandError(f"output_shape is {geometry.output_shape}, but must be four sizes.")
+        return tuple(shape[dim] for dim in self._to_last)  # type: ignore[misc]
+
+    def _tensors(self, operands: Operands, a: View, b: View) -> Tensors:
+        if self._kind == "fprop":
+            return Tensors(a.shape, b.shape, None)
+        result = self._declared_shape(operands, operands.form)
+        if result is None and "D" not in operands.views:
+            what = "input" if self._kind == "dgrad" else "weight"
+            raise OperandError(f"{self._kind} needs the shape of the forward call's {what}. Pass D or `output_shape`.")
+        result = result or self._operand(operands, "D").shape
+        return Tensors(result, b.shape, a.shape) if self._kind == "dgrad" else Tensors(b.shape, result, a.shape)
+
+    def _epilogue_views(self, operands: Operands) -> dict[str, View]:
+        """The stock formula's bias along the channels. In NCHW any other vector would lie along the width."""
+        views = {}
+        for name, view in operands.views.items():
+            if view.rank != 1 or is_output(name):
+                continue
+            is_bias, is_first = self._is_stock and name == "bias", self._axes[1] == 3
+            if is_bias and self._kind == "wgrad":
+                raise OperandError("A weight's gradient has no `bias`. Add one in an epilogue, with all four axes.")
+            if is_first and not is_bias:
+                raise OperandError(
+                    f"{name} has shape {view.shape}, which in NCHW would lie along the width. For one value in each"
+                    f" channel, pass {name}[:, None, None]."
+                )
+            if is_first:
+                views[name] = view.arranged([0, None, None])
+        return views

@@ -1,0 +1,61 @@
+"""The convolution kernels: each generation's GEMM, with loads that gather the windows of an image."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cutlass_ops.arguments.conv import ConvKind, im2col_3x, implicit_2x
+from cutlass_ops.arguments.mirror import Struct
+from cutlass_ops.emitter.cpp import template
+from cutlass_ops.emitter.gemm_2x import Gemm2x
+from cutlass_ops.emitter.gemm_3x import Gemm3x
+
+Iterators = Literal["Analytic", "Optimized", "FewChannels"]
+
+
+@dataclass(frozen=True)
+class Conv2x(Gemm2x):
+    kind: ConvKind
+    iterators: Iterators
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        return ("conv_2x.hpp",)
+
+    @property
+    def name(self) -> str:
+        return f"cutlass_ops_conv_2x_{self.a.dtype.short}_{self.tile.label}_{self.kind}_{self.iterators.lower()}"
+
+    def mirror(self) -> Struct:
+        return implicit_2x(self.visitor.ports)
+
+    def _launcher(self) -> list[str]:
+        choices = (f"Operator::k{self.kind.capitalize()}", f"IteratorAlgorithm::k{self.iterators}", self.a.vector)
+        return [f"using Launcher = {template('ConvLauncherOf', ('StockKernel', 'EpilogueVisitor', *choices))};"]
+
+
+@dataclass(frozen=True)
+class Conv3x(Gemm3x):
+    kind: ConvKind
+    gathers_b: bool
+    """Whether the image is the GEMM's B: in wgrad, and where the product is transposed."""
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        return ("conv_3x.hpp",)
+
+    @property
+    def name(self) -> str:
+        return f"cutlass_ops_conv_3x_{self.a.dtype.short}_{self.tile.label}_{self.tile.schedule}_{self.kind}"
+
+    def mirror(self) -> Struct:
+        return im2col_3x(super().mirror(), self.kind)
+
+    def _launcher(self) -> list[str]:
+        return [
+            f"using Gathering = Im2col<Mainloop, Operator::k{self.kind.capitalize()}, {str(self.gathers_b).lower()}>;",
+            self._epilogue(),
+            self._universal("Gathering"),
+            "using Launcher = ConvLauncherOf<Kernel>;",
+        ]
