@@ -4,8 +4,8 @@ READY := .venv/ready
 
 # One test process for each core, but no more than memory allows: compiling a Hopper kernel takes 4 GB.
 WORKERS ?= $(shell $(BIN)/python -c "from cutlass_ops.compiler.pool import default_workers as w; print(w())")
-# The GPU tests also cover CuPy, which is of no use without a driver.
-GPU_PACKAGES := $(if $(shell command -v nvidia-smi),cupy-cuda13x)
+# The GPU tests also cover CuPy and a torchvision model, which are of no use without a driver.
+GPU_PACKAGES := $(if $(shell command -v nvidia-smi),cupy-cuda13x torchvision)
 
 .PHONY: demo test sweep lint benchmark
 

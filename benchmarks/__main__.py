@@ -12,6 +12,7 @@ import torch
 
 import cutlass_ops as ops
 from benchmarks import host
+from benchmarks.conv import CONV_SUITES
 from benchmarks.grouped import GROUPED_SUITES
 from benchmarks.suites import SUITES, Suite
 from benchmarks.timing import Operands, microseconds, rotating
@@ -27,7 +28,9 @@ def _check(suite: Suite, operands: Operands) -> None:
 
 def _describe(program: ops.Program) -> str:
     """Its kernels' names, without the parts that are the same for a whole suite."""
-    return " + ".join(re.sub(r"^cutlass_ops_(gemm_3x_[a-z0-9]+_)?", "", kernel.name) for kernel in program.kernels)
+    return " + ".join(
+        re.sub(r"^cutlass_ops_((gemm|conv)_3x_[a-z0-9]+_)?", "", kernel.name) for kernel in program.kernels
+    )
 
 
 def _run_suite(name: str, suite: Suite) -> None:
@@ -47,7 +50,7 @@ def _run_suite(name: str, suite: Suite) -> None:
 
 
 def main() -> None:
-    every = SUITES | GROUPED_SUITES
+    every = SUITES | GROUPED_SUITES | CONV_SUITES
     names = [*every, "host"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(names)} (default: all)")
@@ -58,10 +61,12 @@ def main() -> None:
         sys.exit("The benchmarks need a GPU and a CUDA build of PyTorch.")
 
     cublas = next((d.version for d in metadata.distributions(name="nvidia-cublas")), "unknown")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuBLAS {cublas}")
+    cudnn = torch.backends.cudnn.version()
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuBLAS {cublas}, cuDNN {cudnn}")
     suites = {name: every[name] for name in chosen if name != "host"}
     ops.par_compile([suite.plan.lower(**suite.specs(shape)) for suite in suites.values() for shape in suite.shapes])
     torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
     for name, suite in suites.items():
         _run_suite(name, suite)
     if "host" in chosen:

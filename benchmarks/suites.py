@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 @dataclass(frozen=True)
 class Suite:
     shapes: tuple[Shape, ...]
-    plan: ops.Gemm | ops.GroupedGemm
+    plan: ops.Gemm | ops.GroupedGemm | ops.Conv2d
     peer_name: str
     peer: Callable[..., Any]
     expected: Callable[..., torch.Tensor]
@@ -36,13 +36,14 @@ class Suite:
             **{name: ops.TensorSpec(*spec) for name, spec in self.extras(m, n).items()},
         }
 
-    def operands(self, shape: Shape) -> dict[str, torch.Tensor]:
-        tensors = {}
-        for name, spec in self.specs(shape).items():
-            values = torch.randn(spec.shape, device="cuda")
-            values = values.as_strided(spec.shape, spec.strides) if spec.strides else values
-            tensors[name] = values.to(getattr(torch, spec.dtype.name))
-        return tensors
+    def operands(self, shape: Shape) -> dict[str, Any]:
+        operands: dict[str, Any] = self.specs(shape)
+        for name, spec in operands.items():
+            if isinstance(spec, ops.TensorSpec):
+                values = torch.randn(spec.shape, device="cuda")
+                values = values.as_strided(spec.shape, spec.strides) if spec.strides else values
+                operands[name] = values.to(getattr(torch, spec.dtype.name))
+        return operands
 
     def exact(self, A: torch.Tensor, B: torch.Tensor, D: torch.Tensor, **extras: torch.Tensor) -> torch.Tensor:
         return self.expected(A.float() @ B.float(), **{name: tensor.float() for name, tensor in extras.items()})

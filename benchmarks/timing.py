@@ -13,13 +13,13 @@ CALLS = 8
 ROTATED_BYTES = 160 * 2**20
 """Operands rotate through at least this much memory, which is about three times a Hopper's L2."""
 
-Operands = dict[str, torch.Tensor]
+Operands = dict[str, Any]
 
 
 def rotating(make: Callable[[], Operands]) -> list[Operands]:
     """One set of operands for each call of a graph."""
     sets = [make()]
-    size = sum(tensor.nbytes for tensor in sets[0].values())
+    size = sum(tensor.nbytes for tensor in sets[0].values() if torch.is_tensor(tensor))
     sets += [make() for _ in range(min(ROTATED_BYTES // size, 63))]
     return [sets[call % len(sets)] for call in range(len(sets) * -(-CALLS // len(sets)))]
 

@@ -99,12 +99,12 @@ class Conv2d(Plan):
             operands.form,
         )
         types = (F16, BF16, F32, I8) if self._kind == "fprop" else (F16, BF16, F32)
-        accumulator = accumulator_type(a, b, options)
         if a.dtype.storage is not b.dtype.storage or a.dtype.storage not in types:
             names = ", ".join(dtype.name for dtype in types)
             raise UnsupportedError(
                 f"A is {a.dtype} and B is {b.dtype}, but {self._kind} takes two of one type: {names}."
             )
+        accumulator = accumulator_type(a, b, options)
         shape, window = settle(self._kind, self._tensors(operands, a, b), geometry, self._is_flipped, self._axes)
         if self._kind == "fprop" and self._declared_shape(operands, geometry) not in (None, shape):
             expected = tuple(shape[dim] for dim in self._axes)

@@ -11,7 +11,10 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py") if path.stem != "demo"))
-def test_example(name, capsys):
+def test_example(name, capsys, monkeypatch):
+    if name == "resnet50.py":
+        pytest.importorskip("torchvision")
+    monkeypatch.setattr("sys.argv", [name])
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert capsys.readouterr().out
 

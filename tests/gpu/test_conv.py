@@ -1,0 +1,258 @@
+"""The three convolutions over geometries, types and memory layouts."""
+
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cutlass_ops as ops
+from cutlass_ops import Tile
+from tests.convolutions import KINDS, Geometry, channels_last, random_geometry
+from tests.gpu.conv_support import check_conv, families, fixed, guarded, tensor
+from tests.gpu.support import DEVICE, assert_matches, normal, ones, quarters, require_hopper
+
+pytestmark = pytest.mark.timeout(600, method="thread")
+
+each_kind = pytest.mark.parametrize("kind", KINDS)
+ALIGNED = (8, 16, 40, 64, 72, 136)
+PLAIN = Geometry(3, 64, 72, (13, 10))
+
+
+def geometries(count, *choices, **keywords):
+    """Without those that are plain matrix products."""
+    rng = random.Random(count)
+    drawn = (random_geometry(rng, *choices, **keywords) for _ in range(count))
+    return [geometry for geometry in drawn if geometry.taps != (1, 1) or geometry.padding != (0, 0)]
+
+
+@each_kind
+@pytest.mark.parametrize("mode", ["cross_correlation", "convolution"])
+def test_random_geometries(api, kind, mode):
+    plan = fixed(kind, api, mode=mode)
+    for geometry in geometries(60, (64, 128, 192) if (kind, api) == ("wgrad", 3) else ALIGNED, ALIGNED):
+        assert f"conv_{api}x" in check_conv(plan, kind, geometry, is_flipped=mode == "convolution")
+
+
+@each_kind
+@pytest.mark.parametrize("mode", ["cross_correlation", "convolution"])
+def test_odd_channels(kind, mode):
+    plan = fixed(kind, 2, mode=mode)
+    for geometry in geometries(40, (1, 3, 5, 9, 33, 67), (1, 5, 7, 65)):
+        check_conv(plan, kind, geometry, is_flipped=mode == "convolution")
+
+
+@each_kind
+@pytest.mark.parametrize(("channels", "filters"), [((1,), (1, 3)), ((8, 24), (8, 72))], ids=["depthwise", "aligned"])
+def test_groups(kind, channels, filters):
+    for geometry in geometries(25, channels, filters, groups=(2, 3, 7)):
+        check_conv(fixed(kind, 2), kind, geometry)
+
+
+@each_kind
+@pytest.mark.parametrize("split_k", [3, ("parallel", 3)], ids=["serial", "parallel"])
+def test_split_k(kind, split_k):
+    for geometry in geometries(20, (16, 136), (8, 136), groups=(1, 1, 2)):
+        assert ("reduce" in check_conv(fixed(kind, 2, split_k=split_k), kind, geometry)) or split_k == 3
+
+
+@each_kind
+@pytest.mark.parametrize("split_k", [2, ("parallel", 2)], ids=["serial", "parallel"])
+def test_sums_really_are_split(kind, split_k):
+    """The first term is so large that f32 loses every later one that is added to it."""
+    geometry = Geometry(32, 1024, 1024, (4, 4), (1, 1), padding=(0, 0), groups=2)
+    shapes = geometry.shapes(kind)
+    A, B = (channels_last(ones(*shape)) for shape in shapes[:2])
+    if kind == "wgrad":
+        A[0, :, 0, 0] = B[0, :, 0, 0] = 2**15
+    else:
+        A[:, ::512] = 2**15
+        (B[:, 0] if kind == "fprop" else B[::512]).fill_(2**15)
+    for splits, expected in ((1, False), (split_k, True)):
+        plan = fixed(kind, 2, split_k=splits, element_D="f32")
+        assert ((plan.run(A, B, groups=2, output_shape=shapes[2]) > 2**30) == expected).all()
+
+
+def test_wgrad_fills_the_gpu_with_slices(api):
+    geometry = Geometry(32, 64, 64, (28, 28))
+    assert check_conv(fixed("wgrad", api), "wgrad", geometry) == {f"conv_{api}x", "reduce"}
+    assert check_conv(fixed("wgrad", api, split_k=1), "wgrad", geometry) == {f"conv_{api}x"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "geometry"),
+    [
+        ("fprop", Geometry(40, 64, 56, (28, 27))),
+        ("fprop", Geometry(83, 136, 264, (14, 14))),
+        pytest.param("dgrad", Geometry(40, 56, 64, (28, 27)), marks=pytest.mark.sweep),
+        pytest.param("dgrad", Geometry(83, 264, 136, (14, 14)), marks=pytest.mark.sweep),
+        pytest.param("dgrad", Geometry(83, 128, 136, (29, 28), stride=(2, 2)), marks=pytest.mark.sweep),
+        pytest.param("wgrad", Geometry(40, 64, 56, (28, 27)), marks=pytest.mark.sweep),
+        pytest.param("wgrad", Geometry(83, 256, 264, (14, 14)), marks=pytest.mark.sweep),
+    ],
+)
+def test_the_librarys_own_tiles_over_several_waves(kind, geometry):
+    require_hopper()
+    assert "conv_3x" in check_conv(ops.Conv2d(kind), kind, geometry)
+
+
+@pytest.mark.sweep
+@each_kind
+def test_clusters(kind):
+    require_hopper()
+    for cluster in [(1, 2)] if kind == "wgrad" else [(1, 2), (2, 1)]:
+        plan = fixed(kind, 3, tile=Tile(128, 128, 64, cluster=cluster))
+        for geometry in geometries(20, (64, 192), ALIGNED):
+            check_conv(plan, kind, geometry._replace(stride=(1, 1)) if kind == "dgrad" else geometry)
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_types(kind, dtype):
+    for geometry in geometries(10, (16, 40), (8, 72)):
+        assert "conv_2x" in check_conv(ops.Conv2d(kind, api=2), kind, geometry, dtype=dtype)
+
+
+@each_kind
+def test_f32_is_exact_unless_tf32_is_allowed(kind):
+    A, B, shape = (
+        *(channels_last(normal(*s, dtype=torch.float32)) for s in PLAIN.shapes(kind)[:2]),
+        PLAIN.shapes(kind)[2],
+    )
+    exact = PLAIN.exact(kind, A, B)
+
+    def error(**options):
+        return (ops.Conv2d(kind, **options).run(A, B, padding=1, output_shape=shape) - exact).norm() / exact.norm()
+
+    assert error() < 1e-6 and 1e-5 < error(allow_tf32=True, api=2) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("api", "dtype", "channels"),
+    [
+        (2, torch.int8, (16, 80)),
+        (2, torch.int8, (1, 3, 5)),
+        pytest.param(2, torch.int8, (17, 67), marks=pytest.mark.sweep),
+        (3, torch.int8, (16, 80, 144)),
+        pytest.param(3, torch.bfloat16, ALIGNED, marks=pytest.mark.sweep),
+        pytest.param(3, torch.float32, ALIGNED, marks=pytest.mark.sweep),
+    ],
+)
+def test_fprop_types(api, dtype, channels):
+    if api == 3:
+        require_hopper()
+    tile = Tile(128, 128, 128 // dtype.itemsize) if api == 3 else None
+    plan = ops.Conv2d(api=api, tile=tile, allow_tf32=True)
+    for geometry in geometries(15, channels, (16, 144)):
+        ab = [channels_last(normal(*s, dtype=dtype)) for s in geometry.shapes("fprop")[:2]]
+        assert check_conv(plan, "fprop", geometry, dtype=dtype, ab=ab if dtype == torch.int8 else None) == {
+            f"conv_{api}x"
+        }
+
+
+@each_kind
+def test_a_pointwise_convolution_is_a_gemm(kind):
+    assert check_conv(fixed(kind, 2, split_k=1), kind, PLAIN._replace(taps=(1, 1), padding=(0, 0))) == {"gemm_2x"}
+
+
+@each_kind
+def test_crops_are_read_in_place(api, kind):
+    def crop(n, c, h, w):
+        whole = torch.full((n, h + 2, w + 3, c + 8), torch.nan, device=DEVICE, dtype=torch.float16)
+        return whole.permute(0, 3, 1, 2)[:, 8:, 1:-1, 2:-1].copy_(quarters(n, c, h, w))
+
+    a, b, _ = PLAIN.shapes(kind)
+    ab = (tensor(a) if (kind, api) == ("wgrad", 3) else crop(*a)), crop(*b)
+    assert check_conv(fixed(kind, api), kind, PLAIN, ab=ab) - {"reduce"} == {f"conv_{api}x"}
+
+
+@each_kind
+def test_plain_nchw_is_converted_with_one_warning(kind):
+    plan, (a, b, shape) = fixed(kind, 2), PLAIN.shapes(kind)
+    A, B, D = quarters(*a), quarters(*b), torch.empty(shape, device=DEVICE)
+    with pytest.warns(UserWarning, match="channels_last") as shown:
+        plan.run(A, B, D=D, padding=1)
+        fresh = plan.run(A, B, padding=1, output_shape=shape)
+    assert len(shown) == 1 and fresh.is_contiguous(memory_format=torch.channels_last)
+    assert_matches(D, PLAIN.exact(kind, A, B))
+    assert_matches(fresh, PLAIN.exact(kind, A, B))
+
+
+def test_numpy_operands():
+    x, w = quarters(2, 16, 7, 9).cpu(), quarters(8, 16, 3, 3).cpu()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        y = fixed("fprop", 2, element_D="f32").run(x.numpy(), w.numpy(), padding="same")
+    np.testing.assert_array_equal(y, F.conv2d(x.double(), w.double(), padding=1).numpy())
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_same_padding_of_an_even_filter(api):
+    x, w = tensor((2, 64, 7, 9)), tensor((8, 64, 2, 4))
+    y = fixed("fprop", api, element_D="f32").run(x, w, padding="same", dilation=(3, 1))
+    assert_matches(y, F.conv2d(x.double(), w.double(), padding="same", dilation=(3, 1)))
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        Geometry(1, 64, 8, (40, 3), (35, 1)),
+        Geometry(1, 64, 8, (3, 300), dilation=(1, 140), padding=(1, 130)),
+        Geometry(2, 64, 8, (40, 9), stride=(9, 1)),
+    ],
+    ids=["many taps", "long reach", "long stride"],
+)
+@each_kind
+def test_windows_past_the_fast_iterators_limits(kind, geometry):
+    check_conv(ops.Conv2d(kind, api=2 if kind != "fprop" or geometry.taps[0] > 3 else None), kind, geometry)
+
+
+@pytest.mark.parametrize("channels", [3, 9, 16])
+def test_a_nan_reaches_only_its_own_windows(channels):
+    geometry = Geometry(2, channels, 5, (9, 9))
+    A, B = (tensor(shape) for shape in geometry.shapes("fprop")[:2])
+    A[1, 0, 4, 4] = torch.nan
+    check_conv(fixed("fprop", 2), "fprop", geometry, ab=(A, B))
+
+
+def test_odd_channels_of_a_strided_gradient():
+    plan = fixed("dgrad", 2, data_format="NHWC", element_D="f32")
+    assert (plan.run(ones(1, 5, 5, 5), ones(5, 2, 2, 6), stride=2, padding=1, output_shape=(1, 8, 8, 6)) == 5).all()
+
+
+def test_pitched_output():
+    buffer = torch.full((1, 4, 6, 8), -7.0, device=DEVICE, dtype=torch.float16)
+    ops.Conv2d(data_format="NHWC").run(ones(1, 4, 6, 8), ones(8, 1, 3, 8), D=buffer[:, :, :4])
+    assert (buffer[:, :, :4] == 24).all() and (buffer[:, :, 4:] == -7).all()
+
+
+@each_kind
+@pytest.mark.parametrize("empty", ["images", "channels", "filters"])
+def test_empty_axes_give_empty_sums(kind, empty):
+    a, b, shape = PLAIN._replace(**{empty: 0}).shapes(kind)
+    D = guarded(shape)
+    ops.Conv2d(kind).run(tensor(a), tensor(b), D=D.tensor, padding=1)
+    assert (D.tensor == 0).all()
+    D.assert_intact()
+
+
+@each_kind
+def test_tensors_past_two_gibibytes(api, kind):
+    """The images lie far apart, so the span is large while the work is small."""
+    geometry = PLAIN._replace(images=5)
+    a, b, _ = geometry.shapes(kind)
+    n, c, h, w = b if kind == "wgrad" else a
+    spread = torch.empty((n, 5 * 2**26), device=DEVICE, dtype=torch.float16)[:, : h * w * c].view(n, h, w, c)
+    spread = spread.permute(0, 3, 1, 2).copy_(quarters(n, c, h, w))
+    check_conv(fixed(kind, api), kind, geometry, ab=(tensor(a), spread) if kind == "wgrad" else (spread, tensor(b)))
+
+
+def test_an_output_past_two_gibibytes(api):
+    x = torch.ones((130, 256, 256, 8), device=DEVICE, dtype=torch.float16)
+    x *= torch.arange(130, device=DEVICE)[:, None, None, None]
+    plan, w = fixed("fprop", api, data_format="NHWC", element_D="f32"), ones(72, 1, 2, 8)
+    y = plan.run(x, w).flatten(1)
+    assert y.nbytes > 2**31 and families(lambda: plan.run(x[:1], w)) == {f"conv_{api}x"}
+    assert y.amin(1).tolist() == y.amax(1).tolist() == [16 * image for image in range(130)]

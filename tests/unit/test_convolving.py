@@ -1,0 +1,117 @@
+"""A convolution's reference, its refusals and its choice of kernels."""
+
+import random
+import re
+
+import pytest
+import torch
+
+import cutlass_ops as ops
+from cutlass_ops import TensorSpec, Tile
+from tests.convolutions import KINDS, random_geometry
+
+X, W, Y = TensorSpec((8, 14, 12, 64), "f16"), TensorSpec((96, 3, 3, 64), "f16"), TensorSpec((8, 12, 10, 96), "f16")
+
+
+def nhwc(kind="fprop", **options):
+    return ops.Conv2d(kind, "NHWC", **options)
+
+
+def names(program):
+    return [kernel.name.removeprefix("cutlass_ops_") for kernel in program.kernels]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("mode", ["cross_correlation", "convolution"])
+def test_reference_agrees_with_pytorch(kind, mode):
+    rng, plan = random.Random(0), ops.Conv2d(kind, mode=mode)
+    for _ in range(40):
+        geometry = random_geometry(rng, (1, 3, 4), (1, 2, 5), (1, 1, 3))
+        a, b, shape = geometry.shapes(kind)
+        A, B = torch.randint(-4, 5, a).float(), torch.randint(-4, 5, b).float()
+        expected = geometry.exact(kind, A, B, is_flipped=mode == "convolution")
+        assert torch.equal(plan.reference(A, B, output_shape=shape, **geometry.keywords).double(), expected), geometry
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_86"])
+def test_every_geometry_has_kernels(kind, arch):
+    rng = random.Random(1)
+    for _ in range(60):
+        geometry = random_geometry(rng, (1, 3, 8, 64, 130), (1, 8, 64, 256), (1, 1, 1, 4))
+        a, b, shape = ((n, h, w, c) for n, c, h, w in geometry.shapes(kind))
+        dtype, split_k = rng.choice(["f16", "bf16", "f32"]), rng.choice([None, None, 3, ("parallel", 3)])
+        specs = TensorSpec(a, dtype), TensorSpec(b, dtype)
+        program = nhwc(kind, split_k=split_k, arch=arch).lower(*specs, output_shape=shape, **geometry.keywords)
+        assert any(name.startswith(("conv_", "gemm_")) for name in names(program))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "keywords", "expected"),
+    [
+        (X.shape, W.shape, {}, "conv_3x"),
+        (X.shape, (96, 1, 1, 64), {}, "gemm_3x"),
+        (X.shape, (96, 1, 1, 64), {"stride": 2}, "conv_3x"),
+        (X.shape, (96, 3, 3, 32), {"groups": 2}, "conv_2x.*optimized"),
+        (X.shape, W.shape, {"stride": 9}, "conv_2x.*optimized"),
+        ((8, 14, 12, 3), (64, 7, 7, 3), {}, "conv_2x.*fewchannels"),
+        ((8, 14, 12, 33), (64, 3, 3, 33), {}, "conv_2x.*analytic"),
+    ],
+)
+def test_which_kernel_runs(x, w, keywords, expected):
+    (name,) = names(nhwc(arch="sm_90a").lower(TensorSpec(x, "f16"), TensorSpec(w, "f16"), **keywords))
+    assert re.match(expected, name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "operands", "keywords", "message"),
+    [
+        ("fprop", (X, TensorSpec((96, 3, 3, 48), "f16")), {}, "64 channels.*96 filters of 48"),
+        ("fprop", (X, TensorSpec((97, 3, 3, 32), "f16")), {"groups": 2}, "97 filters.*multiple of 2"),
+        ("fprop", (X, W), {"dilation": 6}, r"covers \(13, 13\).*\(14, 12\)"),
+        ("fprop", (X, W), {"stride": 0}, "stride is 0"),
+        ("fprop", (X, W), {"padding": (1, -1)}, r"padding is \(1, -1\)"),
+        ("fprop", (X, W), {"dilation": 1.5}, "dilation is 1.5"),
+        ("fprop", (X, W), {"groups": 0}, "groups is 0"),
+        ("fprop", (X, W), {"padding": "same", "stride": 2}, "stride of 1"),
+        ("fprop", (X, W), {"output_shape": (8, 12, 12, 96)}, r"\(8, 12, 10, 96\)"),
+        ("fprop", (X, W), {"D": X}, r"\(8, 12, 10, 96\)"),
+        ("fprop", (X, W), {"bias": TensorSpec((64,), "f16")}, "96"),
+        ("fprop", (TensorSpec((14, 12, 64), "f16"), W), {}, "four axes"),
+        ("dgrad", (Y, W), {}, "D or `output_shape`"),
+        ("dgrad", (Y, W), {"D": X, "padding": 1}, r"\(8, 12, 10, 96\).*\(8, 14, 12, 96\)"),
+        ("wgrad", (Y, X), {"output_shape": (96, 3, 3)}, "four sizes"),
+        ("wgrad", (Y, X), {"D": W, "bias": TensorSpec((64,), "f16")}, "no `bias`"),
+    ],
+)
+def test_impossible_calls_are_refused_with_their_numbers(kind, operands, keywords, message):
+    with pytest.raises(ops.OperandError, match=message):
+        nhwc(kind).lower(*operands, **keywords)
+
+
+def test_a_vector_is_not_laid_along_the_width_in_silence():
+    x, w = torch.ones(1, 4, 4, 4), torch.ones(4, 4, 1, 1)
+    with pytest.raises(ops.OperandError, match=r"scale\[:, None, None\]"):
+        ops.Conv2d(epilogue=lambda accum, scale: accum * scale).reference(x, w, scale=torch.ones(4))
+
+
+@pytest.mark.parametrize("options", [{"kind": "forward"}, {"data_format": "CHW"}, {"mode": "flip"}, {"layout": "row"}])
+def test_unknown_options(options):
+    with pytest.raises(ops.OperandError, match=next(iter(options))):
+        ops.Conv2d(**options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: nhwc(scheduler="stream_k"), "split_k"),
+        (lambda: nhwc().lower(X, TensorSpec(W.shape, "bf16")), "two of one type"),
+        (lambda: nhwc("dgrad").lower(*(TensorSpec(s.shape, "int8") for s in (Y, W)), output_shape=X.shape), "float16"),
+        (lambda: nhwc(api=3).lower(X, TensorSpec((96, 3, 3, 32), "f16"), groups=2), "no groups"),
+        (lambda: nhwc(api=3, tile=Tile(128, 128, 32)).lower(X, W), "k of 64"),
+        (lambda: nhwc().lower(TensorSpec((1, 5000, 5000, 64), "f16"), W), "crops"),
+    ],
+)
+def test_what_cannot_be_built(call, message):
+    with pytest.raises(ops.UnsupportedError, match=message):
+        call()
