@@ -107,6 +107,10 @@ SUITES = {
         *((2**i, n, k) for n, k in ((4096, 4096), (4096, 14336), (14336, 4096)) for i in range(10))
     ),
     "stream_k": _plain_suite(*_UNEVEN_WAVES, scheduler="stream_k"),
+    "data_parallel": _plain_suite(*_UNEVEN_WAVES, scheduler="data_parallel"),
+    "data_parallel_128": _plain_suite(
+        *_UNEVEN_WAVES, scheduler="data_parallel", tile=ops.Tile(128, 128, 64, cluster=(2, 1))
+    ),
     "gelu_tanh": _gelu_suite("gelu_tanh", "tanh"),
     "gelu": _gelu_suite("gelu", "none"),
     "swiglu": Suite(

@@ -164,7 +164,7 @@ def _candidate_3x(launch: Implicit, product: GemmProblem, choices: Choices, gpu:
             return blocks_of(kernel.tile, product) * (kernel.tile.m + 32) * (kernel.tile.n + 32)
         tiles, seen = blocks_of(kernel.tile, products[kernel]), products[kernel]
         step = max(wave_time(kernel, seen.k), steps * _rows_read(kernel.tile) * _ROW_TIME)
-        return (ceil_div(tiles, gpu.sm_count) + 0.2) * step
+        return (ceil_div(tiles, gpu.sm_count) + 0.1) * step
 
     kernel = min(legal, key=time)
     seen = products[kernel]

@@ -26,6 +26,8 @@ _LEAST_AREA = 64 * 63
 """A smaller tile is no faster, as each WGMMA waits for the one before."""
 _DRAM_RATE, _L2_RATE, _FILL_RATE = 4400, 12250, 2500
 """In bytes. The last is for the rows past a matrix's end, which TMA fills with zeros."""
+_TIME_TO_THROTTLE, _THROTTLED_L2_SHARE = 500_000, 0.8
+"""A long product runs at the power limit, where the SMs slow down and L2 keeps up with them more easily."""
 _CLUSTER_START = 280
 _STREAM_K_START, _HANDOVER_RATE = 4600, 48
 """Clearing and waiting for barriers, and the bytes of sums that one block hands to the next."""
@@ -75,6 +77,7 @@ def _with_memory(busy: float, kernel: Gemm3x, problem: GemmProblem) -> float:
         filled = 0 if rows < side and sharing == 1 else round_up(rows, side * cluster) - rows
         dram += rows * line / _DRAM_RATE
         l2 += (rows / _L2_RATE + filled / _FILL_RATE) * line * ceil_div(other.shape[-2], other_side * sharing)
+    l2 *= _THROTTLED_L2_SHARE if busy > _TIME_TO_THROTTLE else 1
     start = _CLUSTER_START if tile.cluster != (1, 1) else 0
     # Limits that are close to each other slow each other down.
     return start + (busy**6 + dram**6 + l2**6) ** (1 / 6) + _tile_times(kernel, problem.k)[1]

@@ -12,6 +12,7 @@ from cutlass_ops.arguments.packing import Template
 from cutlass_ops.compiler.build import build, jobs_for
 from cutlass_ops.compiler.host_library import agreed_facts
 from cutlass_ops.emitter.source import host_source, layout_proof
+from cutlass_ops.planning.schedule import SCRATCH, ZEROED
 from cutlass_ops.plans.operands import read_operands
 from cutlass_ops.runtime.loading import LAUNCH
 from tests.compile.support import host_library, numbers_from
@@ -30,11 +31,15 @@ LARGE = {
 }
 
 
+def last_launch(plan, **operands):
+    launch = plan._bind(read_operands(*plan._gather(**operands))).schedule(plan._target(None)).launches[-1]
+    values = VALUES | {"partials": 0x60000, "offsets": 0x70000, ZEROED: 0x80000, SCRATCH: 0x90000}
+    slots = {name: slot for slot, name in enumerate(values)}
+    return launch.kernel, Template(launch.kernel.mirror(), launch.bindings, slots).pack(list(values.values()))
+
+
 def planned(api, operands):
-    plan = ops.Gemm(api=api)
-    (launch,) = plan._bind(read_operands(operands)).schedule(plan._target(None)).launches
-    slots = {name: slot for slot, name in enumerate(VALUES)}
-    return launch.kernel, Template(launch.kernel.mirror(), launch.bindings, slots).pack(list(VALUES.values()))
+    return last_launch(ops.Gemm(api=api), **operands)
 
 
 UNIVERSAL_2X = {
@@ -83,7 +88,55 @@ READ_BACK = {
 @pytest.mark.parametrize("case", READ_BACK)
 def test_cpp_reads_back_what_python_packed(case):
     api, operands, expected = READ_BACK[case]
-    kernel, packed = planned(api, operands)
+    assert_reads_back(*planned(api, operands), expected)
+
+
+LONG = {"A": TensorSpec((200, 4096), "f16"), "B": TensorSpec((4096, 256), "f16", (1, 4096))}
+EXPERTS = {"A": LONG["A"], "B": TensorSpec((5, 4096, 256), "f16"), "offsets": TensorSpec((5,), "int32")}
+IMAGES = {"A": TensorSpec((2, 9, 11, 64), "f16"), "B": TensorSpec((16, 3, 5, 64), "f16")}
+WINDOW = {"stride": (1, 2), "padding": (3, 4), "dilation": (2, 1)}
+SIZE_2X = {"N": 2, "H": 9, "W": 11, "C": 64, "P": 11, "Q": 8, "K": 16, "R": 3, "S": 5}
+SIZE_2X |= {"pad_h": 3, "pad_w": 4, "stride_w": 2, "dilation_h": 2}
+SHAPE_3X = {"shape_A[2]": 11, "stride_A[1]": 11 * 64, "shape_B[2]": 5, "shape_C[2]": 8, "lower_padding[1]": 4}
+SHAPE_3X |= {"traversal_stride[1]": 2, "dilation[0]": 2, "mode == cutlass::conv::Mode::kConvolution": 1}
+FAMILIES = {
+    "split 2x": (ops.Gemm(api=2, split_k=3), LONG, {"a.batch_count": 3, "a.problem_size.k()": 4096}),
+    "split 3x": (
+        ops.Gemm(api=3, split_k=3),
+        LONG,
+        {
+            "a.scheduler.splits": 3,
+            "a.scheduler.reduction_mode == decltype(a.scheduler.reduction_mode)::Deterministic": 1,
+            "a.scheduler.decomposition_mode == decltype(a.scheduler.decomposition_mode)::SplitK": 1,
+        },
+    ),
+    "grouped 2x": (ops.GroupedGemm(api=2), EXPERTS, {"a.problem_count": 5, "a.host_problem_sizes": 0}),
+    "grouped 3x": (
+        ops.GroupedGemm(api=3),
+        EXPERTS,
+        {"a.problem_shape.num_groups": 5, "a.mode == cutlass::gemm::GemmUniversalMode::kGrouped": 1},
+    ),
+    "conv 2x": (
+        ops.Conv2d("fprop", "NHWC", api=2),
+        IMAGES | WINDOW,
+        {f"a.conv.problem_size.{name}": size for name, size in SIZE_2X.items()}
+        | {"a.conv.ref_A.stride(1)": 11 * 64, "a.conv.ref_B.data()": 0x20000},
+    ),
+    "conv 3x": (
+        ops.Conv2d("fprop", "NHWC", api=3, mode="convolution"),
+        IMAGES | WINDOW,
+        {f"a.mainloop.problem.{name}": size for name, size in SHAPE_3X.items()},
+    ),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cpp_reads_back_the_other_families(family):
+    plan, operands, expected = FAMILIES[family]
+    assert_reads_back(*last_launch(plan, **operands), expected)
+
+
+def assert_reads_back(kernel, packed, expected):
     reads = "".join(f"  *p++ = (long long)({expression});\n" for expression in expected)
     reader = f"""CUTLASS_OPS_EXPORT int read_back(kernel::Launcher::Arguments const& a, long long* out) {{
   using cute::get;
@@ -142,7 +195,7 @@ class FakeDriver:
                 lambda config, function: record("launch", config[3], function)
             ),
         ]
-        self._table = (c_void_p * 6)(*(ctypes.cast(callback, c_void_p) for callback in self._callbacks))
+        self._table = (c_void_p * 7)(*(ctypes.cast(callback, c_void_p) for callback in self._callbacks))
         self._target = (c_void_p * 4)(ctypes.addressof(self._table), 77, 88, clear)
         self._launch = LAUNCH(("cutlass_ops_launch", library))
 

@@ -77,6 +77,39 @@ def test_2x_types_on_other_gpus(arch, operands):
     assert_builds(ops.Gemm(arch=arch, activation="relu").lower(*operands))
 
 
+def family(name, arch):
+    options = {"arch": arch, "activation": "relu"}
+    if name == "stream_k":
+        return ops.Gemm(scheduler="stream_k", **options).lower(*linear(k=4096))
+    if name == "reduce":
+        return ops.Reduce(**options).lower(TensorSpec((3, 200, 256), "f32"))
+    if name == "lists":
+        return ops.GroupedGemm(**options).lower(*([spec] for spec in linear()))
+    if name == "offsets":
+        experts, ends = TensorSpec((5, 64, 256), "bf16"), TensorSpec((5,), "int32")
+        return ops.GroupedGemm(**options).lower(linear()[0], experts, offsets=ends)
+    x, w, y = (64, 28, 28, 128), (128, 3, 3, 128), (64, 26, 26, 128)
+    a, b, result = {"fprop": (x, w, y), "dgrad": (y, w, x), "wgrad": (y, x, w)}[name]
+    return ops.Conv2d(name, "NHWC", **options).lower(TensorSpec(a, "f16"), TensorSpec(b, "f16"), output_shape=result)
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [
+        *((name, "sm_90a") for name in ("stream_k", "offsets", "fprop")),
+        ("stream_k", "sm_86"),
+        ("reduce", "sm_120"),
+        ("lists", "sm_80"),
+        ("offsets", "sm_100"),
+        ("fprop", "sm_86"),
+        ("dgrad", "sm_89"),
+        ("wgrad", "sm_120"),
+    ],
+)
+def test_the_other_families(name, arch):
+    assert_builds(family(name, arch))
+
+
 @pytest.mark.parametrize(("cases", "dtype"), [(FLOAT_CASES, "f16"), (FLOAT_CASES, "f64"), (INTEGER_CASES, "int32")])
 def test_every_operation(cases, dtype):
     def epilogue(accum, x, y):
