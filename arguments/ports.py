@@ -60,7 +60,7 @@ class Port:
     grouping: Grouping | None = None
 
 
-_NUMBERS: dict[DType, Any] = {BOOL: c_bool, I64: c_int64, F32: c_float, F64: c_double}
+NUMBERS: dict[DType, Any] = {BOOL: c_bool, I64: c_int64, F32: c_float, F64: c_double}
 NULL = Field(c_void_p, Constant())
 ZERO = Field(c_int64, Constant())
 REGION = struct("Region", data=Field(c_void_p, Pointer(WORKSPACE)), bytes=Field(c_uint64, Extent(WORKSPACE, 0)))
@@ -135,7 +135,7 @@ def port_arguments(port: Port) -> Struct:
     if port.route == "C":
         return struct("FromC", is_read=Field(c_bool, IsRead(name)))
     if port.route == "number":
-        return struct("Number", value=Field(_NUMBERS[port.dtype], Scalar(name)))
+        return struct("Number", value=Field(NUMBERS[port.dtype], Scalar(name)))
     if port.route == "index":
         return struct("Index", first=Field(c_int64, Offset(name)), strides=_strides(name))
     if port.route == "tma_load":

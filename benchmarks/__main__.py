@@ -11,7 +11,7 @@ from importlib import metadata
 import torch
 
 import cutlass_ops as ops
-from benchmarks import host
+from benchmarks import host, memory
 from benchmarks.conv import CONV_SUITES
 from benchmarks.grouped import GROUPED_SUITES
 from benchmarks.suites import SUITES, Suite
@@ -51,7 +51,7 @@ def _run_suite(name: str, suite: Suite) -> None:
 
 def main() -> None:
     every = SUITES | GROUPED_SUITES | CONV_SUITES
-    names = [*every, "host"]
+    names = [*every, "memory", "host"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(names)} (default: all)")
     chosen = parser.parse_args().suites or names
@@ -63,15 +63,19 @@ def main() -> None:
     cublas = next((d.version for d in metadata.distributions(name="nvidia-cublas")), "unknown")
     cudnn = torch.backends.cudnn.version()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuBLAS {cublas}, cuDNN {cudnn}")
-    suites = {name: every[name] for name in chosen if name != "host"}
+    suites = {name: every[name] for name in chosen if name in every}
     ops.par_compile([suite.plan.lower(**suite.specs(shape)) for suite in suites.values() for shape in suite.shapes])
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     for name, suite in suites.items():
         _run_suite(name, suite)
+    if "memory" in chosen:
+        memory.report()
     if "host" in chosen:
         times = host.repeated_call()
         print(f"\nhost time of a repeated call: {times['ours']:.1f} us, torch.mm(out=) {times['peer']:.1f} us")
+        times = host.repeated_activation()
+        print(f"host time of silu_and_mul: {times['ours']:.1f} us, torch.mul(out=) {times['peer']:.1f} us")
         print(f"first call in a new process, kernel cached: {host.first_call():.2f} s")
 
 

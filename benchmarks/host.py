@@ -36,7 +36,16 @@ def repeated_call() -> dict[str, float]:
     """Microseconds for 128 x 128 x 64."""
     A, W, D = (torch.randn(shape, device="cuda").bfloat16() for shape in ((128, 64), (128, 64), (128, 128)))
     plan, B = ops.Gemm(), W.T
-    contenders = {"ours": lambda: plan.run(A, B, None, D), "peer": lambda: torch.mm(A, B, out=D)}
+    return _alternating({"ours": lambda: plan.run(A, B, None, D), "peer": lambda: torch.mm(A, B, out=D)})
+
+
+def repeated_activation() -> dict[str, float]:
+    """Microseconds for 8 x (2 * 512)."""
+    x, a, b, out = (torch.randn(8, width, device="cuda").bfloat16() for width in (1024, 512, 512, 512))
+    return _alternating({"ours": lambda: ops.activation.silu_and_mul(out, x), "peer": lambda: torch.mul(a, b, out=out)})
+
+
+def _alternating(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
     rounds = [{name: _host_microseconds(call) for name, call in contenders.items()} for _ in range(23)][2:]
     return {name: statistics.median(times[name] for times in rounds) for name in contenders}
 

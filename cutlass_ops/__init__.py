@@ -1,6 +1,7 @@
 """CUTLASS kernels with a Python function fused in as the epilogue."""
 
-from cutlass_ops import arguments, epilogues
+from cutlass_ops import activation, arguments, epilogues
+from cutlass_ops.activation import swiglu
 from cutlass_ops.arguments.errors import (
     CompileError,
     DeviceError,
@@ -12,11 +13,15 @@ from cutlass_ops.arguments.errors import (
 )
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.epilogues.named_sizes import const, dynamic
 from cutlass_ops.frameworks.pointers import from_pointer
+from cutlass_ops.plans.annotations import StridedTensor, Tensor, ptr
 from cutlass_ops.plans.conv import Conv2d
+from cutlass_ops.plans.elementwise import Elementwise
 from cutlass_ops.plans.gemm import Gemm
 from cutlass_ops.plans.grouped import GroupedGemm
 from cutlass_ops.plans.grouping import per_group
+from cutlass_ops.plans.jit import jit, make_tensor, use_tile
 from cutlass_ops.plans.program import Kernel, Program, par_compile
 from cutlass_ops.plans.reduce import Reduce
 
@@ -26,6 +31,7 @@ __all__ = [
     "CompileError",
     "Conv2d",
     "DeviceError",
+    "Elementwise",
     "EpilogueError",
     "Error",
     "Gemm",
@@ -34,13 +40,23 @@ __all__ = [
     "OperandError",
     "Program",
     "Reduce",
+    "StridedTensor",
+    "Tensor",
     "TensorSpec",
     "Tile",
     "ToolchainError",
     "UnsupportedError",
+    "activation",
     "arguments",
+    "const",
+    "dynamic",
     "epilogues",
     "from_pointer",
+    "jit",
+    "make_tensor",
     "par_compile",
     "per_group",
+    "ptr",
+    "swiglu",
+    "use_tile",
 ]

@@ -8,6 +8,8 @@ from typing import ClassVar
 
 from cutlass_ops.arguments.mirror import Struct
 
+BLOCKS = "blocks"
+
 
 def capability_of(arch: str) -> int:
     return int(arch.removeprefix("sm_").removesuffix("a"))
@@ -53,3 +55,17 @@ class Description(ABC):
     def device_code(self) -> str:
         """C++ that only the device compiler sees."""
         return ""
+
+
+@dataclass(frozen=True)
+class Direct(Description):
+    """A kernel whose `Arguments` are its parameters, so that it needs neither a host library nor CUTLASS.
+
+    Its `types` declare `Arguments`, and each launch has the setting `BLOCKS`.
+    """
+
+    threads: ClassVar[int]
+
+    @abstractmethod
+    def body(self) -> str:
+        """Of the entry point, which has `arguments`."""

@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 from cutlass_ops.arguments.mirror import Struct, cpp_members, ctype_of, struct, tables_of
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter.family import Description, Direct
 
 _SCALARS: dict[Any, str] = {
     ctypes.c_bool: "bool",
@@ -41,6 +41,8 @@ using namespace cutlass_ops::{description.namespace};
 
 @functools.lru_cache(maxsize=256)
 def device_source(description: Description) -> str:
+    if isinstance(description, Direct):
+        return _direct_source(description)
     entry = f"""\
 extern "C" __device__ const Facts cutlass_ops_facts = Launcher::kFacts;
 
@@ -50,6 +52,20 @@ extern "C" __global__ void __launch_bounds__(Launcher::kThreads, 1)
   Launcher::run(params, shared);
 }}"""
     return _unit(description, "math.hpp", "\n\n".join(filter(None, (description.device_code(), entry))))
+
+
+def _direct_source(description: Direct) -> str:
+    body = f"""\
+{description.device_code()}
+
+extern "C" __global__ void __launch_bounds__({description.threads})
+{description.name}(__grid_constant__ const Arguments arguments) {{
+  {description.body()}
+}}
+
+using Proved = Arguments;
+{layout_proof(ctype_of(description.mirror()))}"""
+    return _unit(description, "math.hpp", body)
 
 
 def layout_proof(arguments: Any) -> str:

@@ -12,7 +12,7 @@ from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
 from cutlass_ops.epilogues.recorder import Recorder
 from cutlass_ops.epilogues.sizes import broadcast_shapes
-from cutlass_ops.epilogues.values import Reduced, Size, Symbolic, Traced
+from cutlass_ops.epilogues.values import Reduced, Size, Symbolic, Traced, resolved
 
 
 def as_number(value: Any) -> bool | int | float | None:
@@ -28,6 +28,7 @@ def as_number(value: Any) -> bool | int | float | None:
 
 def as_traced(value: Any, recorder: Recorder | None = None) -> Traced:
     """`value` as a node, or the reason why it cannot be one."""
+    value = resolved(value)
     if isinstance(value, Traced):
         return value
     if isinstance(value, Size):

@@ -33,7 +33,7 @@ def rounded(values: Any, dtype: DType) -> Any:
     return np.asarray(values).astype(dtype.numpy)
 
 
-def _read(access: Access, operands: Mapping[str, Any], shapes: Shapes) -> Any:
+def read_access(access: Access, operands: Mapping[str, Any], shapes: Shapes) -> Any:
     source = access.source
     array = np.arange(evaluate_size(source.length, shapes)) if isinstance(source, Counting) else operands[source]
     axes = [axis for axis in access.axes if axis is not None]
@@ -60,7 +60,7 @@ def _compute(node: Node, inputs: list[Any], operands: Mapping[str, Any], shapes:
     if isinstance(op, Measure):
         return evaluate_size(op.size, shapes)
     assert isinstance(op, Access)
-    return _read(op, operands, shapes)
+    return read_access(op, operands, shapes)
 
 
 def _finish(output: Output, value: Any, product: tuple[int, ...]) -> Any:

@@ -72,13 +72,15 @@ def _misfit(access: Access, graph: Graph, views: Mapping[str, View], shape: tupl
         )
     given = views[access.source].shape
     against = "the accumulator's" if shape == views[ACCUMULATOR].shape else "the gated value's"
+    as_used = "" if used[len(used) - len(given) :] == given else f" and is used as {used}"
+    if not graph.parameters[0]:
+        return OperandError(f"{access.source} has shape {given}{as_used}, which does not broadcast against {shape}.")
     if graph.axes is not None:
         seen, channel = (tuple(sizes[dim] for dim in graph.axes) for sizes in (shape, (1, 1, 1, shape[-1])))
         return OperandError(
             f"{access.source} has shape {given}, which does not broadcast to {against} {seen}. Use a shape such as"
             f" (), {channel[1:]} or {seen}."
         )
-    as_used = "" if used[len(used) - len(given) :] == given else f" and is used as {used}"
     is_column = len(given) == 1 and given[0] == shape[-2]
     advice = (
         f"For one value in each row, pass {access.source}[:, None]."

@@ -136,7 +136,7 @@ class Graph:
 
     name: str
     parameters: tuple[str, ...]
-    """The accumulator's name in the function, and then the operands that were passed."""
+    """The accumulator's name in the function, or "" if it has none, and then the operands that were passed."""
     rank: int
     nodes: tuple[Node, ...]
     outputs: tuple[Output, ...]

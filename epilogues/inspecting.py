@@ -13,7 +13,8 @@ from cutlass_ops.epilogues.applying import as_number
 from cutlass_ops.epilogues.graph import Graph
 from cutlass_ops.epilogues.recorder import kind_of_number
 from cutlass_ops.epilogues.sizes import ACCUMULATOR
-from cutlass_ops.epilogues.tracer import Epilogue, Fixed, Operand, RuntimeNumber
+from cutlass_ops.epilogues.tracer import Epilogue
+from cutlass_ops.epilogues.traces import Fixed, Operand, RuntimeNumber
 
 
 def _operand(name: str, example: Any) -> Operand:

@@ -55,7 +55,7 @@ def output_suffix(output: Output, rank: int) -> str:
 
 
 def as_text(graph: Graph) -> str:
-    lines = [f"def {graph.name}({', '.join(graph.parameters)}):"]
+    lines = [f"def {graph.name}({', '.join(filter(None, graph.parameters))}):"]
     names: list[str] = []
     for node in graph.nodes:
         text, inputs = label(node, graph), [names[index] for index in node.inputs]
@@ -72,4 +72,4 @@ def as_text(graph: Graph) -> str:
         lines.append(f"    {names[-1]} = {text}")
     results = {output.name: names[output.node] + output_suffix(output, graph.rank) for output in graph.outputs}
     listed = "{" + ", ".join(f"{name!r}: {text}" for name, text in results.items()) + "}"
-    return "\n".join([*lines, f"    return {listed if graph.returns_dict else results['D']}"])
+    return "\n".join([*lines, f"    return {listed if graph.returns_dict else results[graph.outputs[0].name]}"])

@@ -137,6 +137,16 @@ class Recorder(Builder):
             self._either_kind.add(index)
         return index
 
+    def multiply(self, spelling: str, *args: Any, **kwargs: Any) -> Any:
+        """A matrix product or a convolution."""
+        raise EpilogueError(
+            "An epilogue works element by element, so it cannot hold a second product. Use a second plan."
+        )
+
+    def assign(self, target: Any, value: Any) -> None:
+        """`target[...] = value`, where a `target` of None is only a part of a value."""
+        raise EpilogueError("Assigning to part of a value cannot be fused. Write `x = where(mask, new, x)`.")
+
     def require(
         self, left: SizeExpression, right: SizeExpression, message: str, error: type[Error] = EpilogueError
     ) -> None:

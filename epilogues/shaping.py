@@ -126,7 +126,7 @@ def _require_whole_operands(x: Traced, dim: int) -> None:
 
 
 def _half(x: Traced, dim: int, part: Part) -> Traced:
-    columns = Axis(len(x.recorder.shapes[ACCUMULATOR]) - 1)
+    columns = Axis(len(x.recorder.shapes.get(ACCUMULATOR, ())) - 1)
     if any(access.padded(x.ndim)[dim] != columns for access in x.recorder.accumulator_accesses(x.node)):
         raise EpilogueError(f"The accumulator can be split only once, and only along its columns. {_SLICES}")
     size = x.sizes[dim]

@@ -33,8 +33,9 @@ def _clone(x: Traced) -> Traced:
 
 def _full_like(x: Traced, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Traced:
     value = as_traced(fill_value, x.recorder)
-    filled = Traced(x.recorder, x.recorder.convert(value.node, x.kind) if dtype is None else value.node, x.sizes)
-    return filled if dtype is None else results.cast(filled, dtype)
+    if dtype is None:
+        return Traced(x.recorder, x.recorder.convert(value.node, x.kind), x.sizes, x.stored)
+    return results.cast(Traced(x.recorder, value.node, x.sizes), dtype)
 
 
 def _arange(*bounds: Any, dtype: Any = None, device: Any = None) -> Traced:
@@ -64,8 +65,14 @@ def _nan_to_num(x: Traced, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
     return functions.where(apply("eq", x, -math.inf), -largest if neginf is None else neginf, y)
 
 
-def _matmul(*args: Any) -> Any:
-    raise EpilogueError("An epilogue works element by element, so it cannot hold a second product. Use a second plan.")
+def _product(spelling: str, *args: Any, **kwargs: Any) -> Any:
+    recorder = next(arg.recorder for arg in (*args, *kwargs.values()) if isinstance(arg, Symbolic))
+    return recorder.multiply(spelling, *args, **kwargs)
+
+
+def _copy_into(target: Traced, source: Any, non_blocking: Any = None) -> Traced:
+    target[...] = source
+    return target
 
 
 def _swapped(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,10 +106,13 @@ _ON_TRACED: dict[str, Callable[..., Any]] = {
     "is_floating_point": lambda x: x.kind == "float",
     "full_like": _full_like,
     "zeros_like": lambda x, dtype=None, device=None: _full_like(x, 0, dtype),
+    "empty_like": lambda x, dtype=None, device=None: _full_like(x, 0, dtype),
     "ones_like": lambda x, dtype=None, device=None: _full_like(x, 1, dtype),
     "nan_to_num": _nan_to_num,
 }
 """These take a tensor first, and never a reduction."""
+
+_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "dot", "linear", "einsum", "conv2d")
 
 _CASTS = {
     "half": dtypes.F16,
@@ -130,7 +140,8 @@ _NAMES: dict[str, Callable[..., Any]] = {
     "max": functools.partial(results.extremum, "max"),
     "min": functools.partial(results.extremum, "min"),
     "arange": _arange,
-    "matmul": _matmul,
+    **{name: functools.partial(_product, name) for name in _PRODUCTS},
+    "copy_": _copy_into,
     "clamp_min": lambda x, min: functions.clamp(x, min=min),
     "clamp_max": lambda x, max: functions.clamp(x, max=max),
     "rsub": _swapped(functions.sub),
@@ -172,7 +183,6 @@ _ALIASES = {
         "expand": "broadcast_to",
         "clone": "copy positive",
         "contiguous": "detach",
-        "matmul": "mm bmm dot linear einsum",
     }.items()
     for alias in aliases.split()
 }

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -155,8 +155,10 @@ class _Tensor(Symbolic):
     def __getitem__(self, index: Any) -> Any:
         return _call("getitem", self, index)
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise EpilogueError("Assigning to part of a value cannot be fused. Write `x = where(mask, new, x)`.")
+    def __setitem__(self, index: Any, value: Any) -> None:
+        items = index if isinstance(index, tuple) else (index,)
+        is_whole = all(item is Ellipsis or (isinstance(item, slice) and item == slice(None)) for item in items)
+        self.recorder.assign(self if is_whole else None, value)
 
 
 class Traced(_Tensor):
@@ -240,6 +242,15 @@ class Traced(_Tensor):
         self._node, self.sizes, self.stored = result.node, result.sizes, None
         return self
 
+    def overwrite(self, result: Traced) -> None:
+        """As `become`, for a result that replaces every element, whatever other views did to them."""
+        self.become(result)._is_stale = False
+
+    def invalidate(self) -> None:
+        """Its memory now holds something that the function cannot see."""
+        for relative in self._relatives:
+            relative._is_stale = True
+
     def __len__(self) -> int:
         if not self.sizes:
             raise TypeError("len() of a value without axes")
@@ -301,7 +312,13 @@ class Size(Symbolic):
         return "<symbolic size>"
 
 
+def resolved(value: Any) -> Any:
+    """A size from a `jit` function's annotations as an int or a `Size`, and anything else as it is."""
+    return value.in_body() if hasattr(type(value), "in_body") else value
+
+
 def size_expression(value: Any) -> SizeExpression | None:
+    value = resolved(value)
     if isinstance(value, Size):
         return value.expression
     return None if isinstance(value, Symbolic) or not hasattr(value, "__index__") else operator.index(value)
@@ -309,6 +326,7 @@ def size_expression(value: Any) -> SizeExpression | None:
 
 def _size_arithmetic(symbol: str, name: str, reflected: bool) -> Callable[..., Any]:
     def compute(self: Size, other: Any) -> Any:
+        other = resolved(other)
         expression = size_expression(other) if isinstance(other, int | Size) else None
         if expression is None:
             return _call(name, other, self) if reflected else _call(name, self, other)

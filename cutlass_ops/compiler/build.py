@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from cutlass_ops.arguments.errors import ToolchainError
 from cutlass_ops.compiler.cache import Cache
-from cutlass_ops.compiler.headers import library_headers
+from cutlass_ops.compiler.headers import OWN_HEADERS, library_headers
 from cutlass_ops.compiler.host_library import Facts, agreed_facts, load_library
 from cutlass_ops.compiler.jobs import DeviceJob, HostJob
 from cutlass_ops.compiler.pool import run_jobs
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter.family import Description, Direct
 from cutlass_ops.emitter.source import device_source, host_source
 
 
@@ -21,23 +21,34 @@ from cutlass_ops.emitter.source import device_source, host_source
 class Binary:
     name: str
     cubin: bytes
-    library: ctypes.CDLL
-    facts: Facts
+    library: ctypes.CDLL | None = None
+    facts: Facts | None = None
+    """A kernel that is launched directly has neither."""
 
 
-def jobs_for(descriptions: Sequence[Description]) -> list[tuple[DeviceJob, HostJob]]:
-    headers, cxx = library_headers(), os.environ.get("CXX", "")
+Jobs = tuple[DeviceJob, HostJob | None]
+
+
+def jobs_for(descriptions: Sequence[Description]) -> list[Jobs]:
+    headers = OWN_HEADERS if all(isinstance(d, Direct) for d in descriptions) else library_headers()
+    cxx = os.environ.get("CXX", "")
     return [
-        (DeviceJob(d.name, device_source(d), headers, d.arch), HostJob(d.name, host_source(d), headers, cxx))
+        (DeviceJob(d.name, device_source(d), OWN_HEADERS, d.arch), None)
+        if isinstance(d, Direct)
+        else (DeviceJob(d.name, device_source(d), headers, d.arch), HostJob(d.name, host_source(d), headers, cxx))
         for d in descriptions
     ]
 
 
-def build(pairs: Sequence[tuple[DeviceJob, HostJob]], workers: int | None = None) -> list[Binary]:
+def build(pairs: Sequence[Jobs], workers: int | None = None) -> list[Binary]:
     # Each host job goes before its kernel: it is short, and finds most faults in a tenth of the time.
-    results = run_jobs([job for device, host in pairs for job in (host, device)], workers)
+    results = iter(run_jobs([job for device, host in pairs for job in (host, device) if job], workers))
     binaries = []
-    for (job, host), image, cubin in zip(pairs, results[0::2], results[1::2], strict=True):
+    for job, host in pairs:
+        if host is None:
+            binaries.append(Binary(job.name, next(results)))
+            continue
+        image, cubin = next(results), next(results)
         try:
             library = load_library(image)
         except ToolchainError:  # A machine with a newer C library may have filled a shared cache.

@@ -26,6 +26,10 @@ class Headers:
     """Of names and contents, never of locations, so that a cache can move between machines."""
 
 
+OWN_HEADERS = Headers((str(INCLUDE_DIRECTORY),), "")
+"""For a kernel that includes no library's."""
+
+
 @functools.cache
 def _wheel(name: str) -> metadata.Distribution:
     try:
@@ -117,7 +121,7 @@ def _cutlass_headers() -> Headers:
 def library_headers() -> Headers:
     """CUTLASS's and CUDA's."""
     cutlass, cuda = _cutlass_headers(), _cuda_headers()
-    return Headers((str(INCLUDE_DIRECTORY), *cutlass.directories, *cuda.directories), cutlass.digest + cuda.digest)
+    return Headers((*OWN_HEADERS.directories, *cutlass.directories, *cuda.directories), cutlass.digest + cuda.digest)
 
 
 def _included(text: str) -> list[str]:

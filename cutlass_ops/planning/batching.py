@@ -13,11 +13,11 @@ MOST_GRID_BATCHES = 65535
 """The limit of a grid's y and z."""
 
 
-def _can_merge(view: View, dim: int) -> bool:
+def can_merge(view: View, dim: int) -> bool:
     return view.shape[dim + 1] == 1 or view.strides[dim] == view.strides[dim + 1] * view.shape[dim + 1]
 
 
-def _merged(view: View, dim: int) -> View:
+def merged_with_next(view: View, dim: int) -> View:
     stride = view.strides[dim + (view.shape[dim + 1] > 1)]
     shape = (*view.shape[:dim], view.shape[dim] * view.shape[dim + 1], *view.shape[dim + 2 :])
     return replace(view, shape=shape, strides=(*view.strides[:dim], stride, *view.strides[dim + 2 :]))
@@ -29,14 +29,14 @@ def _batch_into_rows(problem: GemmProblem, most_rows: int) -> GemmProblem:
     if (
         problem.b.strides[dim] != 0
         or problem.batch[dim] * problem.m > most_rows
-        or not all(_can_merge(view, dim) for view in (problem.a, *fusion.views))
+        or not all(can_merge(view, dim) for view in (problem.a, *fusion.views))
         or (problem.m > 1 and any(sink.reduced[0] != sink.reduced[1] for sink in fusion.sinks))
     ):
         return problem
-    fusion = fusion.with_views(lambda view: _merged(view, dim))
+    fusion = fusion.with_views(lambda view: merged_with_next(view, dim))
     sinks = tuple(replace(s, reduced=(s.reduced[0], s.reduced[0], s.reduced[2])) for s in fusion.sinks)
     b = problem.b.arranged([*range(dim), -2, -1])
-    return replace(problem, a=_merged(problem.a, dim), b=b, fusion=replace(fusion, sinks=sinks))
+    return replace(problem, a=merged_with_next(problem.a, dim), b=b, fusion=replace(fusion, sinks=sinks))
 
 
 def collapse(problem: GemmProblem, most_rows: int) -> GemmProblem:
@@ -44,8 +44,8 @@ def collapse(problem: GemmProblem, most_rows: int) -> GemmProblem:
     kept = [dim for dim, extent in enumerate(problem.batch) if extent > 1]
     problem = problem.with_views(lambda view: view.arranged([*kept, -2, -1]))
     for dim in reversed(range(len(kept) - 1)):
-        if all(_can_merge(view, dim) for view in (problem.a, problem.b, *problem.fusion.views)):
-            problem = problem.with_views(lambda view, dim=dim: _merged(view, dim))  # type: ignore[misc]
+        if all(can_merge(view, dim) for view in (problem.a, problem.b, *problem.fusion.views)):
+            problem = problem.with_views(lambda view, dim=dim: merged_with_next(view, dim))  # type: ignore[misc]
     if problem.batch:
         problem = _batch_into_rows(problem, most_rows)
     order: list[int | None] = [*sorted(range(len(problem.batch)), key=problem.batch.__getitem__)] or [None]

@@ -55,7 +55,10 @@ class Call:
         names = [*operands.objects, *(view.buffer for view in self._allocated), ZEROED, SCRATCH]
         self._slots = {name: slot for slot, name in enumerate(names)}
         self._launches = [
-            (kernel, Template(launch.kernel.mirror(), launch.bindings, self._slots).pack)
+            (
+                kernel.for_launch(launch.kernel, launch.bindings.settings),
+                Template(launch.kernel.mirror(), launch.bindings, self._slots).pack,
+            )
             for launch, kernel in zip(schedule.launches, kernels, strict=True)
         ]
         is_plain = len(self._launches) == 1 and not (self._workspace_bytes or self._on_host or self._hooked)

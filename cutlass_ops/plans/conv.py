@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.conv import LETTERS, ConvKind
-from cutlass_ops.arguments.dtypes import BF16, F16, F32, I8
-from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.views import View
-from cutlass_ops.frameworks.numpy_arrays import NUMPY
-from cutlass_ops.planning.conv import is_channels_last, schedule_conv
+from cutlass_ops.epilogues.body_recorder import CHANNELS_FIRST
+from cutlass_ops.planning.conv import schedule_conv
 from cutlass_ops.planning.conv_problem import ConvProblem
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.bound import Bound, ByLabel
+from cutlass_ops.plans.conv_checks import (
+    CHANNELS_LAST,
+    ConversionWarning,
+    check_conv_options,
+    check_types,
+    conv_operand,
+)
 from cutlass_ops.plans.convolving import convolve
+from cutlass_ops.plans.epilogue_plan import EpiloguePlan
 from cutlass_ops.plans.geometry import Geometry, Shape, Tensors, read_geometry, settle
 from cutlass_ops.plans.operands import Gathered, Operands, gather, is_output
-from cutlass_ops.plans.plan import Plan
-from cutlass_ops.plans.products import accumulator_type, check_extents, in_product_type
+from cutlass_ops.plans.products import accumulator_type, in_product_type
 
-_AXES = {"NCHW": ((0, 2, 3, 1), (0, 3, 1, 2)), "NHWC": ((0, 1, 2, 3), (0, 1, 2, 3))}
+_AXES = {"NCHW": (CHANNELS_LAST, CHANNELS_FIRST), "NHWC": ((0, 1, 2, 3), (0, 1, 2, 3))}
 """For each format: the order that puts its channels last, and the one that puts them back."""
-_CONVERSION = (
-    "Conv2d converts an operand to channels-last on every call. To avoid that copy, keep inputs and weights so, as"
-    " with `tensor.to(memory_format=torch.channels_last)`."
-)
 
 
-class Conv2d(Plan):
+class Conv2d(EpiloguePlan):
     """`D = epilogue(conv2d(A, B), ...)`, or one of the convolution's two gradients.
 
     `kind` says what A and B are: input and weight ("fprop"), output gradient and weight ("dgrad"), or output
@@ -49,7 +50,7 @@ class Conv2d(Plan):
         for (name, values), value in zip(allowed.items(), (kind, data_format, mode), strict=True):
             if value not in values:
                 raise OperandError(f"{name} is {value!r}. Use one of {', '.join(map(repr, values))}.")
-        self._kind, self._is_flipped, self._has_warned = kind, mode == "convolution", False
+        self._kind, self._is_flipped, self._warning = kind, mode == "convolution", ConversionWarning()
         self._to_last, self._axes = _AXES[data_format]
         super().__init__(**keywords)
 
@@ -78,12 +79,7 @@ class Conv2d(Plan):
         return self._run(gather({"A": A, "B": B}, C, D, out, operands), stream, geometry)
 
     def _check_options(self) -> None:
-        if self._options.layouts:
-            raise OperandError("A convolution has no `layout`. Name the axes with `data_format`; strides say the rest.")
-        if self._options.choices.scheduler == "stream_k":
-            raise UnsupportedError(
-                'Convolutions have no stream-K kernel. Use `split_k=n` or `split_k=("parallel", n)`.'
-            )
+        check_conv_options(self._options)
 
     def _gather(self, /, A: Any, B: Any, C: Any = None, D: Any = None, *, out: Any = None, **operands: Any) -> Gathered:
         geometry = read_geometry(
@@ -92,18 +88,9 @@ class Conv2d(Plan):
         return gather({"A": A, "B": B}, C, D, out, operands), geometry
 
     def _bind(self, operands: Operands) -> Bound:
-        a, b, options, geometry = (
-            self._operand(operands, "A"),
-            self._operand(operands, "B"),
-            self._options,
-            operands.form,
-        )
-        types = (F16, BF16, F32, I8) if self._kind == "fprop" else (F16, BF16, F32)
-        if a.dtype.storage is not b.dtype.storage or a.dtype.storage not in types:
-            names = ", ".join(dtype.name for dtype in types)
-            raise UnsupportedError(
-                f"A is {a.dtype} and B is {b.dtype}, but {self._kind} takes two of one type: {names}."
-            )
+        a, b = self._operand(operands, "A"), self._operand(operands, "B")
+        options, geometry = self._options, operands.form
+        check_types(self._kind, a, b)
         accumulator = accumulator_type(a, b, options)
         shape, window = settle(self._kind, self._tensors(operands, a, b), geometry, self._is_flipped, self._axes)
         if self._kind == "fprop" and self._declared_shape(operands, geometry) not in (None, shape):
@@ -114,12 +101,9 @@ class Conv2d(Plan):
         binding = self._bind_epilogue(replace(operands, views=operands.views | views), ("A", "B"), accumulator, shape)
         a, b = in_product_type(a, b, options)
         problem = ConvProblem(self._kind, a, b, shape, geometry.groups, window, accumulator, binding.fusion)
-        on_host = [name for name, tensor in operands.tensors.items() if tensor.library is NUMPY]
 
         def schedule(gpu: Gpu) -> Schedule:
-            if not self._has_warned and not all(is_channels_last(view) or view.buffer in on_host for view in (a, b)):
-                self._has_warned = True
-                warnings.warn(_CONVERSION, stacklevel=1)  # From one place, so that Python shows it once.
+            self._warning.consider(problem, operands)
             return schedule_conv(problem, options.choices, gpu)
 
         def evaluate(values: ByLabel) -> ByLabel:
@@ -129,13 +113,7 @@ class Conv2d(Plan):
         return Bound.of(binding, schedule, evaluate)
 
     def _operand(self, operands: Operands, name: str) -> View:
-        view = operands.tensor(name)
-        if view.rank != 4:
-            raise OperandError(
-                f"{name} has shape {view.shape}, but must have four axes. For one image, add a first one."
-            )
-        check_extents(view)
-        return view.arranged(self._to_last)
+        return conv_operand(operands.tensor(name), self._to_last)
 
     def _declared_shape(self, operands: Operands, geometry: Geometry) -> Shape | None:
         if geometry.output_shape is None:

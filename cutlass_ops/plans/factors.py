@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cutlass_ops.arguments.dtypes import I32, DType
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.sources import Late
-from cutlass_ops.epilogues.tracer import RuntimeNumber
+from cutlass_ops.epilogues.traces import RuntimeNumber
 from cutlass_ops.frameworks.reading import read
 from cutlass_ops.plans.operands import Operands
 from cutlass_ops.plans.options import Options

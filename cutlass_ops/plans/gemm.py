@@ -7,12 +7,12 @@ from typing import Any
 
 from cutlass_ops.planning.gemm import schedule_gemm
 from cutlass_ops.plans.bound import Bound
+from cutlass_ops.plans.epilogue_plan import EpiloguePlan
 from cutlass_ops.plans.operands import Gathered, Operands, gather
-from cutlass_ops.plans.plan import Plan
 from cutlass_ops.plans.products import accumulator_type, as_problem, multiply, product_shape
 
 
-class Gemm(Plan):
+class Gemm(EpiloguePlan):
     """`D = epilogue(A @ B, ...)`, as one CUTLASS kernel.
 
     Without `epilogue`, the formula is `activation(alpha * accum + beta * C + bias)`. Types, layouts and the

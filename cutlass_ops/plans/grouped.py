@@ -8,14 +8,14 @@ from typing import Any
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.cut import bind_cut
+from cutlass_ops.plans.epilogue_plan import EpiloguePlan
 from cutlass_ops.plans.grouping import gather_groups
 from cutlass_ops.plans.listed import bind_listed
 from cutlass_ops.plans.operands import Gathered, Operands, gather
-from cutlass_ops.plans.plan import Plan
 from cutlass_ops.plans.program import Program
 
 
-class GroupedGemm(Plan):
+class GroupedGemm(EpiloguePlan):
     """`epilogue(A[g] @ B[g], ...)` for every group g, as one GEMM kernel after a small one that fills its tables.
 
     The epilogue and the keywords are those of `Gemm`. docs/grouped.md has the three forms of a call.

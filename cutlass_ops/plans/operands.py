@@ -9,7 +9,7 @@ from typing import Any
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import Dynamic, View
-from cutlass_ops.epilogues.tracer import Fixed
+from cutlass_ops.epilogues.traces import Fixed
 from cutlass_ops.frameworks.library import HOST, Described
 from cutlass_ops.frameworks.reading import NumberKey, read
 
@@ -126,6 +126,4 @@ def read_operands(objects: Mapping[str, Any], form: Hashable = None) -> Operands
         else:
             operands.tensors[name] = Described(*key)
             operands.views[name] = operands.tensors[name].view(name)
-        if is_output(name):
-            operands.tensor(name)
     return operands

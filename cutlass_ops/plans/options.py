@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -64,7 +66,8 @@ def _read_split(split_k: Any) -> tuple[int, int]:
     return (int(count), 1) if mode == "serial" else (1, int(count))
 
 
-def read_options(keywords: dict[str, Any]) -> Options:
+def read_options(given: Mapping[str, Any]) -> Options:
+    keywords: dict[str, Any] = defaultdict(lambda: None, {"scheduler": "auto", "deterministic": True, **given})
     api, tile, accumulator, arch = (keywords[name] for name in ("api", "tile", "element_accumulator", "arch"))
     if api not in (None, 2, 3):
         raise OperandError(f"api is {api!r}. Use 2 or 3 for that CUTLASS generation, or leave it out.")

@@ -69,6 +69,17 @@ def _in_place_pairs(fusions: Sequence[Fusion]) -> set[tuple[str, str]]:
     }
 
 
+def refuse_reading_elsewhere(fusion: Fusion) -> None:
+    """For a function that reads and writes one and the same parameter."""
+    read = {source.origin.buffer for source in fusion.sources if isinstance(source.origin, View)}
+    for name in read.intersection(sink.view.buffer for sink in fusion.sinks):
+        if (name, name) not in _in_place_pairs([fusion]):
+            raise OperandError(
+                f"{name} is written, and also read at other positions, which other threads may have written by then."
+                " Write another buffer."
+            )
+
+
 class OverlapCheck:
     """Made once for a signature. Most calls then cost one comparison for each pair of buffers."""
 
@@ -126,5 +137,6 @@ def _refuse_shared(view: View, address: int, other: View, other_address: int) ->
         pass
     raise OperandError(
         f"{view.buffer} (at {address:#x}) shares memory with {other.buffer} (at {other_address:#x}). An output"
-        " may only be exactly C or another full-size operand of the epilogue. Pass a separate buffer, or leave it out."
+        " may only be exactly C, or another operand whose elements are read just where they are written. Pass a"
+        " separate buffer, or leave it out."
     )

@@ -4,26 +4,19 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
-from cutlass_ops.arguments.dtypes import DType
-from cutlass_ops.arguments.errors import DeviceError, EpilogueError, OperandError
-from cutlass_ops.arguments.views import packed
+from cutlass_ops.arguments.errors import DeviceError, OperandError
 from cutlass_ops.emitter.family import capability_of
-from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.epilogues.sizes import ACCUMULATOR
-from cutlass_ops.epilogues.stock import stock_formula
-from cutlass_ops.epilogues.tracer import Epilogue
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, staged_view
 from cutlass_ops.frameworks.reading import READERS, stream_handle
 from cutlass_ops.planning.hardware import HOPPER, Gpu, as_arch
-from cutlass_ops.plans.binding import Binding, bind_epilogue
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.calls import Call
-from cutlass_ops.plans.operands import Gathered, Operands, is_output, read_operands
-from cutlass_ops.plans.options import read_options
+from cutlass_ops.plans.operands import Gathered, Operands, read_operands
+from cutlass_ops.plans.options import Options
 from cutlass_ops.plans.overlap import OverlapCheck
 from cutlass_ops.plans.program import Program
 from cutlass_ops.runtime import driver
@@ -38,46 +31,8 @@ def _gpu_of(device: driver.Device) -> Gpu:
 
 
 class Plan(ABC):
-    _KEYWORDS: ClassVar[tuple[str, ...]] = ()
-    """Those of its `run` that other plans do not have."""
-    _axes: tuple[int, ...] | None = None
-    """The order in which the user sees the accumulator's axes, if it is not a matrix or a batch of them."""
-
-    def __init__(
-        self,
-        *,
-        activation: str | tuple[Any, ...] | None = None,
-        epilogue: Callable[..., Any] | None = None,
-        element: Any = None,
-        element_A: Any = None,
-        element_B: Any = None,
-        element_C: Any = None,
-        element_D: Any = None,
-        element_accumulator: Any = None,
-        layout: Any = None,
-        layout_A: Any = None,
-        layout_B: Any = None,
-        layout_C: Any = None,
-        layout_D: Any = None,
-        allow_tf32: bool = False,
-        fast_accum: bool = False,
-        arch: str | None = None,
-        api: int | None = None,
-        tile: Tile | None = None,
-        scheduler: str = "auto",
-        split_k: int | tuple[str, int] | None = None,
-        deterministic: bool = True,
-    ) -> None:
-        self._options = read_options(dict(locals()))
-        self._check_options()
-        if activation is not None and epilogue is not None:
-            raise EpilogueError(
-                "An epilogue is the whole formula, so it cannot go with `activation`. Call the activation inside it."
-            )
-        self._is_stock = epilogue is None
-        self._epilogue = Epilogue(
-            stock_formula(activation) if epilogue is None else epilogue, self._KEYWORDS, self._axes
-        )
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._lock = threading.Lock()
 
@@ -86,7 +41,7 @@ class Plan(ABC):
 
         It writes to no operand.
         """
-        return self._reference(read_operands(*self._gather(*args, **kwargs)))
+        return self._reference(self._read(*self._gather(*args, **kwargs)))
 
     def lower(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Program:
         """The kernels that `run` would launch for these arguments, not yet compiled.
@@ -95,15 +50,11 @@ class Plan(ABC):
         """
         if stream is not None:
             stream_handle(stream)
-        return self._lower(read_operands(*self._gather(*args, **kwargs)))
+        return self._lower(self._read(*self._gather(*args, **kwargs)))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:
         """`lower(...).compile()`"""
         return self.lower(*args, **kwargs).compile()
-
-    def _check_options(self) -> None:
-        """Refuses the constructor's keywords that this kind of plan has no kernel for."""
-        return
 
     @abstractmethod
     def _gather(self, /, *args: Any, **kwargs: Any) -> Gathered:
@@ -113,12 +64,8 @@ class Plan(ABC):
     def _bind(self, operands: Operands) -> Bound:
         """Checks the operands against each other."""
 
-    def _bind_epilogue(self, operands: Operands, own: Sequence[str], dtype: DType, shape: Sequence[int]) -> Binding:
-        """To an accumulator of this type and shape. `own` names the operands that make it, A first."""
-        for view in operands.views.values():
-            self._options.check_declared(view)
-        accumulator, like = packed(ACCUMULATOR, dtype, shape), operands.views[own[0]].dtype.storage
-        return bind_epilogue(self._epilogue, self._is_stock, operands.without(own), accumulator, like, self._options)
+    def _read(self, objects: dict[str, Any], form: Hashable) -> Operands:
+        return read_operands(objects, form)
 
     def _run(self, objects: dict[str, Any], stream: Any, form: Hashable = None) -> Any:
         values: list[Any] = []
@@ -132,7 +79,7 @@ class Plan(ABC):
         except Exception:  # A new type, a new signature or a bad operand: the careful path sorts them out.
             call = None
         if call is None:
-            operands = read_operands(objects, form)
+            operands = self._read(objects, form)
             call, values = self._prepare(operands), list(operands.values.values())
             with self._lock:
                 if len(self._calls) >= _MOST_CALLS:
@@ -157,13 +104,14 @@ class Plan(ABC):
                 )
             if tensor.objection is not None:
                 raise OperandError(f"{name} {tensor.objection}")
-            if is_output(name) and not tensor.library.is_writable:
-                raise OperandError(
-                    f"{name} is a {tensor.library.name} array, which is immutable. Leave it out, and use the result."
-                )
         index = operands.device()
         bound = self._bind_for_device(operands)
         given = [view.buffer for view in bound.outputs if view.buffer in operands.views]
+        for name in given:
+            if not (library := operands.tensors[name].library).is_writable:
+                raise OperandError(
+                    f"{name} is a {library.name} array, which is immutable. Leave it out, and use the result."
+                )
         slots = {name: slot for slot, name in enumerate(operands.objects)}
         check_overlap = OverlapCheck(operands.views, given, bound.fusions, slots)
         check_overlap.check(list(operands.values.values()))
@@ -211,9 +159,10 @@ class Plan(ABC):
 
     def _reference(self, operands: Operands) -> Any:
         bound, values = self._bind(operands), dict(operands.values)
+        outputs = {view.buffer for view in bound.outputs}
         for name, view in operands.views.items():
             tensor = operands.tensors.get(name)
-            if is_output(name) and not (tensor and bound.keeps_outputs):
+            if name in outputs and not (tensor and bound.keeps_outputs):
                 del values[name]
             elif tensor is None:
                 raise OperandError(

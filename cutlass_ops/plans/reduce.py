@@ -13,12 +13,12 @@ from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.reduce import add_reduce
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.bound import Bound, ByLabel
+from cutlass_ops.plans.epilogue_plan import EpiloguePlan
 from cutlass_ops.plans.operands import Gathered, Operands, gather
-from cutlass_ops.plans.plan import Plan
 from cutlass_ops.plans.products import check_extents
 
 
-class Reduce(Plan):
+class Reduce(EpiloguePlan):
     """`D = epilogue(partials.sum(0), ...)`, as one kernel that adds the parts in order.
 
     The epilogue and the keywords are those of `Gemm`. `element` and `layout` speak of the partials.

@@ -58,6 +58,10 @@ def call(function: str, *args: Any) -> Any:
     return results[0] if results else None
 
 
+def entry_point(name: str) -> int:
+    return int(call("cuGetProcAddress", name.encode(), 13000, 0))
+
+
 @dataclass(frozen=True)
 class Device:
     index: int
@@ -98,6 +102,15 @@ def device(index: int) -> Device:
         for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     )
     return Device(index, 10 * major + minor, sm_count, handle)
+
+
+def device_of(address: int) -> int | None:
+    """The index of the device whose memory this is, if it is any's."""
+    driver = bindings()
+    attributes = driver.CUpointer_attribute
+    wanted = [attributes.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, attributes.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
+    kind, index = call("cuPointerGetAttributes", len(wanted), wanted, address)
+    return int(index) if kind == driver.CUmemorytype.CU_MEMORYTYPE_DEVICE else None
 
 
 def current_device_index() -> int:

@@ -1,16 +1,17 @@
-"""Puts a compiled kernel on a device, ready for its host library to launch."""
+"""Puts a compiled kernel on a device, ready for launching."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cutlass_ops.arguments.errors import CompileError, DeviceError
 from cutlass_ops.compiler.build import Binary, build, jobs_for
-from cutlass_ops.emitter.family import Description
-from cutlass_ops.runtime.driver import Device, bindings, call, failure
+from cutlass_ops.emitter.family import BLOCKS, Description, Direct
+from cutlass_ops.runtime.direct import DirectLaunch
+from cutlass_ops.runtime.driver import Device, bindings, call, entry_point, failure
 
 _ENTRY_POINTS = (
     "cuCtxGetCurrent",
@@ -34,7 +35,7 @@ LAUNCH = ctypes.CFUNCTYPE(
 
 @functools.cache
 def _driver_table() -> ctypes.Array[ctypes.c_void_p]:
-    addresses = [int(call("cuGetProcAddress", name.encode(), 13000, 0)) for name in _ENTRY_POINTS]
+    addresses = [entry_point(name) for name in _ENTRY_POINTS]
     return (ctypes.c_void_p * len(addresses))(*addresses)
 
 
@@ -44,6 +45,9 @@ class LoadedKernel:
         with device.current():
             module = call("cuModuleLoadData", binary.cubin)
             function = call("cuModuleGetFunction", module, binary.name.encode())
+            self._function, self._device = int(function), device
+            if binary.library is None or binary.facts is None:
+                return
             attribute = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuFuncSetAttribute", function, attribute, binary.facts.shared_bytes)
             clear = call("cuModuleGetFunction", module, _CLEAR.strip(b"\0")) if _CLEAR in binary.cubin else 0
@@ -52,6 +56,12 @@ class LoadedKernel:
         self.target = ctypes.addressof(self._target)
         """`cutlass_ops::Target`"""
         self.launch = LAUNCH(("cutlass_ops_launch", binary.library))
+
+    def for_launch(self, description: Description, settings: Mapping[str, int]) -> LoadedKernel | DirectLaunch:
+        """A host library works out its own grid."""
+        if isinstance(description, Direct):
+            return DirectLaunch(self.name, self._function, self._device, settings[BLOCKS], description.threads)
+        return self
 
     def error(self, status: int) -> DeviceError | CompileError:
         if status == _REFUSED_BY_KERNEL:
@@ -69,7 +79,7 @@ _lock = threading.Lock()
 def load_kernels(descriptions: Sequence[Description], device: Device) -> list[LoadedKernel]:
     """Compiles those that are neither loaded nor cached, side by side."""
     pairs = jobs_for(descriptions)
-    keys = [(kernel.key, host.key, device.index) for kernel, host in pairs]
+    keys = [(kernel.key, host.key if host else "", device.index) for kernel, host in pairs]
     missing = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in _loaded}
     for key, binary in zip(missing, build(list(missing.values())), strict=True):
         with _lock:

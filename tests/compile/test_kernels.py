@@ -124,3 +124,20 @@ def test_the_demo_says_that_nothing_was_launched():
     printed = subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py"], text=True)
     assert "KernelTmaWarpSpecializedPingpong" in printed
     assert "nothing was launched" in printed
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_120"])
+def test_elementwise_kernels_need_neither_cutlass_nor_a_host_compiler(arch, monkeypatch):
+    def every_port(x, crossing, column, number):
+        y = F.glu(x) * column + crossing.T * number + row_index(x)
+        return y, y.to(torch.float8_e4m3fn), y > 0
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("CUTLASS_PATH", "no-such-folder")
+    plan, column = ops.Elementwise(every_port, arch=arch), TensorSpec((70, 1), "f32")
+    tiles, vectors = (
+        plan.lower(TensorSpec((70, 128), "bf16"), TensorSpec((64, 70), "f16", strides), column, 2.0)
+        for strides in ((72, 1), (1, 64))
+    )
+    assert "tiles" in tiles.kernels[0].name and "vectors" in vectors.kernels[0].name
+    assert_builds(tiles, vectors)

@@ -1,0 +1,160 @@
+"""What a `jit` function's parameters can say about their tensors, and the check of a call against that."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import re
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cutlass_ops.arguments.dtypes import DType, as_dtype
+from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.specs import TensorSpec
+from cutlass_ops.arguments.views import Dynamic, View
+from cutlass_ops.epilogues.named_sizes import NamedSize, dynamic
+from cutlass_ops.epilogues.sizes import Arithmetic, Dim, SizeExpression
+
+Extent = int | NamedSize | None
+"""None stands for any."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[Extent, ...]
+    strides: tuple[Extent, ...] | None
+    dtype: DType | None
+
+    @property
+    def names(self) -> list[NamedSize]:
+        return [size for size in (*self.shape, *(self.strides or ())) if isinstance(size, NamedSize)]
+
+    def __or__(self, other: None) -> TensorType:
+        """Any parameter takes None, so `ops.Tensor[...] | None` says no more."""
+        return self
+
+    def spec(self, parameter: str, values: Mapping[str, int]) -> TensorSpec:
+        """For a call that gives sizes in place of this tensor."""
+
+        def resolve(size: Extent) -> int | str:
+            if isinstance(size, NamedSize) and size.name in values:
+                return size.factor * values[size.name]
+            if isinstance(size, NamedSize) and size.is_dynamic and size.factor == 1:
+                return size.name
+            if isinstance(size, int):
+                return size
+            remedy = "a TensorSpec" if size is None else f"a TensorSpec, or `{size.name}=...`"
+            raise OperandError(f"{parameter} was not passed, and its annotation lacks a size. Pass {remedy}.")
+
+        if self.dtype is None:
+            raise OperandError(f"{parameter} was not passed, and its annotation has no dtype. Pass a TensorSpec.")
+        strides = None if self.strides is None else [*map(resolve, self.strides)]
+        return TensorSpec([*map(resolve, self.shape)], self.dtype, strides)
+
+
+def _extents(sizes: Any, what: str) -> tuple[Extent, ...]:
+    def read(size: Any) -> Extent:
+        return size if size is None or isinstance(size, NamedSize) else operator.index(size)
+
+    try:
+        if not isinstance(sizes, list | tuple):
+            raise TypeError
+        return tuple(dynamic(size) if isinstance(size, str) else read(size) for size in sizes)
+    except TypeError:
+        raise OperandError(f"{what} is {sizes!r}. Give a list of integers, `ops.const` and `ops.dynamic`.") from None
+
+
+def _tensor_type(shape: Any, strides: Any, dtype: Any = None, *surplus: Any) -> TensorType:
+    extents, steps = _extents(shape, "The shape"), None if strides is None else _extents(strides, "The strides")
+    if surplus or (steps is not None and len(steps) != len(extents)):
+        raise OperandError(
+            "Write `ops.Tensor[shape, dtype]`, or `ops.StridedTensor[shape, strides, dtype]` of one rank."
+        )
+    return TensorType(extents, steps, None if dtype is None or dtype is Any else as_dtype(dtype))
+
+
+class Tensor:
+    """`ops.Tensor[[M, K], "bf16"]` annotates a tensor of any strides. The dtype may be left out."""
+
+    def __class_getitem__(cls, items: Any) -> TensorType:
+        shape, *rest = items if isinstance(items, tuple) and items and isinstance(items[0], list | tuple) else (items,)
+        return _tensor_type(shape, None, *rest)
+
+
+class StridedTensor:
+    """`ops.StridedTensor[[M, N], [S, 1], "f32"]` also names the strides, in elements."""
+
+    def __class_getitem__(cls, items: Any) -> TensorType:
+        return _tensor_type(*items if isinstance(items, tuple) and len(items) > 1 else (items, ()))
+
+
+class ptr:
+    """Annotates a parameter that takes an address or a tensor. `ops.make_tensor` gives it a shape in the body."""
+
+
+def annotation_of(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    """Also under `from __future__ import annotations`, which leaves only the text."""
+    text, function = parameter.annotation, inspect.unwrap(function)
+    if not isinstance(text, str):
+        return text
+    captured = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    try:
+        return eval(text, getattr(function, "__globals__", {}), dict(captured))
+    except NameError as error:
+        if re.search(r"Tensor\[|\bptr$", text):
+            raise OperandError(
+                f"The annotation of {parameter.name} cannot be read: {error}. Define it at the top level of the module,"
+                " or remove `from __future__ import annotations`."
+            ) from None
+        return None
+
+
+def _check_extents(
+    name: str, what: str, wanted: tuple[Extent, ...], view: View, known: MutableMapping[str, tuple[int, str]]
+) -> None:
+    found = view.shape if what == "shape" else view.strides
+    for axis, (size, value) in enumerate(zip(wanted, found, strict=True)):
+        if size is None or (what == "strides" and view.shape[axis] <= 1):  # Such a stride means nothing.
+            continue
+        reason = ""
+        if isinstance(size, NamedSize):
+            each, source = known.setdefault(size.name, (value if size.factor == 1 else value // size.factor, name))
+            reason = f", as {source} makes {size.name} {each!r}"
+            size = each if size.factor == 1 else each * size.factor
+        if size != value:
+            raise OperandError(
+                f"{name} has {what} {found}, but is annotated with {list(wanted)}. Axis {axis} has {value!r} and must"
+                f" have {size!r}{reason}."
+            )
+
+
+def check_call(
+    types: Mapping[str, TensorType], views: Mapping[str, View], given: Mapping[str, int]
+) -> tuple[dict[str, View], dict[str, SizeExpression]]:
+    """The views with their dynamic sizes marked, and what each named size is in the body."""
+    known = {name: (value, f"the argument {name}") for name, value in given.items()}
+    marked: dict[str, View] = {}
+    sizes: dict[str, SizeExpression] = {}
+    for name, view in views.items():
+        if (wanted := types.get(name)) is None:
+            continue
+        if view.rank != len(wanted.shape):
+            raise OperandError(f"{name} has shape {view.shape}, but is annotated with {list(wanted.shape)}.")
+        if wanted.dtype is not None and wanted.dtype.storage is not view.dtype.storage:
+            raise OperandError(f"{name} is {view.dtype}, but is annotated as {wanted.dtype}. Convert it.")
+        _check_extents(name, "shape", wanted.shape, view, known)
+        if wanted.strides is not None:
+            _check_extents(name, "strides", wanted.strides, view, known)
+        shape = list(view.shape)
+        for axis, size in enumerate(wanted.shape):
+            if isinstance(size, NamedSize) and size.is_dynamic:
+                shape[axis] = Dynamic(shape[axis], size.name)
+                sizes.setdefault(size.name, Arithmetic("//", Dim(name, axis), size.factor))
+        marked[name] = replace(view, shape=tuple(shape), dtype=wanted.dtype or view.dtype)
+    constants = {size.name for wanted in types.values() for size in wanted.names if not size.is_dynamic}
+    for name in sorted(constants & known.keys()):
+        if isinstance(known[name][0], Dynamic):
+            raise OperandError(f"{name} is `const`, but {known[name][1]} leaves it dynamic. Give it a number.")
+        sizes[name] = known[name][0]
+    return marked, sizes

@@ -1,0 +1,105 @@
+"""A function of tensors as one kernel, with no matrix product."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.epilogues.bodies import Body, Specialisation, Trace
+from cutlass_ops.plans.body_binding import bind_elementwise, traced_operands
+from cutlass_ops.plans.bound import Bound
+from cutlass_ops.plans.operands import Gathered, Operands
+from cutlass_ops.plans.options import read_options
+from cutlass_ops.plans.plan import Plan
+
+_OUT = "out"
+
+
+class Elementwise(Plan):
+    """`function(*operands)` as one kernel. It is traced as an epilogue is, and takes any ranks and strides.
+
+    The function may transpose, halve and broadcast its operands. docs/elementwise.md has the rules.
+    """
+
+    def __init__(self, function: Callable[..., Any], *, arch: str | None = None) -> None:
+        super().__init__(read_options({"arch": arch}))
+        self._body = Body(function)
+        try:
+            self._signature: inspect.Signature | None = inspect.signature(self._body.traces.described)
+        except (TypeError, ValueError):  # Built-ins, such as torch.relu, have none.
+            self._signature = None
+        parameters = self._signature.parameters if self._signature else {}
+        for name in (_OUT, "stream"):
+            if name in parameters and parameters[name].default is not None:
+                raise self._body.traces.refuse(
+                    f"A parameter is called {name!r}, which is a keyword of `run`. Rename it."
+                )
+        self._names = tuple(
+            name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD and name != _OUT
+        )
+
+    def run(self, /, *operands: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        """Queues the kernel on the stream, and does not wait. Returns what the function does.
+
+        `out` has buffers for the results, in the same form: a tensor, a tuple or a dict. Others are allocated.
+        """
+        objects, form = self._gather(*operands, out=out, **named)
+        return self._run(objects, stream, form)
+
+    def _run_named(self, operands: dict[str, Any], out: Any, stream: Any) -> Any:
+        """`run` for one result, a microsecond sooner. It takes over the dict."""
+        if out is not None:
+            operands[_OUT] = out
+        return self._run(operands, stream, 0)
+
+    def _positional(self, count: int) -> tuple[str, ...]:
+        return (*self._names[:count], *(f"operand {index}" for index in range(len(self._names), count)))
+
+    def _gather(self, /, *operands: Any, out: Any = None, **named: Any) -> Gathered:
+        count = len(operands)
+        objects = dict(
+            zip(self._names if count <= len(self._names) else self._positional(count), operands, strict=False)
+        )
+        if named:
+            if twice := objects.keys() & named.keys():
+                raise OperandError(f"{twice.pop()!r} was passed twice, by position and by name. Leave one out.")
+            objects.update(named)
+        if isinstance(out, dict | tuple | list):
+            buffers = out.items() if isinstance(out, dict) else enumerate(out)
+            objects.update({f"{_OUT}[{key!r}]": buffer for key, buffer in buffers if buffer is not None})
+        elif out is not None:
+            objects[_OUT] = out
+        return objects, count
+
+    def _trace(self, inputs: Operands, count: int) -> Trace:
+        positional = self._positional(count)
+
+        def arrange(values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+            args, kwargs = tuple(map(values.get, positional)), {n: v for n, v in values.items() if n not in positional}
+            try:
+                if self._signature is not None:
+                    self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise self._body.traces.refuse(f"The operands do not fit {self._body.traces.name}: {error}.") from None
+            return args, kwargs
+
+        return self._body.trace(traced_operands(inputs), Specialisation(count, arrange))
+
+    def _bind(self, operands: Operands) -> Bound:
+        given = [label for label in operands.objects if label.partition("[")[0] == _OUT]
+        inputs = operands.without(given)
+        if not inputs.views:
+            raise OperandError("No operand is a tensor. Pass at least one.")
+        trace = self._trace(inputs, operands.form)
+        is_single = isinstance(trace.returned, str)
+        names = {_OUT if is_single else o.name.replace("result", _OUT, 1): o.name for o in trace.graph.outputs}
+        for label in given:
+            operands.tensor(label)
+            if label not in names:
+                raise OperandError(
+                    f"{label} was passed, but {trace.graph.name} has results only for {', '.join(names)}. Give `out`"
+                    " the form of what the function returns."
+                )
+        return bind_elementwise(trace, operands, {names[label]: label for label in given})
