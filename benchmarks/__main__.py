@@ -77,6 +77,7 @@ def main() -> None:
         times = host.repeated_activation()
         print(f"host time of silu_and_mul: {times['ours']:.1f} us, torch.mul(out=) {times['peer']:.1f} us")
         print(f"first call in a new process, kernel cached: {host.first_call():.2f} s")
+        print(f"first silu_and_mul, with its compile: {host.activation_compile():.2f} s")
 
 
 if __name__ == "__main__":

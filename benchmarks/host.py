@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -18,6 +20,15 @@ A, B, D = (torch.ones(shape, device="cuda", dtype=torch.bfloat16) for shape in (
 torch.cuda.synchronize()
 start = time.perf_counter()
 ops.Gemm().run(A, B.T, None, D)
+torch.cuda.synchronize()
+print(time.perf_counter() - start)
+"""
+_COMPILE = """
+import time, torch, cutlass_ops as ops
+x, out = (torch.ones(8, width, device="cuda", dtype=torch.bfloat16) for width in (1024, 512))
+torch.cuda.synchronize()
+start = time.perf_counter()
+ops.activation.silu_and_mul(out, x)
 torch.cuda.synchronize()
 print(time.perf_counter() - start)
 """
@@ -43,6 +54,13 @@ def repeated_activation() -> dict[str, float]:
     """Microseconds for 8 x (2 * 512)."""
     x, a, b, out = (torch.randn(8, width, device="cuda").bfloat16() for width in (1024, 512, 512, 512))
     return _alternating({"ours": lambda: ops.activation.silu_and_mul(out, x), "peer": lambda: torch.mul(a, b, out=out)})
+
+
+def activation_compile() -> float:
+    """Seconds, with an empty cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "CUTLASS_OPS_CACHE_DIR": cache}
+        return float(subprocess.check_output([sys.executable, "-c", _COMPILE], env=environment))
 
 
 def _alternating(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:

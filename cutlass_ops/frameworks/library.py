@@ -84,8 +84,8 @@ class Library(ABC):
     def after_launch(self, device: int, stream: int) -> None:
         return
 
-    note_written: Callable[[Any], None] | None = None
-    """Tells the library that one of its tensors has changed."""
+    note_written: Callable[[tuple[Any, ...]], None] | None = None
+    """Tells the library that these tensors have changed."""
 
     def to_numpy(self, tensor: Any, view: View, address: int, device: int) -> Any:
         """A host copy."""

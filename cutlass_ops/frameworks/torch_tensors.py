@@ -24,7 +24,7 @@ _is_grad_enabled = torch.is_grad_enabled
 
 class Torch(Library):
     name = "torch"
-    note_written = staticmethod(torch.autograd.graph.increment_version)
+    note_written = staticmethod(getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version))
 
     def __init__(self) -> None:
         # The public way builds a Stream object, which takes longer than the launch itself.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -51,7 +52,7 @@ def bind_body(
 def results_of(trace: Trace, binding: Binding) -> Callable[[ByLabel], Any]:
     labels = filled(trace.returned, lambda name: binding.outputs[name].buffer)
     if isinstance(labels, str):
-        return lambda outputs: outputs[labels]
+        return operator.itemgetter(labels)
     return lambda outputs: filled(labels, outputs.__getitem__)
 
 

@@ -18,6 +18,10 @@ from cutlass_ops.runtime.driver import LEGACY_STREAM, Device
 from cutlass_ops.runtime.loading import LoadedKernel
 from cutlass_ops.runtime.memory import StreamBuffer
 
+_MOST_RECENT = 4096
+_recent: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+"""Checked and packed launches, by their call, stream, addresses and numbers. A model's come round again."""
+
 
 class Call:
     """Shared by threads, and so never changed after it is made."""
@@ -62,7 +66,9 @@ class Call:
             for launch, kernel in zip(schedule.launches, kernels, strict=True)
         ]
         is_plain = len(self._launches) == 1 and not (self._workspace_bytes or self._on_host or self._hooked)
-        self._only_launch = self._launches[0] if is_plain else None
+        self._only_kernel = self._launches[0][0] if is_plain else None
+        # As a key, 0.0 would pass for -0.0.
+        self._is_repeatable = not any(key.is_zero and key.kind == "float" for key in operands.numbers.values())
 
     def _refuse_mixed(self, device: int) -> int:
         names = " and ".join(library.name for library in self._streamed)
@@ -74,22 +80,33 @@ class Call:
             handle = self._current_stream(self._index)
         elif (handle := stream_handle(stream)) == LEGACY_STREAM:
             handle = 0
-        self._check_overlap(values)
         for view in self._allocated:
             objects[view.buffer], address = self._library.empty(view, self._index, handle)
             values.append(address)
 
-        if self._only_launch is not None:  # The usual case, where every microsecond shows.
-            kernel, pack = self._only_launch
-            if status := kernel.launch(kernel.target, pack(values), handle, None, 0):
-                raise kernel.error(status)
+        if (kernel := self._only_kernel) is not None:  # The usual case, where every microsecond shows.
+            prepared = _recent.get((self, handle, *values)) or self._prepare(values, handle)
+            if status := kernel.start(*prepared):
+                kernel.recover(status, prepared)
         elif self._on_host or self._hooked:
+            self._check_overlap(values)
             self._launch_with_exchanges(objects, values, handle)
         else:
+            self._check_overlap(values)
             self._launch(values, handle)
         for name, note_written in self._written:
-            note_written(objects[name])
+            note_written((objects[name],))
         return self._results(objects)
+
+    def _prepare(self, values: list[Any], stream: int) -> tuple[Any, ...]:
+        self._check_overlap(values)
+        ((kernel, pack),) = self._launches
+        prepared = kernel.prepare(pack(values), stream, None, 0)
+        if self._is_repeatable:
+            if len(_recent) >= _MOST_RECENT:
+                _recent.clear()
+            _recent[(self, stream, *values)] = prepared
+        return prepared
 
     def _launch(self, values: list[Any], stream: int) -> None:
         workspace = zeroed = None
@@ -100,8 +117,9 @@ class Call:
         try:
             # Everything is packed first, so that a number which does not fit is refused before any launch.
             for kernel, arguments in [(kernel, pack(values)) for kernel, pack in self._launches]:
-                if status := kernel.launch(kernel.target, arguments, stream, zeroed, zeroed_bytes):
-                    raise kernel.error(status)
+                prepared = kernel.prepare(arguments, stream, zeroed, zeroed_bytes)
+                if status := kernel.start(*prepared):
+                    kernel.recover(status, prepared)
                 zeroed_bytes = 0
         finally:
             if type(workspace) is StreamBuffer:

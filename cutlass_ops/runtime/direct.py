@@ -8,11 +8,12 @@ import struct
 from ctypes import byref, c_char_p, c_void_p
 from typing import Any
 
-from cutlass_ops.arguments.errors import DeviceError
-from cutlass_ops.runtime.driver import Device, entry_point, failure
+from cutlass_ops.runtime.driver import Device, call, entry_point, failure
 
 _CONFIG = struct.Struct("7I2QI4x")
 """`CUlaunchConfig`: the grid, the block, the shared memory, the stream, and no attributes."""
+_WRONG_CONTEXT = (201, 400)
+"""`CUDA_ERROR_INVALID_CONTEXT` and `CUDA_ERROR_INVALID_HANDLE`"""
 
 
 @functools.cache
@@ -26,21 +27,27 @@ def _functions() -> tuple[Any, Any]:
 
 
 class DirectLaunch:
-    """A kernel with its grid. It is called as a host library's kernel is, but has no workspace to clear."""
+    """A kernel with its grid. It is used as a `LoadedKernel` is, but has no workspace to clear."""
 
     def __init__(self, name: str, function: int, device: Device, blocks: int, threads: int) -> None:
-        self.target = c_void_p(function)
-        self._name, self._device, self._context = name, device, int(device.context)
-        self._config = functools.partial(_CONFIG.pack, blocks, 1, 1, threads, 1, 1, 0)
+        self._name, self._function, self._device = name, c_void_p(function), device
+        self._grid = (blocks, 1, 1, threads, 1, 1)
         self._current_context, self._launch = _functions()
+        self._context = int(device.context)
+        # With one device, the context is wrong only in a thread that has none, where a launch fails without harm.
+        self.start = self._launch if call("cuDeviceGetCount") == 1 else self._start_in_context
 
-    def launch(self, function: Any, arguments: bytes, stream: int, zeroed: int | None, zeroed_bytes: int) -> int:
+    def prepare(self, arguments: bytes, stream: int, zeroed: int | None, zeroed_bytes: int) -> tuple[Any, ...]:
+        return _CONFIG.pack(*self._grid, 0, stream, 0, 0), self._function, byref(c_char_p(arguments)), None
+
+    def _start_in_context(self, *prepared: Any) -> int:
         current = c_void_p()
         self._current_context(byref(current))
         if current.value == self._context:
-            return self._launch(self._config(stream, 0, 0), function, byref(c_char_p(arguments)), None)
+            return self._launch(*prepared)
         with self._device.current():
-            return self.launch(function, arguments, stream, zeroed, zeroed_bytes)
+            return self._launch(*prepared)
 
-    def error(self, status: int) -> DeviceError:
-        return failure(status, f"Launching {self._name}")
+    def recover(self, status: int, prepared: tuple[Any, ...]) -> None:
+        if status not in _WRONG_CONTEXT or (status := self._start_in_context(*prepared)):
+            raise failure(status, f"Launching {self._name}")

@@ -6,8 +6,9 @@ import ctypes
 import functools
 import threading
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from cutlass_ops.arguments.errors import CompileError, DeviceError
+from cutlass_ops.arguments.errors import CompileError
 from cutlass_ops.compiler.build import Binary, build, jobs_for
 from cutlass_ops.emitter.family import BLOCKS, Description, Direct
 from cutlass_ops.runtime.direct import DirectLaunch
@@ -53,9 +54,9 @@ class LoadedKernel:
             clear = call("cuModuleGetFunction", module, _CLEAR.strip(b"\0")) if _CLEAR in binary.cubin else 0
         handles = (ctypes.addressof(_driver_table()), int(device.context), int(function), int(clear))
         self._target = (ctypes.c_void_p * len(handles))(*handles)
-        self.target = ctypes.addressof(self._target)
+        self._target_address = ctypes.addressof(self._target)
         """`cutlass_ops::Target`"""
-        self.launch = LAUNCH(("cutlass_ops_launch", binary.library))
+        self.start = LAUNCH(("cutlass_ops_launch", binary.library))
 
     def for_launch(self, description: Description, settings: Mapping[str, int]) -> LoadedKernel | DirectLaunch:
         """A host library works out its own grid."""
@@ -63,12 +64,17 @@ class LoadedKernel:
             return DirectLaunch(self.name, self._function, self._device, settings[BLOCKS], description.threads)
         return self
 
-    def error(self, status: int) -> DeviceError | CompileError:
+    def prepare(self, arguments: bytes, stream: int, zeroed: int | None, zeroed_bytes: int) -> tuple[Any, ...]:
+        """What `start` takes."""
+        return self._target_address, arguments, stream, zeroed, zeroed_bytes
+
+    def recover(self, status: int, prepared: tuple[Any, ...]) -> None:
+        """After `start` has failed. The host library has already tried all there is."""
         if status == _REFUSED_BY_KERNEL:
-            return CompileError(
+            raise CompileError(
                 f"{self.name} refused arguments that were planned for it. Please report this call's shapes."
             )
-        return failure(status, f"Launching {self.name}")
+        raise failure(status, f"Launching {self.name}")
 
 
 # Never unloaded: a captured CUDA graph may launch any of them at any later time.

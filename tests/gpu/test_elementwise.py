@@ -140,6 +140,17 @@ def test_more_than_two_to_the_32_elements():
     assert torch.equal(back[-3:], b[-3:, None] + a) and torch.equal(back[:, -1], b + a[-1])
 
 
+def test_a_repeated_call_follows_its_numbers_and_is_checked_again():
+    plan, x = ops.Elementwise(lambda x, y: x / y), torch.ones(72, device=DEVICE)
+    out = torch.empty(64, device=DEVICE)
+    for y, expected in ((2.0, 0.5), (4.0, 0.25), (2.0, 0.5), (0.0, math.inf), (-0.0, -math.inf)):
+        version = out._version
+        assert (plan.run(x[:64], y, out=out) == expected).all() and out._version > version
+    for _ in range(2):
+        with pytest.raises(ops.OperandError, match="shares memory"):
+            plan.run(x[:64], 2.0, out=x[8:])
+
+
 def test_empty_tensors_launch_nothing():
     assert COPY.run(quarters(0, 5)).shape == (0, 5) and COPY.lower(quarters(5, 0)).kernels == []
 

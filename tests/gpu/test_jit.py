@@ -66,7 +66,7 @@ def assign(target, source):
     return target
 
 
-@pytest.mark.parametrize("kinds", itertools.product(["fixed", "const", "dynamic"], repeat=2), ids="-".join)
+@pytest.mark.parametrize("kinds", [*itertools.product(["fixed", "const", "dynamic"], repeat=2)], ids="-".join)
 def test_copies_under_every_mix_of_sizes(kinds):
     rows, columns = (
         128 if kind == "fixed" else getattr(ops, kind)(name) for kind, name in zip(kinds, "MN", strict=True)
