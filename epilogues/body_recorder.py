@@ -16,7 +16,7 @@ from cutlass_ops.epilogues.applying import apply, as_traced
 from cutlass_ops.epilogues.diagnostics import current_line, located
 from cutlass_ops.epilogues.graph import Access, Cast
 from cutlass_ops.epilogues.recorder import Recorder
-from cutlass_ops.epilogues.sizes import ACCUMULATOR, SizeExpression, broadcast_shapes, shapes_of
+from cutlass_ops.epilogues.sizes import ACCUMULATOR, Arithmetic, Dim, SizeExpression, broadcast_shapes, shapes_of
 from cutlass_ops.epilogues.traces import stand_in
 from cutlass_ops.epilogues.values import Reduced, Size, Traced
 
@@ -170,8 +170,12 @@ class BodyRecorder(Recorder):
                 " Cut the function before this line, and pass the operand as an argument."
             )
         for axis, size in zip(op.padded(value.ndim), value.sizes, strict=True):
-            if axis is None:
-                self.require(size, 1, "A product's operand is expanded to {left} here. Expand it before the call.")
+            stored: SizeExpression = 1 if axis is None else Dim(op.source, axis.dim)
+            for _ in axis.parts if axis else ():
+                stored = Arithmetic("//", stored, 2)
+            self.require(
+                size, stored, "A product's operand is expanded from {right} to {left}. Expand it before the call."
+            )
         return op, value.ndim
 
     def _second_product(self) -> EpilogueError:

@@ -85,7 +85,10 @@ def pointed_at(operands: Operands, name: str, spec: TensorSpec | None) -> View:
 
 class Parameters:
     def __init__(self, traces: Traces[Any]) -> None:
-        self._name, self._signature = traces.name, inspect.signature(traces.described)
+        try:
+            self._name, self._signature = traces.name, inspect.signature(traces.described)
+        except (TypeError, ValueError):
+            raise traces.refuse(f"{traces.name} has no signature. Wrap it in a function of your own.") from None
         parameters = self._signature.parameters
         for name, parameter in parameters.items():
             if name == "stream" or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

@@ -203,6 +203,8 @@ def test_mismatched_factors_show_the_line():
     [
         (lambda: ops.jit(layer, activation="relu"), "no option 'activation'"),
         (lambda: ops.jit(lambda *tensors: 0), "Give each argument a name"),
+        (lambda: ops.jit(torch.relu), "no signature"),
+        (lambda: ops.jit(lambda x, w: x.expand(4, 8) @ w).lower(spec(1, 8), spec(8, 8)), "expanded from 1 to 4"),
         (lambda: ops.use_tile(ops.Tile(64, 64, 32)), "only in the body"),
         (lambda: ops.Tensor[[M, 1.5], "f16"], "list of integers"),
         (lambda: ops.jit(lambda x: x + 1, tile=ops.Tile(64, 64, 32)).lower(spec(4)), "no product"),
