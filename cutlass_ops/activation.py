@@ -49,6 +49,7 @@ def _gelu_tanh(x: Any) -> Any:
     return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))).tanh())
 
 
+# The functions below skip `run`, whose sorting of arguments would show in their time on the host.
 _SILU_AND_MUL = Elementwise(lambda x: _gated(x, _silu))
 _GELU_AND_MUL = Elementwise(lambda x: _gated(x, _gelu))
 _GELU_TANH_AND_MUL = Elementwise(lambda x: _gated(x, _gelu_tanh))
@@ -60,42 +61,42 @@ _SWIGLU = Elementwise(lambda up, gate: _floats(up) * epilogues.silu(_floats(gate
 
 def silu_and_mul(out: Any, x: Any, *, stream: Any = None) -> Any:
     """`F.silu(x[..., :d]) * x[..., d:]`, bit for bit, where d is half of the last axis."""
-    return _SILU_AND_MUL._run_named({"x": x}, out, stream)
+    return _SILU_AND_MUL._run({"x": x, "out": out}, stream, 0)
 
 
 def gelu_and_mul(out: Any, x: Any, *, stream: Any = None) -> Any:
     """`F.gelu(x[..., :d]) * x[..., d:]`, bit for bit."""
-    return _GELU_AND_MUL._run_named({"x": x}, out, stream)
+    return _GELU_AND_MUL._run({"x": x, "out": out}, stream, 0)
 
 
 def gelu_tanh_and_mul(out: Any, x: Any, *, stream: Any = None) -> Any:
     """`F.gelu(x[..., :d], approximate="tanh") * x[..., d:]`, bit for bit."""
-    return _GELU_TANH_AND_MUL._run_named({"x": x}, out, stream)
+    return _GELU_TANH_AND_MUL._run({"x": x, "out": out}, stream, 0)
 
 
 def fatrelu_and_mul(out: Any, x: Any, threshold: float, *, stream: Any = None) -> Any:
     """`F.threshold(x[..., :d], threshold, 0) * x[..., d:]`, bit for bit."""
-    return _FATRELU_AND_MUL._run_named({"x": x, "threshold": threshold}, out, stream)
+    return _FATRELU_AND_MUL._run({"x": x, "threshold": threshold, "out": out}, stream, 0)
 
 
 def gelu_fast(out: Any, x: Any, *, stream: Any = None) -> Any:
     """GELU's tanh form."""
-    return _GELU_TANH._run_named({"x": x}, out, stream)
+    return _GELU_TANH._run({"x": x, "out": out}, stream, 0)
 
 
 def gelu_new(out: Any, x: Any, *, stream: Any = None) -> Any:
     """GELU's tanh form, by its other name."""
-    return _GELU_TANH._run_named({"x": x}, out, stream)
+    return _GELU_TANH._run({"x": x, "out": out}, stream, 0)
 
 
 def gelu_quick(out: Any, x: Any, *, stream: Any = None) -> Any:
     """`x * sigmoid(1.702 * x)`"""
-    return _GELU_QUICK._run_named({"x": x}, out, stream)
+    return _GELU_QUICK._run({"x": x, "out": out}, stream, 0)
 
 
 def swiglu(up: Any, gate: Any, out: Any = None, *, stream: Any = None) -> Any:
     """`up * silu(gate)`. `out` may be either of them, and is allocated if it is left out."""
-    return _SWIGLU._run_named({"up": up, "gate": gate}, out, stream)
+    return _SWIGLU.run(up, gate, out=out, stream=stream)
 
 
 def __getattr__(name: str) -> Any:

@@ -23,8 +23,8 @@ _SHARED_BYTES = 48 * 1024
 _MOST_ARGUMENT_BYTES = 32764
 _LEAST_SIDE = 8
 """With a shorter axis most of a tile would be empty, and the caches serve the strides well enough."""
-_MOST_UNROLLED_COST = 1024
-"""Of all copies of the formula together, so that a long one still compiles quickly."""
+_MOST_UNROLLED_COST = 256
+"""Of all of a thread's copies of the formula. A long one hides the loads' latency without unrolling."""
 
 
 def _in_memory_order(fusion: Fusion) -> Fusion:

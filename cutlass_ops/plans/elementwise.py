@@ -48,12 +48,6 @@ class Elementwise(Plan):
         objects, form = self._gather(*operands, out=out, **named)
         return self._run(objects, stream, form)
 
-    def _run_named(self, operands: dict[str, Any], out: Any, stream: Any) -> Any:
-        """`run` for one result, a microsecond sooner. It takes over the dict."""
-        if out is not None:
-            operands[_OUT] = out
-        return self._run(operands, stream, 0)
-
     def _positional(self, count: int) -> tuple[str, ...]:
         return (*self._names[:count], *(f"operand {index}" for index in range(len(self._names), count)))
 
