@@ -85,7 +85,7 @@ def test_wgrad_fills_the_gpu_with_slices(api):
     ("kind", "geometry"),
     [
         ("fprop", Geometry(40, 64, 56, (28, 27))),
-        ("fprop", Geometry(83, 136, 264, (14, 14))),
+        pytest.param("fprop", Geometry(83, 136, 264, (14, 14)), marks=pytest.mark.sweep),
         pytest.param("dgrad", Geometry(40, 56, 64, (28, 27)), marks=pytest.mark.sweep),
         pytest.param("dgrad", Geometry(83, 264, 136, (14, 14)), marks=pytest.mark.sweep),
         pytest.param("dgrad", Geometry(83, 128, 136, (29, 28), stride=(2, 2)), marks=pytest.mark.sweep),
@@ -135,7 +135,7 @@ def test_f32_is_exact_unless_tf32_is_allowed(kind):
         (2, torch.int8, (16, 80)),
         (2, torch.int8, (1, 3, 5)),
         pytest.param(2, torch.int8, (17, 67), marks=pytest.mark.sweep),
-        (3, torch.int8, (16, 80, 144)),
+        pytest.param(3, torch.int8, (16, 80, 144), marks=pytest.mark.sweep),
         pytest.param(3, torch.bfloat16, ALIGNED, marks=pytest.mark.sweep),
         pytest.param(3, torch.float32, ALIGNED, marks=pytest.mark.sweep),
     ],

@@ -10,17 +10,26 @@ import torch
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py") if path.stem != "demo"))
-def test_example(name, capsys, monkeypatch):
-    if name == "resnet50.py":
-        pytest.importorskip("torchvision")
-    monkeypatch.setattr("sys.argv", [name])
-    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+def run_example(name):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"demo", "resnet50"}))
+def test_example(name, capsys):
+    run_example(name)
     assert capsys.readouterr().out
 
 
+@pytest.mark.sweep
+def test_resnet50(capsys, monkeypatch):
+    pytest.importorskip("torchvision")
+    monkeypatch.setattr("sys.argv", ["resnet50.py"])
+    run_example("resnet50")
+    assert "relative error" in capsys.readouterr().out
+
+
 def test_demo(capsys):
-    runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
+    run_example("demo")
     printed = capsys.readouterr().out
     assert float(re.search(r"against float64: (\S+)", printed)[1]) < 2e-3
     assert "TFLOP/s" in printed
@@ -32,3 +41,4 @@ def test_readme():
     expected = scope["swiglu"](scope["x"].double() @ scope["w"].double().T)
     assert (scope["h"] - expected).norm() / expected.norm() < 2e-3
     assert scope["y"].dtype == torch.bfloat16
+    torch.testing.assert_close(scope["z"], scope["y"])
