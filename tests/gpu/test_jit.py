@@ -112,7 +112,7 @@ def swiglu(x: ops.Tensor[[M, K]], w: ops.Tensor[[2 * N, K]]):
     return F.silu(h[:, :N]) * h[:, N:]
 
 
-def assert_like_undecorated(function, *args, family):
+def run_as_one_plan(function, *args, family):
     fused = ops.jit(function)
     result = fused(*args)
     assert {name.partition("_")[0] for name in families(lambda: fused(*args))} == {family}
@@ -121,7 +121,7 @@ def assert_like_undecorated(function, *args, family):
 
 def test_linear_and_gelu():
     args = [quarters(*shape, dtype=torch.bfloat16) for shape in ((200, 128), (264, 128), (264,))]
-    result = assert_like_undecorated(linear_gelu, *args, family="gemm")
+    result = run_as_one_plan(linear_gelu, *args, family="gemm")
     torch.testing.assert_close(result, linear_gelu(*args), atol=2e-2, rtol=2e-2)
     assert_matches(result, linear_gelu(*(arg.double() for arg in args)), 1e-5)
 
@@ -133,9 +133,7 @@ def test_swiglu():
 
     x, w = quarters(200, 128), quarters(272, 128)
     for function in (plain, swiglu):
-        torch.testing.assert_close(
-            assert_like_undecorated(function, x, w, family="gemm"), plain(x, w), atol=1e-3, rtol=2e-3
-        )
+        torch.testing.assert_close(run_as_one_plan(function, x, w, family="gemm"), plain(x, w), atol=1e-3, rtol=2e-3)
 
 
 def test_conv_and_relu():
@@ -143,7 +141,7 @@ def test_conv_and_relu():
         return F.relu(F.conv2d(x, w, bias, stride, padding=1))
 
     args = tensor((4, 64, 17, 16)), tensor((72, 64, 3, 3)), quarters(72)
-    result = assert_like_undecorated(conv_relu, *args, family="conv")
+    result = run_as_one_plan(conv_relu, *args, family="conv")
     torch.testing.assert_close(result, conv_relu(*args), atol=2e-2, rtol=2e-3)
     assert_matches(result, conv_relu(*(arg.double() for arg in args)))
 
