@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.symbolic import Symbolic, common_divisor, largest, smallest
 
 Layout = Literal["row", "column"]
 Part = Literal["first", "second", "even", "odd"]
@@ -30,7 +31,7 @@ def as_layout(value: Any, what: str) -> Layout:
 
 def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """Row-major strides without padding."""
-    return tuple(math.prod(max(extent, 1) for extent in shape[i + 1 :]) for i in range(len(shape)))
+    return tuple(math.prod(largest(extent, 1) for extent in shape[i + 1 :]) for i in range(len(shape)))
 
 
 class Dynamic(int):
@@ -38,7 +39,9 @@ class Dynamic(int):
 
     name: str
 
-    def __new__(cls, value: int, name: str) -> Dynamic:
+    def __new__(cls, value: int, name: str) -> Any:
+        if isinstance(value, Symbolic):  # It stands for any size already.
+            return value
         size = super().__new__(cls, value)
         size.name = name
         return size
@@ -103,15 +106,16 @@ class View:
         """The widest access, in bytes, that tiles every contiguous line of a matrix in `layout`."""
         unit = self.rank - (1 if layout == "row" else 2)
         steps = [s for dim, s in enumerate(self.strides) if dim != unit and self.shape[dim] > 1]
-        return math.gcd(self.base_alignment, math.gcd(self.offset, self.shape[unit], *steps) * self.dtype.bytes)
+        most = max(self.base_alignment // self.dtype.bytes, 1)
+        return common_divisor(most, self.offset, self.shape[unit], *steps) * self.dtype.bytes
 
     def byte_range(self) -> tuple[int, int]:
         """The first byte and the one past the last, relative to the buffer's address."""
         if self.size == 0:
             return 0, 0
         reach = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        low = self.offset + sum(r for r in reach if r < 0)
-        high = self.offset + sum(r for r in reach if r > 0) + 1
+        low = self.offset + sum(smallest(r, 0) for r in reach)
+        high = self.offset + sum(largest(r, 0) for r in reach) + 1
         return low * self.dtype.bytes, high * self.dtype.bytes
 
 

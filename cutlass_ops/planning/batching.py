@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
+from cutlass_ops.arguments.symbolic import example, smallest
 from cutlass_ops.arguments.views import View
+from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.problem import GemmProblem
+from cutlass_ops.planning.rounding import ceil_div
+
+Held = TypeVar("Held", GemmProblem, Fusion)
 
 MOST_GRID_BATCHES = 65535
 """The limit of a grid's y and z."""
@@ -39,27 +46,38 @@ def _batch_into_rows(problem: GemmProblem, most_rows: int) -> GemmProblem:
     return replace(problem, a=merged_with_next(problem.a, dim), b=b, fusion=replace(fusion, sinks=sinks))
 
 
+def by_extent(extents: Sequence[int]) -> list[int]:
+    """The axes, with the longest last."""
+    return sorted(range(len(extents)), key=lambda dim: example(extents[dim]))
+
+
+def merged_where_possible(holder: Held, axes: int) -> Held:
+    """Merges adjacent ones of the first `axes` axes, in all the views of a problem or a fusion."""
+    for dim in reversed(range(axes - 1)):
+        if all(can_merge(view, dim) for view in holder.views):
+            holder = holder.with_views(functools.partial(merged_with_next, dim=dim))
+    return holder
+
+
 def collapse(problem: GemmProblem, most_rows: int) -> GemmProblem:
     """As few batch axes as the strides allow, but at least one, with the longest last."""
     kept = [dim for dim, extent in enumerate(problem.batch) if extent > 1]
     problem = problem.with_views(lambda view: view.arranged([*kept, -2, -1]))
-    for dim in reversed(range(len(kept) - 1)):
-        if all(can_merge(view, dim) for view in (problem.a, problem.b, *problem.fusion.views)):
-            problem = problem.with_views(lambda view, dim=dim: merged_with_next(view, dim))  # type: ignore[misc]
+    problem = merged_where_possible(problem, len(kept))
     if problem.batch:
         problem = _batch_into_rows(problem, most_rows)
-    order: list[int | None] = [*sorted(range(len(problem.batch)), key=problem.batch.__getitem__)] or [None]
+    order: list[int | None] = [*by_extent(problem.batch)] or [None]
     return problem.with_views(lambda view: view.arranged([*order, -2, -1]))
 
 
 def slices(batch: tuple[int, ...], most: int) -> Iterator[tuple[int, Callable[[View], View]]]:
     """For each launch: the number of its first batch, and what cuts its (batch, rows, columns) out of a view."""
     for count, outer in enumerate(itertools.product(*map(range, batch[:-1]))):
-        for start in range(0, batch[-1], most):
+        for start in (index * most for index in range(ceil_div(batch[-1], most))):
 
             def cut(view: View, outer: tuple[int, ...] = outer, start: int = start) -> View:
                 for dim, index in enumerate(outer):
                     view = view.narrowed(dim, index, 1)
-                return view.narrowed(-3, start, min(most, batch[-1] - start)).arranged([-3, -2, -1])
+                return view.narrowed(-3, start, smallest(most, batch[-1] - start)).arranged([-3, -2, -1])
 
             yield count * batch[-1] + start, cut

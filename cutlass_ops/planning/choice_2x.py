@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 from cutlass_ops.arguments.gemm import MODE_BATCHED, MODE_GEMM
+from cutlass_ops.arguments.symbolic import example, heuristic, parts_within, select
 from cutlass_ops.emitter.gemm_2x import Gemm2x
 from cutlass_ops.emitter.stream_k import StreamK2x
 from cutlass_ops.planning.batching import MOST_GRID_BATCHES
@@ -31,11 +32,12 @@ def _tiles(kernel: Gemm2x, problem: GemmProblem) -> int:
     return ceil_div(problem.m, kernel.tile.m) * ceil_div(problem.n, kernel.tile.n)
 
 
+@heuristic()
 def _gains_from_stream_k(kernel: Gemm2x, problem: GemmProblem, gpu: Gpu) -> bool:
     """Whether the last wave would leave most SMs without a tile."""
     waves, last = divmod(_tiles(kernel, problem), gpu.sm_count)
     is_long = problem.k >= _LEAST_STEPS * kernel.tile.k
-    return math.prod(problem.batch) == 1 and is_long and waves < _MOST_WAVES and 0 < 2 * last <= gpu.sm_count
+    return all((math.prod(problem.batch) == 1, is_long, waves < _MOST_WAVES, 0 < 2 * last <= gpu.sm_count))
 
 
 def _streaming(whole: Candidate, kernel: StreamK2x, choices: Choices, gpu: Gpu) -> Candidate | str:
@@ -43,11 +45,11 @@ def _streaming(whole: Candidate, kernel: StreamK2x, choices: Choices, gpu: Gpu) 
     tiles, depth = _tiles(kernel, problem), ceil_div(problem.k, kernel.tile.k)
     if reason := counting_objection(tiles, depth):
         return reason
-    if math.prod(problem.batch) > _MOST_SPLIT_BATCHES:
+    if example(math.prod(problem.batch)) > _MOST_SPLIT_BATCHES:
         return replace(whole, kernel=kernel, settings={"mode": MODE_BATCHED, "blocks": blocks})
-    splits = min(choices.splits, depth)
+    splits = parts_within(choices.splits, depth)
     settings = {"mode": MODE_GEMM, "batches": splits, "blocks": blocks}
-    workspace = workspace_bytes(kernel, tiles * splits if splits > 1 else blocks)
+    workspace = workspace_bytes(kernel, select(splits > 1, tiles * splits, blocks))
     return replace(whole, kernel=kernel, most_batches=1, settings=settings, workspace=workspace)
 
 
@@ -64,8 +66,9 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
         streaming if choices.splits_k or choices.scheduler == "auto" else ()
     )
 
-    is_large = math.prod(problem.batch) * _tiles(legal[-1], problem) >= gpu.sm_count and min(problem.m, problem.n) > 64
-    index = -1 if is_large else 0
+    with heuristic():
+        is_full = math.prod(problem.batch) * _tiles(legal[-1], problem) >= gpu.sm_count
+        index = -1 if is_full and min(problem.m, problem.n) > 64 else 0
     whole = Candidate(legal[index], problem, offered, MOST_GRID_BATCHES)
     if choices.splits_k:
         return _streaming(whole, streaming[index], choices, gpu)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cutlass_ops.arguments.symbolic import example, heuristic
 from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.emitter.stream_k import StreamK3x
@@ -38,7 +39,7 @@ def step_of(problem: GemmProblem) -> int:
 
 
 def _has_steps(problem: GemmProblem, steps: int) -> bool:
-    return isinstance(problem.k, Dynamic) or problem.k >= steps * step_of(problem)
+    return isinstance(problem.k, Dynamic) or example(problem.k) >= steps * step_of(problem)
 
 
 def is_worth_splitting(problem: GemmProblem, choices: Choices) -> bool:
@@ -64,7 +65,7 @@ def _whole_tiles(form: Form) -> Iterator[_Option]:
 
 def _options(form: Form, choices: Choices) -> Iterator[_Option]:
     problem, tile = form.whole, choices.tile
-    swaps = tile is not None and form.can_transpose and tile.n < _LEAST_ROWS and problem.m < problem.n
+    swaps = tile is not None and form.can_transpose and tile.n < _LEAST_ROWS and example(problem.m) < example(problem.n)
     if not choices.splits_k:
         yield from [_Option(tile, swaps=swaps)] if tile else _whole_tiles(form)
     if choices.splits_k or is_worth_splitting(problem, choices):
@@ -93,7 +94,8 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     legal = tuple(kernel for kernel, reason in reasons.items() if reason is None)
     if not legal:
         return next(filter(None, reasons.values()))
-    estimates = {kernel: estimate(kernel, kernels[kernel].whole, choices, gpu) for kernel in legal}
+    with heuristic():
+        estimates = {kernel: estimate(kernel, kernels[kernel].whole, choices, gpu) for kernel in legal}
     kernel, best = min(estimates.items(), key=lambda pair: pair[1].time)
     settings = {**kernels[kernel].settings, **hardware(gpu), **best.settings}
     return Candidate(kernel, kernels[kernel].problem, legal, _MOST_BATCHES, settings, best.workspace, best.time)

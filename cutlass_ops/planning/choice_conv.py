@@ -9,6 +9,7 @@ from dataclasses import replace
 from cutlass_ops.arguments.conv import PARALLEL, SERIAL
 from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
+from cutlass_ops.arguments.symbolic import example, heuristic, largest, parts_within
 from cutlass_ops.arguments.views import MAX_ALIGNMENT
 from cutlass_ops.emitter.conv import Conv2x, Conv3x, Iterators
 from cutlass_ops.emitter.gemm import GemmDescription
@@ -48,7 +49,7 @@ def _iterators(problem: ConvProblem) -> Iterators:
         return "Analytic"
     if problem.kind == "wgrad":
         return "Analytic" if even_stride(problem.a, PIXELS) is None else "Optimized"
-    is_plain = max(sizes["R"], sizes["S"]) <= _MOST_TAPS and even_stride(problem.b, (1, 2)) is not None
+    is_plain = largest(sizes["R"], sizes["S"]) <= _MOST_TAPS and even_stride(problem.b, (1, 2)) is not None
     return "Optimized" if is_plain else "Analytic"
 
 
@@ -61,11 +62,12 @@ def _candidate_2x(launch: Implicit, product: GemmProblem, choices: Choices, gpu:
     if isinstance(legal, str):
         return legal
     # wgrad has few tiles at any size, and fills the GPU with slices.
-    is_full = conv.kind == "wgrad" or blocks_of(legal[-1].tile, product) >= gpu.sm_count
-    kernel = legal[-1 if is_full and min(product.m, product.n) > 64 else 0]
-    splits = min(choices.splits, ceil_div(product.k, kernel.tile.k), MOST_GRID_BATCHES)
+    with heuristic():
+        is_full = conv.kind == "wgrad" or blocks_of(legal[-1].tile, product) >= gpu.sm_count
+        kernel = legal[-1 if is_full and min(product.m, product.n) > 64 else 0]
+    splits = parts_within(choices.splits, ceil_div(product.k, kernel.tile.k), MOST_GRID_BATCHES)
     mode = PARALLEL if choices.slices > 1 else SERIAL
-    settings = {"split_k_slices": max(splits, choices.slices), "split_k_mode": mode}
+    settings = {"split_k_slices": largest(splits, choices.slices), "split_k_mode": mode}
     workspace = workspace_bytes(kernel, blocks_of(kernel.tile, product)) if splits > 1 else 0
     return Candidate(kernel, product, legal, MOST_GRID_BATCHES, settings, workspace)
 
@@ -77,7 +79,7 @@ def _window_objection(problem: ConvProblem) -> str | None:
         reach, stride = (sizes[taps] - 1) * window.dilation[axis], window.stride[axis]
         first = window.padding[axis] - reach if problem.kind == "dgrad" else -window.padding[axis]
         last = first + (sizes[windows[axis]] - 1) * stride + 1 - sizes[images[axis]]
-        if max(abs(first), abs(last)) > _MOST_CORNER or reach > _MOST_REACH or stride > _MOST_STRIDE:
+        if largest(abs(first), abs(last)) > _MOST_CORNER or reach > _MOST_REACH or stride > _MOST_STRIDE:
             return (
                 f"TMA takes strides up to {_MOST_STRIDE}, and paddings and dilated filters up to {_MOST_CORNER} pixels"
             )
@@ -96,7 +98,8 @@ def _problem_objection(problem: ConvProblem, choices: Choices, gpu: Gpu) -> str 
         return f"TMA needs addresses, strides and channels in multiples of 16 bytes, not {problem.alignment}"
     if problem.kind == "wgrad" and (problem.sizes["C"] % 64 or even_stride(problem.a, PIXELS) is None):
         return "its wgrad needs a multiple of 64 input channels, and an output gradient without gaps between its lines"
-    if choices.api is None and problem.kind != "wgrad" and problem.a.shape[3] * dtype.bytes < _LEAST_CHANNEL_BYTES:
+    has_few = example(problem.a.shape[3]) * dtype.bytes < _LEAST_CHANNEL_BYTES
+    if choices.api is None and problem.kind != "wgrad" and has_few:
         return "it is slow on so few channels"
     return _window_objection(problem)
 
@@ -114,7 +117,7 @@ def _tile_objection(kernel: Conv3x, gpu: Gpu) -> str | None:
 
 def _tiles_3x(launch: Implicit, choices: Choices) -> Iterator[tuple[Tile, bool]]:
     """With whether the product is transposed. WGMMA is fastest on a wide tile, so few channels make its rows."""
-    k, channels = step_of(launch.product), launch.product.n
+    k, channels = step_of(launch.product), example(launch.product.n)
     can_swap = launch.conv.kind != "wgrad" and not launch.uneven
     if tile := choices.tile:
         yield tile, can_swap and (tile.cluster == (1, 2) or channels <= tile.m < tile.n)
@@ -166,7 +169,8 @@ def _candidate_3x(launch: Implicit, product: GemmProblem, choices: Choices, gpu:
         step = max(wave_time(kernel, seen.k), steps * _rows_read(kernel.tile) * _ROW_TIME)
         return (ceil_div(tiles, gpu.sm_count) + 0.1) * step
 
-    kernel = min(legal, key=time)
+    with heuristic():
+        kernel = min(legal, key=time)
     seen = products[kernel]
     batches, m, n = seen.fusion.sinks[0].view.shape
     # Consecutive blocks take the same pixels.

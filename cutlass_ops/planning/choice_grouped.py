@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.ports import STOCK_ROUTES, Grouping, Port
+from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.emitter.gemm import GemmDescription
 from cutlass_ops.emitter.grouped import Grouped2x, Grouped3x
 from cutlass_ops.emitter.tile import Tile
@@ -69,7 +70,7 @@ def _candidate_3x(
     def time(kernel: Grouped3x) -> float:
         each = [wave_time(kernel, sizes[2]) for sizes in groups]
         return (
-            sum(_tiles(kernel, sizes) * one for sizes, one in zip(groups, each, strict=True)) / gpu.sm_count
+            sum(_tiles(kernel, sizes) * one for sizes, one in zip(groups, each, strict=True)) / example(gpu.sm_count)
             + max(each) / 2
         )
 
@@ -88,8 +89,8 @@ def _candidate_2x(
     if isinstance(legal, str):
         return legal
     rows = sum(m for m, _, _ in groups) / len(groups)
-    is_large = sum(_tiles(legal[-1], sizes) for sizes in groups) >= gpu.sm_count and min(rows, problem.n) > 64
-    kernel = legal[-1 if is_large else 0]
+    is_full = sum(_tiles(legal[-1], sizes) for sizes in groups) >= example(gpu.sm_count)
+    kernel = legal[-1 if is_full and min(rows, example(problem.n)) > 64 else 0]
     return Candidate(kernel, problem, legal, len(groups), {"blocks": rules_2x.resident_blocks(kernel, gpu)})
 
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.conv import BARRIERS
 from cutlass_ops.arguments.dtypes import I32
+from cutlass_ops.arguments.symbolic import example, parts_within
 from cutlass_ops.arguments.views import View
-from cutlass_ops.planning.batching import MOST_GRID_BATCHES
+from cutlass_ops.planning.batching import MOST_GRID_BATCHES, by_extent
 from cutlass_ops.planning.candidate import Candidate, refusal
 from cutlass_ops.planning.choice_conv import conv_candidate, resident_blocks
 from cutlass_ops.planning.conv_pieces import batch_slices, phases
@@ -101,16 +102,16 @@ def _with_slices(problem: ConvProblem, choices: Choices, gpu: Gpu) -> tuple[Choi
     found = conv_candidate(launch, choices, gpu)
     if not isinstance(found, Candidate):
         raise refusal(found, choices)
-    room = resident_blocks(found.kernel, gpu) // blocks_of(found.kernel.tile, found.problem)
-    slices = max(min(room, ceil_div(problem.product[2], _LEAST_PIXELS)), 1)
+    room = example(resident_blocks(found.kernel, gpu) // blocks_of(found.kernel.tile, found.problem))
+    slices = parts_within(room, ceil_div(problem.product[2], _LEAST_PIXELS))
     return replace(choices, slices=slices), room > 1
 
 
 def _add_in_two_steps(schedule: Schedule, problem: ConvProblem, choices: Choices, gpu: Gpu) -> None:
     """The convolution leaves its sums in the workspace, and the split-K reduction applies the epilogue."""
     shape, dtype = problem.shape, problem.accumulator
-    choices = replace(choices, slices=min(choices.slices, MOST_GRID_BATCHES, ceil_div(problem.product[2] or 1, 16)))
-    slices = choices.slices
+    slices = parts_within(choices.slices, MOST_GRID_BATCHES, ceil_div(problem.product[2], 16))
+    choices = replace(choices, slices=slices)
     # To the convolution, each slice is one more set of groups along its output channels.
     if problem.kind == "wgrad":
         batches = batch_slices(problem)
@@ -133,7 +134,7 @@ def _add_in_two_steps(schedule: Schedule, problem: ConvProblem, choices: Choices
         )
         add_reduce(schedule, stacked, flat, gpu)
     else:  # A launch for each index of the shorter batch axis.
-        order = [*sorted((0, 1), key=shape.__getitem__), 2, 3]
+        order = [*by_extent(shape[:2]), 2, 3]
         fusion = problem.fusion.with_views(lambda view: view.arranged(order))
         add_reduce(schedule, partials.arranged([0, *(1 + dim for dim in order)]), fusion, gpu)
 

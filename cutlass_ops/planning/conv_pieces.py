@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cutlass_ops.arguments.errors import UnsupportedError
+from cutlass_ops.arguments.symbolic import largest, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.conv_problem import ConvProblem, Window
 from cutlass_ops.planning.rounding import ceil_div
@@ -32,17 +33,17 @@ def images_at_once(problem: ConvProblem) -> int:
     if problem.kind == "fprop" and sizes["C"] * problem.a.dtype.bytes < FEW_CHANNELS:
         most_bytes //= 8  # Those iterators count bits.
     batched = [problem.a, problem.b] if problem.kind == "wgrad" else [problem.a]
-    most = _MOST_PIXELS // max(sizes["H"] * sizes["W"], sizes["P"] * sizes["Q"])
+    most = _MOST_PIXELS // largest(sizes["H"] * sizes["W"], sizes["P"] * sizes["Q"])
     for view in (problem.a, problem.b):
         one = _span(view.narrowed(0, 0, 1) if view in batched else view)
-        if view.size and (one > most_bytes or most == 0):
+        if view.size and (one > most_bytes or most < 1):
             raise UnsupportedError(
                 f"{view.buffer} takes {one} bytes for one image or filter, but the kernels can address {most_bytes}"
                 f" bytes and {_MOST_PIXELS} pixels. Convolve the image in overlapping crops."
             )
         if view in batched and view.size and view.strides[0]:
-            most = min(most, (most_bytes - one) // (view.strides[0] * view.dtype.bytes) + 1)
-    return max(most, 1)
+            most = smallest(most, (most_bytes - one) // (view.strides[0] * view.dtype.bytes) + 1)
+    return largest(most, 1)
 
 
 def batch_slices(problem: ConvProblem) -> list[ConvProblem]:

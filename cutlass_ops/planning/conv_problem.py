@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from cutlass_ops.arguments.conv import LETTERS, ConvKind
 from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.symbolic import common_divisor
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View
 from cutlass_ops.planning.fusion import Fusion
 
@@ -95,7 +96,7 @@ class ConvProblem:
     def alignment(self) -> int:
         """In bytes, of every group of both operands."""
         groups = [self.first_group(port) for port in "AB"]
-        each = (math.gcd(view.alignment("row"), distance * view.dtype.bytes) for view, distance in groups if view.size)
+        each = (common_divisor(view.alignment("row"), step * view.dtype.bytes) for view, step in groups if view.size)
         return math.gcd(MAX_ALIGNMENT, *each)
 
     def as_matrices(self, view: View, batches: int) -> View | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -12,6 +11,7 @@ from cutlass_ops.arguments.grouped import CUTS, SHAPES, TAILS, pointers_of, stri
 from cutlass_ops.arguments.packing import entries_of
 from cutlass_ops.arguments.ports import STARTS
 from cutlass_ops.arguments.sources import Bindings
+from cutlass_ops.arguments.symbolic import common_divisor, example, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.grouped import Offsets
 from cutlass_ops.planning.candidate import Candidate, refusal
@@ -98,17 +98,21 @@ def _as_cut(problem: GemmProblem, cut: Cut) -> GemmProblem:
     """With the alignment that every group keeps."""
 
     def lessened(port: str, view: View) -> View:
-        return replace(view, base_alignment=math.gcd(view.base_alignment, cut.stride(port, view)))
+        return replace(view, base_alignment=common_divisor(view.base_alignment, cut.stride(port, view)))
 
     fusion = problem.fusion.with_views(lambda view: lessened("", view))
     return replace(problem, a=lessened("A", problem.a), b=lessened("B", problem.b), fusion=fusion)
 
 
+def _mean_sizes(problem: GemmProblem, cut: Cut) -> list[Sizes]:
+    groups, m, n, k = map(example, (*problem.batch, problem.m, problem.n, problem.k))
+    return [(m / groups, n, k) if cut.axis == "m" else (m, n, ceil_div(k, groups))] * groups
+
+
 def _add_product(schedule: Schedule, problem: GemmProblem, cut: Cut, choices: Choices, gpu: Gpu) -> None:
     problem = _as_cut(_readable(schedule, problem, cut, gpu), cut)
-    (groups,), m, n, k = problem.batch, problem.m, problem.n, problem.k
-    sizes: Sizes = (m / groups, n, k) if cut.axis == "m" else (m, n, ceil_div(k, groups))
-    found = grouped_candidate(problem, [sizes] * groups, "stacked" if cut.axis == "m" else None, choices, gpu)
+    (groups,), m, n = problem.batch, problem.m, problem.n
+    found = grouped_candidate(problem, _mean_sizes(problem, cut), "stacked" if cut.axis == "m" else None, choices, gpu)
     if isinstance(found, Candidate):
         _add_launches(schedule, found, n, cut, gpu)
     elif problem.fusion.pairing is not None:
@@ -159,5 +163,5 @@ def _bind_offsets(whole: Bindings, tables: Tables, starts: View, cut: Cut, gpu: 
         settings[f"{name}.bytes"] = pitch * view.dtype.bytes
         settings[f"{name}.lines"] = view.size // (view.shape[axis] * pitch) if view.size else 0
     size = sum(view.size * view.dtype.bytes for view, _ in cut.allocated)
-    settings["blocks"] = min(1 + size // _BYTES_FOR_A_BLOCK, gpu.sm_count)
+    settings["blocks"] = smallest(1 + size // _BYTES_FOR_A_BLOCK, gpu.sm_count)
     return Bindings(settings, views)

@@ -8,11 +8,12 @@ from dataclasses import replace
 from cutlass_ops.arguments.elementwise import divisor_settings
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.sources import Bindings
+from cutlass_ops.arguments.symbolic import example, heuristic
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View
 from cutlass_ops.emitter.elementwise import SIDE, ElementwiseKernel, Way
 from cutlass_ops.emitter.family import BLOCKS
 from cutlass_ops.epilogues.fitting import INDEX_BUFFER
-from cutlass_ops.planning.batching import can_merge, merged_with_next
+from cutlass_ops.planning.batching import merged_where_possible
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.rounding import ceil_div
@@ -30,14 +31,14 @@ _MOST_UNROLLED_COST = 256
 def _in_memory_order(fusion: Fusion) -> Fusion:
     """The first output's order, with as few axes as the strides allow, but at least two."""
     main = fusion.sinks[0].view
-    order = sorted((dim for dim in range(main.rank) if main.shape[dim] > 1), key=lambda dim: -abs(main.strides[dim]))
+    kept = (dim for dim in range(main.rank) if main.shape[dim] > 1)
+    order = sorted(kept, key=lambda dim: -abs(example(main.strides[dim])))
     fusion = fusion.with_views(lambda view: view.arranged(order))
-    for dim in reversed(range(len(order) - 1)):
-        if all(can_merge(view, dim) for view in fusion.views):
-            fusion = fusion.with_views(lambda view, dim=dim: merged_with_next(view, dim))  # type: ignore[misc]
+    fusion = merged_where_possible(fusion, len(order))
     return fusion.with_views(lambda view: view.arranged([*[None] * (2 - view.rank), *range(view.rank)]))
 
 
+@heuristic()
 def _crossing_axis(view: View) -> int | None:
     """The long axis that it is contiguous along, if that is not the last."""
     if view.buffer == INDEX_BUFFER or view.strides[-1] in (0, 1) or view.shape[-1] < _LEAST_SIDE:

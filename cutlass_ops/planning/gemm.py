@@ -106,12 +106,14 @@ def _add_gated_in_two(schedule: Schedule, problem: GemmProblem, choices: Choices
 
 
 def _add_slices(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: Gpu) -> None:
-    products, partials = sliced(schedule, problem, choices.slices)
-    for product in products:
-        _add_gemm(schedule, collapse(product, MOST_EXTENT), choices.for_slices(), gpu)
-        kernel = schedule.launches[-1].kernel
+    equal, rest, has_rest, partials = sliced(schedule, problem, choices.slices)
+    _add_gemm(schedule, collapse(equal, MOST_EXTENT), choices.for_slices(), gpu)
+    if rest is not None:
+        kernel, count = schedule.launches[-1].kernel, len(schedule.launches)
         if isinstance(kernel, Gemm3x):  # The rest would get a tile of its own, and so another compile.
             choices = replace(choices, tile=kernel.tile)
+        _add_gemm(schedule, collapse(rest, MOST_EXTENT), choices.for_slices(), gpu)
+        schedule.launches[count:] = [replace(launch, is_needed=has_rest) for launch in schedule.launches[count:]]
     add_reduce(schedule, partials, problem.fusion, gpu)
 
 

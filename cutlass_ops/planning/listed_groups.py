@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cutlass_ops.arguments.symbolic import example, largest
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View, packed
 from cutlass_ops.epilogues.fitting import INDEX_BUFFER
 from cutlass_ops.planning.candidate import Candidate, refusal
@@ -97,7 +98,7 @@ def _common_matrix(views: Sequence[View], shape: tuple[int, int], parts: Sequenc
 def _typical(groups: list[GemmProblem]) -> GemmProblem:
     """One product that a kernel can do only if it can do them all."""
     first, reading = groups[0], [group for group in groups if group.k]
-    m, n, k = (round_up(max(extents), 2 * MAX_ALIGNMENT) for extents in zip(*map(_sizes, groups), strict=True))
+    m, n, k = (round_up(largest(*extents), 2 * MAX_ALIGNMENT) for extents in zip(*map(_sizes, groups), strict=True))
     halves = [member(group, index) for group in reading for index in (0, 1)] if first.fusion.pairing else []
     shape = (m, n // 2 if first.fusion.pairing else n)
     ports = (_standing_for(views, shape) for views in zip(*(group.fusion.views for group in groups), strict=True))
@@ -112,7 +113,7 @@ def _sizes(group: GemmProblem) -> tuple[int, int, int]:
 
 def _add_groups(schedule: Schedule, groups: list[GemmProblem], choices: Choices, gpu: Gpu) -> None:
     groups = _readable(schedule, groups, gpu)
-    sizes: list[Sizes] = [_sizes(group) for group in groups]
+    sizes: list[Sizes] = [(example(group.m), example(group.n), example(group.k)) for group in groups]
     found = grouped_candidate(_typical(groups), sizes, "listed", choices, gpu)
     if isinstance(found, Candidate):
         _add_launch(schedule, groups, found, gpu)

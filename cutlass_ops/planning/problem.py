@@ -65,6 +65,10 @@ class GemmProblem:
         """int8 against a 16-bit float."""
         return self.a.dtype.bytes != self.b.dtype.bytes
 
+    @property
+    def views(self) -> list[View]:
+        return [self.a, self.b, *self.fusion.views]
+
     def with_views(self, change: Callable[[View], View]) -> GemmProblem:
         return replace(self, a=change(self.a), b=change(self.b), fusion=self.fusion.with_views(change))
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import F16, FP8, I8, DType
 from cutlass_ops.arguments.sources import Bindings
+from cutlass_ops.arguments.symbolic import heuristic
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View
 from cutlass_ops.emitter.copy import Copy
 from cutlass_ops.planning.batching import slices
@@ -25,7 +26,9 @@ def layouts_of(view: View) -> list[Layout]:
 
 def layout_of(view: View) -> Layout | None:
     """The best of them, if there is any."""
-    return max(layouts_of(view), key=view.alignment, default=None)
+    layouts = layouts_of(view)
+    with heuristic():
+        return max(layouts, key=view.alignment, default=None)
 
 
 def readable_layout(view: View) -> Layout:

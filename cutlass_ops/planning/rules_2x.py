@@ -27,9 +27,9 @@ def _matrices(problem: GemmProblem) -> tuple[Matrix, Matrix]:
     """One alignment serves both operands, which keeps the number of kernels down."""
     views: tuple[View, View] = (problem.a, problem.b)
     layouts = [readable_layout(view) for view in views]
-    alignment = min(view.alignment(layout) for view, layout in zip(views, layouts, strict=True))
     # The exact f32 and f64 mainloops read single elements anyway.
-    if problem.a.dtype in (F32, F64) or alignment < _ASYNC_COPY_BYTES:
+    alignment = 0 if problem.a.dtype in (F32, F64) else min(map(View.alignment, views, layouts))
+    if alignment < _ASYNC_COPY_BYTES:
         alignment = problem.a.dtype.bytes
     return Matrix(problem.a.dtype, layouts[0], alignment), Matrix(problem.b.dtype, layouts[1], alignment)
 

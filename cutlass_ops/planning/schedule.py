@@ -24,6 +24,8 @@ class Launch:
     bindings: Bindings
     alternatives: tuple[Description, ...] = ()
     """What the same rule chooses at other sizes."""
+    is_needed: bool = True
+    """In an export, this may depend on the sizes."""
 
 
 @dataclass

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
+from cutlass_ops.arguments.symbolic import heuristic, largest, may_hold, parts_within, select
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning import choice_3x
@@ -24,27 +26,36 @@ _FURTHER_LAUNCH = 2500
 """In nanoseconds."""
 
 
+class Slices(NamedTuple):
+    equal: GemmProblem
+    """As a batch."""
+    rest: GemmProblem | None
+    has_rest: bool
+    """In an export, this depends on K."""
+    partials: View
+    """The (parts, ..., M, N) that they fill."""
+
+
 def _length(k: int, slices: int) -> int:
     # 16 elements keep any operand's alignment, and 128 also its cache lines.
-    granule = 128 if k >= 1024 * slices else 16
-    return max(k // (slices * granule), 1) * granule if k >= granule else k
+    granule = select(k >= 1024 * slices, 128, 16)
+    return select(k >= granule, largest(k // (slices * granule), 1) * granule, k)
 
 
-def sliced(schedule: Schedule, problem: GemmProblem, slices: int) -> tuple[list[GemmProblem], View]:
-    """The batch of equal slices and then any short rest, with the (parts, ..., M, N) that they fill."""
+def sliced(schedule: Schedule, problem: GemmProblem, slices: int) -> Slices:
     length = _length(problem.k, slices)
-    count = min(slices, problem.k // length)
+    count = parts_within(slices, problem.k // length)
     rest = problem.k - count * length
-    partials = schedule.reserve_matrices(
-        problem.accumulator, (count + bool(rest), *problem.batch, problem.m, problem.n)
-    )
+    has_rest = rest > 0
+    partials = schedule.reserve_matrices(problem.accumulator, (count + has_rest, *problem.batch, problem.m, problem.n))
 
     def product(first: int, parts: int, extent: int) -> GemmProblem:
         a, b = (view.narrowed(-1, first * length, extent) for view in (problem.a, problem.b))
         a, b = (replace(v, shape=(parts, *v.shape), strides=(length * v.strides[-1], *v.strides)) for v in (a, b))
         return replace(problem, a=a, b=b, fusion=storing_accumulator(partials.narrowed(0, first, parts)))
 
-    return [product(0, count, length), *([product(count, 1, rest)] if rest else [])], partials
+    last = product(count, 1, select(has_rest, rest, length)) if may_hold(has_rest) else None
+    return Slices(product(0, count, length), last, has_rest, partials)
 
 
 def possible_slicings(
@@ -56,19 +67,20 @@ def possible_slicings(
     k = choice_3x.step_of(problem)
     for tile in (Tile(64, 128, k, schedule="pingpong"), Tile(128, 128, k, cluster=(1, 2))):
         most = gpu.sm_count // (2 if is_dynamic else blocks_of(tile, problem))
-        most = min(most, max(problem.k // (_LEAST_STEPS * k), 2))
+        most = int(min(most, max(problem.k // (_LEAST_STEPS * k), 2)))
         even = next((n for n in range(most, 1, -1) if problem.k == n * _length(problem.k, n)), most)
         yield from (replace(choices, api=3, tile=tile, slices=n) for n in dict.fromkeys((even, most)) if n > 1)
 
 
+@heuristic()
 def best_slicing(problem: GemmProblem, choices: Choices, whole: Candidate, gpu: Gpu) -> Choices | None:
     """If one is faster than the kernel for the whole product."""
     best, least = None, whole.time / _LEAST_GAIN
     for option in possible_slicings(problem, choices, gpu):
-        (product, *rest), partials = sliced(Schedule(), problem, option.slices)
+        product, _, has_rest, partials = sliced(Schedule(), problem, option.slices)
         found = choice_3x.candidate(product, option.for_slices(), gpu)
         time = found.time if isinstance(found, Candidate) else math.inf
-        time += len(rest) * _FURTHER_LAUNCH + reduce_time(partials.size * partials.dtype.bytes)
+        time += bool(has_rest) * _FURTHER_LAUNCH + reduce_time(partials.size * partials.dtype.bytes)
         if time < least:
             best, least = option, time
     return best

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 
 from cutlass_ops.arguments.dtypes import I64
@@ -10,7 +11,6 @@ from cutlass_ops.arguments.grouped import UPLOAD_WORDS
 from cutlass_ops.arguments.mirror import Table, ctype_of, tables_of
 from cutlass_ops.arguments.packing import entries_of
 from cutlass_ops.arguments.sources import Bindings, Entry
-from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.family import Description
 from cutlass_ops.emitter.grouped import Upload
 from cutlass_ops.planning.hardware import Gpu
@@ -28,17 +28,14 @@ class Tables:
         self._sizes = {name: ctypes.sizeof(ctype_of(table.element)) for name, table in self.tables.items()}
         words = {name: ceil_div(groups * size, I64.bytes) for name, size in self._sizes.items()}
         self._whole = schedule.reserve(SCRATCH, I64, (sum(words.values()),))
-        self.views: dict[str, View] = {}
-        start = 0
-        for name, count in words.items():
-            self.views[name] = self._whole.narrowed(0, start, count)
-            start += count
+        self._starts = dict(zip(words, itertools.accumulate(words.values(), initial=0), strict=False))
+        self.views = {name: self._whole.narrowed(0, self._starts[name], count) for name, count in words.items()}
 
     def upload(self, schedule: Schedule, groups: Sequence[Bindings], gpu: Gpu) -> None:
         """Fills them with what the host knows of each group."""
         pieces: list[list[Entry]] = [[] for _ in range(ceil_div(self._whole.size, UPLOAD_WORDS))]
         for name, table in self.tables.items():
-            start = (self.views[name].offset - self._whole.offset) * I64.bytes
+            start = self._starts[name] * I64.bytes
             for index, group in enumerate(groups):
                 for offset, ctype, value in entries_of(table.element, group, start + index * self._sizes[name]):
                     pieces[offset // _PIECE_BYTES].append((offset % _PIECE_BYTES, ctype, value))

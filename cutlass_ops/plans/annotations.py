@@ -156,5 +156,5 @@ def check_call(
     for name in sorted(constants & known.keys()):
         if isinstance(known[name][0], Dynamic):
             raise OperandError(f"{name} is `const`, but {known[name][1]} leaves it dynamic. Give it a number.")
-        sizes[name] = known[name][0]
+        sizes[name] = int(known[name][0])
     return marked, sizes

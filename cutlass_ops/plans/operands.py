@@ -96,9 +96,10 @@ class Operands:
         return None if first is None else placed[first]
 
 
-def _stand_ins(specs: Mapping[str, TensorSpec]) -> dict[str, int]:
+def stand_ins(objects: Mapping[str, Any], given: Mapping[str, int] | None = None) -> dict[str, int]:
     """Distinct multiples of 256, so that two names never agree by chance and each keeps alignment."""
-    sizes: dict[str, int] = {}
+    specs = {name: item for name, item in objects.items() if isinstance(item, TensorSpec)}
+    sizes = dict(given or {})
     for label, spec in specs.items():
         for name in spec.names:
             wide = specs.get("B") or specs.get("partials")
@@ -111,7 +112,7 @@ def _stand_ins(specs: Mapping[str, TensorSpec]) -> dict[str, int]:
 
 def read_operands(objects: Mapping[str, Any], form: Hashable = None) -> Operands:
     operands = Operands(objects, form)
-    operands.dynamic = _stand_ins({name: item for name, item in objects.items() if isinstance(item, TensorSpec)})
+    operands.dynamic = stand_ins(objects)
     for name, item in objects.items():
         if isinstance(item, PerGroup):
             raise OperandError(f"{name} is marked `per_group`, which only a GroupedGemm takes, and not in a list.")

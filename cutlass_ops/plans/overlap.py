@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.fusion import Fusion
 
@@ -19,7 +20,8 @@ _MOST_PAIRS = 256
 
 def refuse_self_overlap(view: View) -> None:
     reach = 1
-    for stride, extent in sorted((abs(s), e) for s, e in zip(view.strides, view.shape, strict=True) if e > 1):
+    axes = [(abs(stride), extent) for stride, extent in zip(view.strides, view.shape, strict=True) if extent > 1]
+    for stride, extent in sorted(axes, key=lambda axis: example(axis[0])):
         if stride < reach and view.size:
             raise OperandError(
                 f"{view.buffer} has shape {view.shape} and strides {view.strides}, so several results would share one"
@@ -46,7 +48,7 @@ def _footprint(view: View) -> tuple[Any, ...]:
     return view.dtype.bytes, view.offset, strides
 
 
-def _in_place_pairs(fusions: Sequence[Fusion]) -> set[tuple[str, str]]:
+def in_place_pairs(fusions: Sequence[Fusion]) -> set[tuple[str, str]]:
     """Each output and input such that, at equal addresses, every element is read just where it is written."""
     written: dict[str, set[Any]] = {}
     read: dict[str, set[Any]] = {}
@@ -73,7 +75,7 @@ def refuse_reading_elsewhere(fusion: Fusion) -> None:
     """For a function that reads and writes one and the same parameter."""
     read = {source.origin.buffer for source in fusion.sources if isinstance(source.origin, View)}
     for name in read.intersection(sink.view.buffer for sink in fusion.sinks):
-        if (name, name) not in _in_place_pairs([fusion]):
+        if (name, name) not in in_place_pairs([fusion]):
             raise OperandError(
                 f"{name} is written, and also read at other positions, which other threads may have written by then."
                 " Write another buffer."
@@ -89,7 +91,7 @@ class OverlapCheck:
         self._views = {slots[name]: view for name, view in views.items() if view.size}
         self._ranges = {slot: view.byte_range() for slot, view in self._views.items()}
         self._written = [slots[name] for name in outputs if slots[name] in self._views]
-        self._in_place = _in_place_pairs(fusions)
+        self._in_place = in_place_pairs(fusions)
         self._cleared: dict[tuple[int, int], int] = {}
         is_few = len(self._written) * len(self._views) <= _MOST_PAIRS
         self._pairs = [

@@ -29,7 +29,7 @@ _ACCUMULATORS: dict[tuple[DType, ...], tuple[DType, ...]] = {
 
 
 def check_extents(view: View) -> None:
-    if max(view.shape) > MOST_EXTENT:
+    if any(extent > MOST_EXTENT for extent in view.shape):
         raise OperandError(
             f"{view.buffer} has shape {view.shape}, but no extent may pass {MOST_EXTENT}, as kernels count in"
             " int32. Split the call."

@@ -21,7 +21,12 @@ namespace cutlass_ops::gemm_3x {
 
 #ifdef __CUDACC__
 // Zeros the barriers. A memset would keep the GEMM from starting while its predecessor still runs.
-extern "C" __global__ void cutlass_ops_clear(Region barriers) {
+#ifdef __CUDACC_RTC__
+extern "C"
+#else
+static  // An export may have several such kernels.
+#endif
+__global__ void cutlass_ops_clear(Region barriers) {
   wait_for_predecessor();
   for (size_t i = threadIdx.x; i < barriers.bytes / sizeof(int); i += blockDim.x) reinterpret_cast<int*>(barriers.data)[i] = 0;
 }
