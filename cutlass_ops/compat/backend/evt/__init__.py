@@ -1,0 +1,3 @@
+from cutlass_ops.compat.backend.evt.ir.tensor import Tensor
+
+__all__ = ["Tensor"]

@@ -1,0 +1,3 @@
+from cutlass_ops.compat.utils import profiler
+
+__all__ = ["profiler"]
