@@ -286,3 +286,10 @@ def test_an_exported_grouped_gemm_takes_any_number_of_groups(element_C, tmp_path
     for count in (0, 3, 19):
         As, Bs = [torch.randn(4 + g, 8) for g in range(count)], [torch.randn(8, 12) for _ in range(count)]
         torch.testing.assert_close(run(As, Bs, alpha=2.0), [2 * A @ B for A, B in zip(As, Bs, strict=True)])
+
+
+def test_an_exported_product_of_integers_takes_the_default_factors(tmp_path, monkeypatch):
+    plan = gemm(element="s8", element_C="s32", element_D="s32", layout_B=COLUMN)
+    run = exported_run(plan, "compat_integers", tmp_path, monkeypatch)
+    A, B = (torch.randint(-2, 3, (16, 16), dtype=torch.int8) for _ in range(2))
+    assert torch.equal(run(A, B), A.int() @ B.int())

@@ -38,7 +38,9 @@ def _operands(A, B, C, beta):
 
 
 def _factors(alpha, beta):
-    return {{"alpha": float(alpha), "beta": float(beta)}} if {has_c} else {{"alpha": float(alpha)}}
+    # A product of integers takes only ints, and every other takes them too.
+    alpha, beta = (int(x) if float(x).is_integer() else float(x) for x in (alpha, beta))
+    return {{"alpha": alpha, "beta": beta}} if {has_c} else {{"alpha": alpha}}
 """
 
 _RUN = {
