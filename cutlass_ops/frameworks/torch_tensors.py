@@ -12,9 +12,9 @@ from cutlass_ops.arguments.dtypes import U8
 from cutlass_ops.arguments.views import View, packed
 from cutlass_ops.frameworks.library import HOST, Library
 
-_NEEDS_GRADIENT = (
-    "requires a gradient, but `run` is not differentiable. Call it under `torch.no_grad()`, pass a detached tensor,"
-    " or wrap the call in a `torch.autograd.Function`."
+NEEDS_GRADIENT = (
+    "requires a gradient, but this call is not differentiable. Use `ops.nn`, whose layers are; or call it under"
+    " `torch.no_grad()`, pass a detached tensor, or wrap the call in a `torch.autograd.Function`."
 )
 _NEGATED = "is a lazily negated view. Pass its `.resolve_neg()`."
 _ON_HOST = "is a torch tensor that is not on a GPU. Move it with `.cuda()`, or pass a NumPy array to have it copied."
@@ -36,7 +36,7 @@ class Torch(Library):
         if not tensor.is_cuda:
             return address, (self, tensor.dtype, tensor.shape, tensor.stride(), HOST, address & 15, _ON_HOST)
         objection = (
-            _NEEDS_GRADIENT if tensor.requires_grad and _is_grad_enabled() else _NEGATED if tensor.is_neg() else None
+            NEEDS_GRADIENT if tensor.requires_grad and _is_grad_enabled() else _NEGATED if tensor.is_neg() else None
         )
         return address, (
             self,

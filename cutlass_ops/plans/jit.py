@@ -16,11 +16,13 @@ from cutlass_ops.epilogues.bodies import Body, Specialisation, Trace
 from cutlass_ops.epilogues.body_recorder import Pointer, current_recorder, is_tracing
 from cutlass_ops.epilogues.traces import Operand
 from cutlass_ops.epilogues.values import TracedDType
+from cutlass_ops.frameworks.callees import Placeholder, Site, is_in_graph, register
 from cutlass_ops.plans.annotations import check_call
 from cutlass_ops.plans.body_binding import bind_elementwise, traced_operands
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.conv_checks import ConversionWarning
 from cutlass_ops.plans.jit_arguments import Form, Parameters, pointed_at
+from cutlass_ops.plans.jit_operator import allocations
 from cutlass_ops.plans.jit_products import bind_product, measure
 from cutlass_ops.plans.operands import Gathered, Operands, read_operands
 from cutlass_ops.plans.options import Options, read_options
@@ -61,10 +63,15 @@ class Jit(Plan):
         self._parameters = Parameters(self._body.traces)
         self._verbose, self._warning = verbose, ConversionWarning()
         self._shown: weakref.WeakSet[Trace] = weakref.WeakSet()
+        self._key = register(self, self._body.traces.name)
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
         """Queues the kernel on the stream, and does not wait."""
+        if is_in_graph():
+            from cutlass_ops.frameworks.torch_graphs import call_in_graph
+
+            return call_in_graph(self._key, args, kwargs, stream)
         if is_tracing():  # As a helper of another one
             return self._body.traces.described(*args, **kwargs)
         objects, form = self._parameters.gather(args, kwargs)
@@ -83,11 +90,21 @@ class Jit(Plan):
     def _gather(self, /, *args: Any, **kwargs: Any) -> Gathered:
         return self._parameters.gather_with_sizes(args, kwargs)
 
+    def _site(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Site:
+        """This call in a torch.compile graph, with placeholders for its tensors."""
+        objects, form = self._parameters.gather_in_graph(args, kwargs)
+        specs = {name: item.spec if isinstance(item, Placeholder) else item for name, item in objects.items()}
+        operands = self._read(specs, form)
+        trace = self._trace(operands)
+        allocated = allocations(trace, objects, self._parameters.types, self._bind(operands).outputs)
+        return Site(objects, trace.written, allocated, trace.returned, form, lambda real: self._run(real, None, form))
+
     def _trace(self, operands: Operands) -> Trace:
         form: Form = operands.form
         given = {name: value for name, kind, value in (*form.constants, *form.sizes) if kind is int}
         marked, sizes = check_call(self._parameters.types, operands.views, given)
-        traced: dict[str, Operand] = {**traced_operands(operands.without(form.pointers)), **marked}
+        results = [name for name in operands.objects if not name.isidentifier()]  # A compiled graph allocates them.
+        traced: dict[str, Operand] = {**traced_operands(operands.without([*form.pointers, *results])), **marked}
         key = (form.constants, form.pointers, *((name, size) for name, size in sizes.items() if isinstance(size, int)))
         arrange = functools.partial(self._parameters.arrange, form)
         return self._body.trace(traced, Specialisation(key, arrange, form.pointers, sizes))

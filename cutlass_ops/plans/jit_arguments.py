@@ -14,6 +14,7 @@ from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.traces import Traces
+from cutlass_ops.frameworks.callees import Placeholder
 from cutlass_ops.frameworks.library import HOST
 from cutlass_ops.frameworks.pointers import DeviceArray
 from cutlass_ops.plans.annotations import TensorType, annotation_of, ptr
@@ -35,7 +36,7 @@ class Form(NamedTuple):
 
 def _is_operand(value: Any) -> bool:
     kind = type(value)
-    if hasattr(kind, "__dlpack__") or kind in (float, TensorSpec):
+    if hasattr(kind, "__dlpack__") or kind in (float, TensorSpec, Placeholder):
         return True
     is_float = isinstance(value, Real) and not isinstance(value, Integral)
     return is_float or (not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"))
@@ -118,6 +119,14 @@ class Parameters:
 
     def gather(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Gathered:
         return self._sorted(self._named(args, kwargs))
+
+    def gather_in_graph(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Gathered:
+        named = self._named(args, kwargs)
+        for name, value in named.items():
+            is_memory = (_is_operand(value) and not isinstance(value, Real)) or name in self._pointers
+            if is_memory and value is not None and not isinstance(value, Placeholder):
+                raise OperandError(f"{name} is memory that torch.compile cannot see. Pass a torch tensor for it.")
+        return self._sorted(named)
 
     def gather_with_sizes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Gathered:
         """Annotations, and the values of their sizes, stand in for the tensors that are not passed."""

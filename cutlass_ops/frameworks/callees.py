@@ -1,0 +1,65 @@
+"""What torch.compile needs from a callable of ours. Nothing here imports torch, since every eager call asks."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.specs import TensorSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Placeholder:
+    """A tensor of a graph."""
+
+    spec: TensorSpec
+    """With the sizes of the call that is being compiled."""
+    tensor: Any
+    """The fake one, whose sizes may be symbols."""
+
+
+class Allocation(NamedTuple):
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: DType
+
+
+class Site(NamedTuple):
+    """One call in a graph."""
+
+    operands: Mapping[str, Any]
+    """By name: a `Placeholder` or a float."""
+    written: tuple[str, ...]
+    allocated: Mapping[str, Allocation]
+    returned: Any
+    """What the call returns, with names in place of tensors."""
+    form: Hashable
+    """Tells apart the calls that need different `run`s."""
+    run: Callable[[dict[str, Any]], object]
+    """Takes the real operands and the allocated results."""
+
+
+class Callee(Protocol):
+    def _site(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Site: ...
+
+
+CALLEES: weakref.WeakValueDictionary[str, Callee] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def register(callee: Callee, name: str) -> str:
+    """The key by which a graph, which holds no objects, can name it."""
+    key = f"{name}#{next(_numbers)}"
+    CALLEES[key] = callee
+    return key
+
+
+def is_in_graph() -> bool:
+    """Whether torch.compile is reading the calling code, in place of running it."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()

@@ -1,0 +1,56 @@
+"""Carries any constant argument through a torch.compile graph, which can hold only plain values."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from typing import Any
+
+import torch
+
+from cutlass_ops.arguments.errors import OperandError
+
+_PLAIN = (torch.Tensor, float, int, str, torch.dtype, torch.device, type(None))
+
+_objects: dict[str, Any] = {}
+"""Those that a graph has named. Holding them keeps their ids from being used again."""
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _name_of(value: Any) -> str:
+    _objects[name := f"{id(value):x}"] = value
+    return name
+
+
+def encode(value: Any) -> tuple[Any, ...]:
+    """torch.compile traces this, and so guards on all that it reads."""
+    if type(value) in (tuple, list, torch.Size):
+        return "items", [encode(item) for item in value]
+    if isinstance(value, _PLAIN):
+        return "plain", value
+    if dataclasses.is_dataclass(type(value)):
+        fields = [(field.name, encode(getattr(value, field.name))) for field in dataclasses.fields(value) if field.init]
+        return "dataclass", _name_of(type(value)), fields
+    return "object", _name_of(value)
+
+
+def decode(encoded: tuple[Any, ...]) -> Any:
+    """Turning a symbol into a number makes the graph specific to that value."""
+    kind, value, *rest = encoded
+    if kind == "items":
+        return tuple(map(decode, value))
+    if kind == "dataclass":
+        return _objects[value](**{name: decode(field) for name, field in rest[0]})
+    if kind == "object":
+        return _guarded(_objects[value])
+    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return kinds[type(value)](value) if type(value) in kinds else value
+
+
+def _guarded(value: Any) -> Any:
+    if inspect.isfunction(value) and "<" in value.__qualname__ and (value.__closure__ or value.__defaults__):
+        raise OperandError(
+            f"The argument {value.__qualname__} has captured values or defaults, but torch.compile tells functions"
+            " apart only by their code. Pass those values as arguments of their own."
+        )
+    return value
