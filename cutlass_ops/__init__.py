@@ -1,5 +1,8 @@
 """CUTLASS kernels with a Python function fused in as the epilogue."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from cutlass_ops import activation, arguments, epilogues
 from cutlass_ops.activation import swiglu
 from cutlass_ops.arguments.errors import (
@@ -24,6 +27,9 @@ from cutlass_ops.plans.grouping import per_group
 from cutlass_ops.plans.jit import jit, make_tensor, use_tile
 from cutlass_ops.plans.program import Kernel, Program, par_compile
 from cutlass_ops.plans.reduce import Reduce
+
+if TYPE_CHECKING:
+    from cutlass_ops import nn as nn
 
 __version__ = "0.1.0"
 
@@ -60,3 +66,10 @@ __all__ = [
     "swiglu",
     "use_tile",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`nn` imports PyTorch, so it is left until its first use, and out of `__all__`."""
+    if name != "nn":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("cutlass_ops.nn")

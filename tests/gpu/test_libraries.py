@@ -138,3 +138,19 @@ def test_jax_arrays_are_read_and_never_written(monkeypatch, dtype):
     assert (D == 8).all()
     with pytest.raises(ops.OperandError, match="immutable"):
         ops.Gemm(api=2).run(A, B, D=D)
+
+
+def test_jax_work_is_ordered_before_and_after_a_call(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 2000, lambda _, y: jax.numpy.roll(y, 1) % 5 + 1, x)[:16, :8])
+    plan, stream = ops.Gemm(api=2), torch.cuda.Stream()
+    start, B = jax.numpy.ones((2048, 2048), "float16"), jax.numpy.ones((8, 16), "float16")
+    plan.run(slow(start), B)
+    # JAX is still computing A when the call starts.
+    assert (plan.run(slow(start + 1), B) == 16).all()
+    # Our stream is still busy when JAX wants to read D.
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)
+    D = plan.run(B.T * 3, B, stream=stream)
+    assert stream.query() and (D == 24).all()

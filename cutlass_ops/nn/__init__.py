@@ -1,0 +1,7 @@
+"""Differentiable PyTorch layers whose forward and backward passes are fused kernels. See docs/pytorch.md."""
+
+from cutlass_ops.nn.functional import gated_linear, linear
+from cutlass_ops.nn.lowering import lower
+from cutlass_ops.nn.modules import GatedMLP, Linear
+
+__all__ = ["GatedMLP", "Linear", "gated_linear", "linear", "lower"]

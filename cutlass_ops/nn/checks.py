@@ -1,0 +1,53 @@
+"""What a layer asks of its tensors, in a layer's terms and not those of the product inside it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_ops.arguments.errors import OperandError
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """Converts as autocast does for `F.linear`. Meta tensors stand for a GPU's."""
+    x = tensors[0]
+    if not isinstance(x, Tensor):
+        raise OperandError(f"x is a {type(x).__name__}, but `ops.nn` takes torch tensors. Use `ops.Gemm` for others.")
+    device = "cpu" if x.is_cpu else "cuda"
+    if not torch.is_autocast_enabled(device):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in _FLOATS[:3] else t for t in tensors)
+
+
+def _check_like(name: str, tensor: Any, x: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise OperandError(f"{name} is a {type(tensor).__name__}, but must be a torch tensor.")
+    if tensor.dtype != x.dtype:
+        raise OperandError(f"{name} is {tensor.dtype}, but x is {x.dtype}. Convert one, or use `torch.autocast`.")
+    if tensor.device != x.device:
+        raise OperandError(f"{name} is on {tensor.device}, but x is on {x.device}. Move them to the same GPU.")
+
+
+def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, is_gated: bool, features: int | None = None) -> None:
+    """`features` is the width of the layer's input, if that is not x itself."""
+    if x.dtype not in _FLOATS:
+        raise OperandError(f"x is {x.dtype}, but must be bf16, f16, f32 or f64. `ops.Gemm` takes other types.")
+    if x.ndim == 0:
+        raise OperandError("x has no axes, but must have the shape (..., in_features).")
+    _check_like("weight", weight, x)
+    shape, features = weight.shape, x.shape[-1] if features is None else features
+    if len(shape) != 2 or shape[1] != features:
+        raise OperandError(
+            f"weight has shape {tuple(shape)}, but an input of {features} features needs (out_features, {features})."
+        )
+    if is_gated and shape[0] % 2:
+        raise OperandError(f"weight has {shape[0]} rows, but must have the gate's and then as many of the up's.")
+    if bias is not None:
+        _check_like("bias", bias, x)
+        if bias.shape != shape[:1]:
+            raise OperandError(f"bias has shape {tuple(bias.shape)}, but weight {tuple(shape)} needs ({shape[0]},).")

@@ -1,0 +1,92 @@
+"""The operators' backward passes. They call only operators, so torch.compile traces them too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.nn import operators
+from cutlass_ops.nn.activations import IDENTITY, Activation
+
+Gradients = tuple[Tensor | None, ...]
+
+_PLAIN: tuple[str, list[float], bool] = (IDENTITY, [], False)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return operators.linear(a, b.t(), None, *_PLAIN, False)[0]
+
+
+def _through_activation(
+    gradient: Tensor, saved: Tensor | None, activation: tuple[Any, ...], sums: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the activation's input and of the bias. Without an activation nothing was saved."""
+    if saved is None and not sums:
+        return gradient, None
+    before, total, _ = operators.activation_backward(gradient, None, saved, *activation, sums, False)
+    return gradient if saved is None else before, total if sums else None
+
+
+def _through_product(ctx: Any, gradient: Tensor, x: Tensor, weight: Tensor) -> Gradients:
+    wants_x, wants_weight = ctx.needs_input_grad[:2]
+    return _product(gradient, weight) if wants_x else None, _product(gradient.t(), x) if wants_weight else None
+
+
+def _linear(ctx: Any, gradient: Tensor, saved: Tensor | None, x: Tensor, weight: Tensor) -> Gradients:
+    gradient, bias_gradient = _through_activation(gradient, saved, ctx.activation, ctx.needs_input_grad[2])
+    return *_through_product(ctx, gradient, x, weight), bias_gradient
+
+
+def _activate(ctx: Any, gradient: Tensor, saved: Tensor | None) -> Gradients:
+    return _through_activation(gradient, saved, ctx.activation, ctx.needs_input_grad[1])
+
+
+def _gated_mlp(ctx: Any, gradient: Tensor, saved: Tensor, x: Tensor, weight: Tensor, down_weight: Tensor) -> Gradients:
+    wants_bias, wants_down, wants_down_bias = ctx.needs_input_grad[2:5]
+    _, down_bias_gradient = _through_activation(gradient, None, _PLAIN, wants_down_bias)
+    # The epilogue that reads the gate and the up projection also makes their product again, so that was not kept.
+    before, total, hidden = operators.activation_backward(
+        gradient, down_weight, saved, *ctx.activation, wants_bias, wants_down
+    )
+    down_gradient = _product(gradient.t(), hidden) if wants_down else None
+    del hidden
+    return *_through_product(ctx, before, x, weight), total if wants_bias else None, down_gradient, down_bias_gradient
+
+
+def _register(operator: Any, formula: Callable[..., Gradients], kept: Callable[..., Gradients]) -> None:
+    """`kept` picks the inputs that `formula` needs, given which of them want gradients."""
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        *tensors, name, settings, gated, saves = inputs
+        activation, (result, saved) = Activation(name, settings, gated), output
+        if activation.needs_input and not saves:
+            raise OperandError(f"{operator} got tensors that require gradients, and so needs `saves=True`.")
+        ctx.activation, ctx.input_count = (name, settings, gated), len(inputs)
+        ctx.mark_non_differentiable(saved)
+        ctx.set_materialize_grads(False)
+        needed = saved if activation.needs_input else None if activation.is_trivial else result
+        ctx.save_for_backward(needed, *kept(ctx.needs_input_grad, *tensors))
+
+    def backward(ctx: Any, gradient: Tensor | None, _: None) -> Gradients:
+        if torch.is_grad_enabled():
+            raise UnsupportedError("`ops.nn` has no second derivatives. Leave out `create_graph`, or use `torch.nn`.")
+        # Other strides, such as the zeros that a sum gives, would each need kernels of their own.
+        found = () if gradient is None else formula(ctx, gradient.contiguous(), *ctx.saved_tensors)
+        return *found, *[None] * (ctx.input_count - len(found))
+
+    torch.library.register_autograd(operator, backward, setup_context=setup_context)
+
+
+def _factors(wants: tuple[bool, ...], x: Tensor, weight: Tensor, bias: Tensor | None) -> Gradients:
+    """Each is needed only for the other's gradient."""
+    return x if wants[1] else None, weight if wants[0] else None
+
+
+def register() -> None:
+    _register(operators.linear, _linear, _factors)
+    _register(operators.activate, _activate, lambda *_: ())
+    _register(operators.gated_mlp, _gated_mlp, lambda *args: (*_factors(*args[:4]), args[4]))

@@ -1,0 +1,42 @@
+"""The passes as `torch.library` operators on matrices, which is all that torch.compile sees of them.
+
+A result that was not asked for is an empty tensor, since an operator cannot return None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from cutlass_ops.frameworks.torch_operators import define
+from cutlass_ops.nn import passes
+from cutlass_ops.nn.activations import Activation
+from cutlass_ops.nn.lowering import pretend
+
+_ACTIVATION = "str activation, float[] settings, bool gated"
+
+
+def _operator(step: Any, tensors: str, flags: Sequence[str], results: int) -> Any:
+    """`step` takes a launch, the tensors, an `Activation` and the flags."""
+    start = len(tensors.split(","))
+
+    def call(launch: passes.Launch, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        name, settings, gated, *values = args[start:]
+        activation = Activation(name, tuple(map(float, settings)), gated)
+        found = step(launch, *args[:start], activation, *values)
+        return tuple(args[0].new_empty(0) if result is None else result for result in found)
+
+    schema = f"({tensors}, {_ACTIVATION}, bool {', bool '.join(flags)}) -> ({', '.join(['Tensor'] * results)})"
+    return define(step.__name__, schema, lambda *args: call(passes.run, args), lambda *args: call(pretend, args))
+
+
+linear = _operator(passes.linear, "Tensor x, Tensor weight, Tensor? bias", ["saves"], 2)
+activate = _operator(passes.activate, "Tensor x, Tensor? bias", ["saves"], 2)
+gated_mlp = _operator(
+    passes.gated_mlp, "Tensor x, Tensor weight, Tensor? bias, Tensor down_weight, Tensor? down_bias", ["saves"], 2
+)
+activation_backward = _operator(
+    passes.activation_backward, "Tensor gradient, Tensor? weight, Tensor? saved", ["sums", "recomputes"], 3
+)

@@ -1,0 +1,106 @@
+"""The steps of the forward and backward passes, on matrices. Each allocates its results and launches one plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_ops.nn import formulas
+from cutlass_ops.nn.activations import IDENTITY, Activation
+
+Launch = Callable[..., object]
+"""Takes a plan and the arguments of its `run`. For tensors without data it runs nothing."""
+
+_PLAIN = Activation(IDENTITY, (), is_gated=False)
+
+
+def run(plan: Any, *args: Any, **kwargs: Any) -> None:
+    plan.run(*args, **kwargs)
+
+
+def _allows_tf32(x: Tensor) -> bool:
+    return x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _forward_outputs(x: Tensor, width: int, activation: Activation, saves: bool) -> dict[str, Tensor]:
+    rows = x.shape[0]
+    out = {"D": x.new_empty((rows, width // 2 if activation.is_gated else width))}
+    if saves and activation.needs_input:
+        out["saved"] = x.new_empty((rows, width))
+    return out
+
+
+def linear(
+    launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, saves: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The result and, with `saves`, the activation's input if its derivative needs that."""
+    out = _forward_outputs(x, weight.shape[0], activation, saves)
+    launch(formulas.forward_product(activation, "saved" in out, _allows_tf32(x)), x, weight.t(), out=out, bias=bias)
+    return out["D"], out.get("saved")
+
+
+def activate(
+    launch: Launch, x: Tensor, bias: Tensor | None, activation: Activation, saves: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`linear` after its product."""
+    out = _forward_outputs(x, x.shape[1], activation, saves)
+    launch(formulas.forward_alone(activation, "saved" in out), x, bias, out=out)
+    return out["D"], out.get("saved")
+
+
+def gated_mlp(
+    launch: Launch,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    down_weight: Tensor,
+    down_bias: Tensor | None,
+    activation: Activation,
+    saves: bool,
+) -> tuple[Tensor, Tensor | None]:
+    hidden, saved = linear(launch, x, weight, bias, activation, saves)
+    return linear(launch, hidden, down_weight, down_bias, _PLAIN, False)[0], saved
+
+
+def activation_backward(
+    launch: Launch,
+    gradient: Tensor,
+    weight: Tensor | None,
+    saved: Tensor | None,
+    activation: Activation,
+    sums: bool,
+    recomputes: bool,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Takes `gradient`, or `gradient @ weight`, back through the activation.
+
+    Returns the gradient of the activation's input, unless that is the same; with `sums`, its column sums; and with
+    `recomputes`, which needs a weight, the activation's result.
+    """
+
+    def parts(tensor: Tensor, *names: str) -> dict[str, Tensor]:
+        if not activation.is_gated:
+            return {names[0]: tensor}
+        half = tensor.shape[-1] // 2
+        return {names[0]: tensor[..., :half], names[1]: tensor[..., half:]}
+
+    out, operands, before, total, result = {}, {}, None, None, None
+    if saved is not None:
+        before = gradient.new_empty(saved.shape)
+        out, operands = parts(before, *formulas.PARTS), parts(saved, "saved", "up")
+    if sums:
+        total = gradient.new_empty((gradient if saved is None else saved).shape[1:])
+        out |= parts(total, *formulas.SUMS)
+
+    if weight is not None:
+        if recomputes:
+            result = out["result"] = gradient.new_empty((gradient.shape[0], weight.shape[1]))
+        plan = formulas.backward_product(activation, sums, recomputes, _allows_tf32(gradient))
+        launch(plan, gradient, weight, out=out, **operands)
+    elif sums:
+        launch(formulas.backward_with_sums(activation), gradient[None], out=out, **operands)
+    else:
+        launch(formulas.backward_alone(activation), gradient, out=out, **operands)
+    return before, total, result
