@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ctypes import c_int32, c_int64, c_uint32
+from ctypes import c_int32, c_int64, c_uint32, c_uint64
+from typing import Literal
 
 from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, Tuple, struct
 from cutlass_ops.arguments.ports import (
@@ -27,6 +28,11 @@ MODE_GEMM, MODE_BATCHED, MODE_GROUPED = 0, 2, 4
 RASTER_ALONG_M, RASTER_ALONG_N = 1, 2
 DATA_PARALLEL, SPLIT_K, STREAM_K = 1, 2, 3
 IN_ORDER, IN_ANY_ORDER = 0, 1
+EVICT_NORMAL, EVICT_FIRST, EVICT_LAST = 0x1000000000000000, 0x12F0000000000000, 0x14F0000000000000
+"""`cute::TMA::CacheHintSm90`"""
+
+Producer = Literal["own", "stock", "converting"]
+"""What loads the operands of a 3.x GEMM."""
 
 PROMOTION_INTERVAL = Field(c_uint32, Constant(4))
 _BATCHED = Field(c_int32, Constant(MODE_BATCHED))
@@ -106,7 +112,7 @@ def in_halves(strides: Tuple) -> Tuple:
     return Tuple((Tuple((strides.elements[0], setting("half_stride", c_int64))), *strides.elements[1:]))
 
 
-def _mainloop(layout_a: Layout, layout_b: Layout, halves: bool, mixed: bool) -> Struct:
+def _mainloop(layout_a: Layout, layout_b: Layout, producer: Producer, halves: bool) -> Struct:
     stride_b = cute_stride("B", layout_b)
     members: dict[str, Member] = {
         "ptr_A": pointer("A"),
@@ -114,7 +120,9 @@ def _mainloop(layout_a: Layout, layout_b: Layout, halves: bool, mixed: bool) -> 
         "ptr_B": pointer("B"),
         "dB": in_halves(stride_b) if halves else stride_b,
     }
-    if mixed:  # Scales belong to the epilogue, so the mainloop only converts.
+    if producer == "own":
+        return struct("Mainloop", **members, hint_A=setting("hint_A", c_uint64), hint_B=setting("hint_B", c_uint64))
+    if producer == "converting":  # Scales belong to the epilogue, so the mainloop only converts.
         members |= {
             "ptr_S": NULL,
             "dS": Tuple((1, ZERO, ZERO)),
@@ -136,14 +144,16 @@ def _collective_epilogue(ports: tuple[Port, ...]) -> Struct:
     return struct("Epilogue", thread=visitor_arguments(ports), **members)
 
 
-def universal_3x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...], *, halves: bool, mixed: bool) -> Struct:
+def universal_3x(
+    layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...], producer: Producer, halves: bool
+) -> Struct:
     """`GemmUniversal::Arguments` of CUTLASS 3.x. With `halves`, N is the two-level shape (n, 2)."""
     n = Tuple((setting("n"), 2)) if halves else setting("n")
     return struct(
         "GemmUniversalArguments",
         mode=_BATCHED,
         problem_shape=Tuple((setting("m"), n, setting("k"), setting("batches"))),
-        mainloop=_mainloop(layout_a, layout_b, halves, mixed),
+        mainloop=_mainloop(layout_a, layout_b, producer, halves),
         epilogue=_collective_epilogue(ports),
         hw_info=HARDWARE,
         scheduler=TILE_ORDER,

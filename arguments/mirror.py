@@ -117,9 +117,3 @@ def cpp_members(ctype: Any, designator: str = "", offset: int = 0) -> Iterator[t
         element: Any = ctype._type_
         for index in range(ctypes.sizeof(ctype) // ctypes.sizeof(element)):
             yield from cpp_members(element, f"{designator}[{index}]", offset + index * ctypes.sizeof(element))
-
-
-@functools.cache
-def opaque(size: int) -> Any:
-    """The ctypes type for a CUTLASS number class, such as `half_t`. Its size is proved, but not its type."""
-    return type(f"Opaque{8 * size}", (getattr(ctypes, f"c_uint{8 * size}"),), {})

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I64, DType
-from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, Table, Tuple, opaque, struct
+from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, Table, Tuple, struct
 from cutlass_ops.arguments.sources import Constant, Extent, IsRead, Offset, Pointer, Scalar, Setting, Stride
 from cutlass_ops.arguments.views import Layout
 
@@ -138,11 +138,8 @@ def port_arguments(port: Port) -> Struct:
         return struct("Number", value=Field(NUMBERS[port.dtype], Scalar(name)))
     if port.route == "index":
         return struct("Index", first=Field(c_int64, Offset(name)), strides=_strides(name))
-    if port.route == "tma_load":
-        zero = Field(opaque(port.dtype.bytes), Constant())
-        return struct("AuxLoad", ptr_aux=pointer(name), null_default=zero, dAux=cute_stride(name, port.layout))
-    if port.route == "tma_store":
-        return struct("AuxStore", ptr_aux=pointer(name), dAux=cute_stride(name, port.layout))
+    if port.route in ("tma_load", "tma_store"):
+        return struct("Staged", ptr_aux=pointer(name), dAux=cute_stride(name, port.layout))
     if port.reduction is not None:
         return struct(
             "Reduce",

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from cutlass_ops.arguments.symbolic import may_hold
 from cutlass_ops.arguments.views import View
 
 
@@ -66,7 +67,7 @@ class Pointer:
 
     def read(self, bindings: Bindings) -> Late | int:
         view = bindings.views[self.port]
-        is_null = view.size == 0 or self.port in bindings.unread
+        is_null = not may_hold(view.size) or self.port in bindings.unread
         return 0 if is_null else Late(view.buffer, view.offset * view.dtype.bytes)
 
 

@@ -92,7 +92,7 @@ class Symbolic:
     __or__, __ror__ = _both("||", "or")
     __truediv__, __rtruediv__ = _both("", "truediv")
     __pow__, __rpow__ = _both("", "pow")
-    __eq__, __ne__ = _binary("==", "__eq__"), _binary("!=", "__ne__")  # type: ignore[assignment]
+    __eq__, __ne__ = _binary("==", "__eq__"), _binary("!=", "__ne__")
     __lt__, __le__ = _binary("<", "__lt__"), _binary("<=", "__le__")
     __gt__, __ge__ = _binary(">", "__gt__"), _binary(">=", "__ge__")
 
@@ -100,7 +100,7 @@ class Symbolic:
         return combine("-", 0, self)
 
     def __abs__(self) -> Any:
-        return combine("max", self, -self)
+        return combine("abs", self)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other

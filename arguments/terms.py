@@ -41,6 +41,7 @@ OPERATORS: dict[str, Callable[..., int]] = {
     "floor_div": lambda a, b: a // b if b else 0,
     "ceil_div": lambda a, b: -(-a // b) if b else 0,
     "mod": lambda a, b: a % b if b else 0,
+    "abs": abs,
     "min": min,
     "max": max,
     "bit_length": lambda a: max(a, 0).bit_length(),
@@ -138,3 +139,30 @@ def symbols_in(terms: Iterable[Term]) -> set[Symbol]:
     for term in terms:
         fold(term)
     return found
+
+
+def mentions_strides(term: Term) -> bool:
+    return any(symbol.field == "strides" for symbol in symbols_in([term]))
+
+
+def simplifier(least: Mapping[Symbol, int]) -> Callable[[Term], Term]:
+    """Works out the maxima and comparisons that follow from these symbols' least values, of 0 or more."""
+
+    def leaf(term: int | Symbol) -> tuple[Term, float]:
+        return term, term if isinstance(term, int) else least.get(term, -math.inf)
+
+    def node(applied: Applied, *args: tuple[Term, float]) -> tuple[Term, float]:
+        op, (terms, lows) = applied.op, zip(*args, strict=True)
+        if op in ("max", ">=") and isinstance(terms[1], int) and lows[0] >= terms[1]:
+            return args[0] if op == "max" else (1, 1)
+        low = -math.inf
+        if op in ("+", "min", "max") or (op == "*" and min(lows) >= 0):
+            low = OPERATORS[op](*lows)
+        elif op == "select":
+            low = min(lows[1:])
+        elif op in ("ceil_div", "floor_div") and min(lows) >= 0:
+            low = op == "ceil_div" and min(lows) > 0
+        return apply(op, *terms), low
+
+    fold = folder(leaf, node)
+    return lambda term: fold(term)[0]

@@ -52,10 +52,5 @@ class Conv3x(Gemm3x):
     def mirror(self) -> Struct:
         return im2col_3x(super().mirror(), self.kind)
 
-    def _launcher(self) -> list[str]:
-        return [
-            f"using Gathering = Im2col<Mainloop, Operator::k{self.kind.capitalize()}, {str(self.gathers_b).lower()}>;",
-            self._epilogue(),
-            self._universal("Gathering"),
-            "using Launcher = ConvLauncherOf<Kernel>;",
-        ]
+    def _mainloop(self) -> str:
+        return f"Im2col<Mainloop, Operator::k{self.kind.capitalize()}, {str(self.gathers_b).lower()}>"

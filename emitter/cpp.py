@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import re
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +28,16 @@ ELEMENTS: dict[DType, str] = {
     dtypes.F32: "float",
     dtypes.TF32: "float",
     dtypes.F64: "double",
+}
+SCALARS: dict[Any, str] = {
+    ctypes.c_bool: "bool",
+    ctypes.c_int32: "int32_t",
+    ctypes.c_uint32: "uint32_t",
+    ctypes.c_int64: "int64_t",
+    ctypes.c_uint64: "uint64_t",
+    ctypes.c_float: "float",
+    ctypes.c_double: "double",
+    ctypes.c_void_p: "void*",
 }
 
 

@@ -24,6 +24,8 @@ class Description(ABC):
     api: ClassVar[int | None] = None
     """The CUTLASS generation, for a kernel that is built on one."""
     namespace: ClassVar[str]
+    clears_barriers: ClassVar[bool] = False
+    """Whether its header has the kernel `cutlass_ops_clear`."""
 
     @property
     def headers(self) -> tuple[str, ...]:

@@ -62,7 +62,9 @@ def declaration(formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port,
     parameters = [f"{value_type(port.dtype.kind, formula.real)} {port.name}" for port in inputs]
     parameters += [f"{_result_type(port)}& {port.name}" for port in outputs]
     line = ", ".join(parameters)
-    return "CUTLASS_DEVICE void formula(" + (line if len(line) < 80 else "\n    " + ",\n    ".join(parameters)) + ")"
+    return (
+        "CUTLASS_OPS_FORMULA void formula(" + (line if len(line) < 80 else "\n    " + ",\n    ".join(parameters)) + ")"
+    )
 
 
 def _stored_node(formula: Formula, index: int, port: Port) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cutlass_ops.arguments.dtypes import FP8
-from cutlass_ops.arguments.gemm import universal_3x
+from cutlass_ops.arguments.dtypes import FP8, TF32
+from cutlass_ops.arguments.gemm import Producer, universal_3x
 from cutlass_ops.arguments.mirror import Struct
 from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag, template
 from cutlass_ops.emitter.gemm import GemmDescription
@@ -62,11 +62,16 @@ class Gemm3x(GemmDescription):
                 return 64
         return 32 if self.output_n % 32 == 0 else 16
 
+    @property
+    def producer(self) -> Producer:
+        """Ours compiles much faster, but serves only the MMA that reads nothing but shared memory."""
+        if self.a.dtype.bytes != self.b.dtype.bytes:
+            return "converting"
+        is_transposed = self.a.dtype is TF32 and "column" in (self.a.layout, self.b.layout)
+        return "stock" if is_transposed or (self.a.dtype in FP8 and not self.fast_accum) else "own"
+
     def mirror(self) -> Struct:
-        mixed = self.a.dtype.bytes != self.b.dtype.bytes
-        return universal_3x(
-            self.a.layout, self.b.layout, self.visitor.ports, halves=self.pairing == "halves", mixed=mixed
-        )
+        return universal_3x(self.a.layout, self.b.layout, self.visitor.ports, self.producer, self.pairing == "halves")
 
     def _slot(self, route: str) -> str:
         port = self.visitor.port(route)
@@ -84,15 +89,20 @@ using Layout{route} = {layout_tag(port.layout if port else "row")};"""
         return layout_tag(self.a.layout), halves if self.pairing == "halves" else plain
 
     def _epilogue(self, variant: str = "") -> str:
-        epilogue = f"{variant}EpilogueOf<Stages, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>"
+        epilogue = f"{variant}EpilogueOf<TileMap, {self.tile.k}, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>"
         if self.pairing:
             epilogue = f"{variant}Gated<{epilogue}, TileMap, {self.pairing.capitalize()}>"
         return f"using Epilogue = {epilogue};"
 
-    def _universal(self, mainloop: str = "Mainloop", *scheduler: str) -> str:
+    def _mainloop(self) -> str:
+        if self.producer == "own":
+            return "Loading<Mainloop>"
+        return "WithSpareTiles<Mainloop>" if self.pairing == "halves" else "Mainloop"
+
+    def _universal(self, *scheduler: str) -> str:
         is_halved = self.pairing == "halves"
         shape = f"cute::Shape<int, {'cute::Shape<int, cute::_2>' if is_halved else 'int'}, int, int>"
-        arguments = (shape, f"WithSpareTiles<{mainloop}>" if is_halved else mainloop, "Epilogue", *scheduler)
+        arguments = (shape, self._mainloop(), "Epilogue", *scheduler)
         return f"using Kernel = {template('cutlass::gemm::kernel::GemmUniversal', arguments)};"
 
     def _launcher(self) -> list[str]:
@@ -116,7 +126,6 @@ using Mainloop = MainloopOf<
 {self._slot("C")}
 {self._slot("D")}
 using TileMap = Map<{tile.m}, {self.output_n}, {self.threads}, {self.subtile_n}>;  // tile, threads, subtile width
-using Stages = StagesOf<TileMap, {tile.k}, ElementC, ElementD>;
 
 {self.visitor.types("ElementC", "ElementD")}
 

@@ -28,6 +28,8 @@ class StreamK2x(Gemm2x):
 
 @dataclass(frozen=True)
 class StreamK3x(Gemm3x):
+    clears_barriers = True
+
     @property
     def headers(self) -> tuple[str, ...]:
         return (*super().headers, "stream_k_3x.hpp")
@@ -40,5 +42,5 @@ class StreamK3x(Gemm3x):
         return stream_k_3x(super().mirror())
 
     def _launcher(self) -> list[str]:
-        kernel = self._universal("Mainloop", "StreamKScheduler")
+        kernel = self._universal("StreamKScheduler")
         return [self._epilogue(), kernel, "using Launcher = StreamKLauncherOf<Kernel>;"]

@@ -12,8 +12,8 @@ _STOCK_OPS = {
     "accumulator": "Accumulator",
     "left": "Paired<0>",
     "right": "Paired<1>",
-    "tma_load": "TmaLoad<Stages, {element}, {layout}>",
-    "tma_store": "TmaStore<Stages, {element}, {layout}>",
+    "tma_load": "TmaLoad<TileMap, {element}, {layout}>",
+    "tma_store": "TmaStore<TileMap, {element}, {layout}>",
     "C": "FromC",
     "D": "IntoD<{element}>",
 }

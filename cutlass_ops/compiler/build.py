@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 from cutlass_ops.arguments.errors import ToolchainError
 from cutlass_ops.compiler.cache import Cache
-from cutlass_ops.compiler.headers import OWN_HEADERS, library_headers
+from cutlass_ops.compiler.headers import OWN_HEADERS, Headers, library_headers
 from cutlass_ops.compiler.host_library import Facts, agreed_facts, load_library
-from cutlass_ops.compiler.jobs import DeviceJob, HostJob
+from cutlass_ops.compiler.jobs import DeviceJob, HostJob, LinkJob, UnitJob
 from cutlass_ops.compiler.pool import run_jobs
+from cutlass_ops.compiler.tools import can_link
 from cutlass_ops.emitter.family import Description, Direct
-from cutlass_ops.emitter.source import device_source, host_source
+from cutlass_ops.emitter.source import device_source, formula_source, host_source
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,21 @@ class Binary:
 Jobs = tuple[DeviceJob, HostJob | None]
 
 
+def _device_job(description: Description, headers: Headers) -> DeviceJob:
+    name, source, arch = description.name, device_source(description), description.arch
+    if not description.device_code() or not can_link():
+        return DeviceJob(name, source, headers, arch)
+    unit = UnitJob(name, device_source(description, with_formula=False), headers, arch)
+    return LinkJob(name, source, headers, arch, unit, formula_source(description))
+
+
 def jobs_for(descriptions: Sequence[Description]) -> list[Jobs]:
     headers = OWN_HEADERS if all(isinstance(d, Direct) for d in descriptions) else library_headers()
     cxx = os.environ.get("CXX", "")
     return [
         (DeviceJob(d.name, device_source(d), OWN_HEADERS, d.arch), None)
         if isinstance(d, Direct)
-        else (DeviceJob(d.name, device_source(d), headers, d.arch), HostJob(d.name, host_source(d), headers, cxx))
+        else (_device_job(d, headers), HostJob(d.name, host_source(d), headers, cxx))
         for d in descriptions
     ]
 

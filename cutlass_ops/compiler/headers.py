@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cutlass_ops.arguments.errors import ToolchainError
 from cutlass_ops.compiler.cache import Cache
-from cutlass_ops.emitter import INCLUDE_DIRECTORY
+from cutlass_ops.emitter import INCLUDE_DIRECTORY, included_headers
 
 _CUDA_INCLUDE = "nvidia/cu13/include"
 _CUDA_WHEELS = ("nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-cuda-runtime")
@@ -24,6 +24,8 @@ class Headers:
     directories: tuple[str, ...]
     digest: str
     """Of names and contents, never of locations, so that a cache can move between machines."""
+    cuda_digest: str = ""
+    """Likewise, for those that come with the compiler."""
 
 
 OWN_HEADERS = Headers((str(INCLUDE_DIRECTORY),), "")
@@ -121,26 +123,9 @@ def _cutlass_headers() -> Headers:
 def library_headers() -> Headers:
     """CUTLASS's and CUDA's."""
     cutlass, cuda = _cutlass_headers(), _cuda_headers()
-    return Headers((*OWN_HEADERS.directories, *cutlass.directories, *cuda.directories), cutlass.digest + cuda.digest)
-
-
-def _included(text: str) -> list[str]:
-    return re.findall(r'^#include "(cutlass_ops/\w+\.hpp)"', text, re.MULTILINE)
-
-
-@functools.lru_cache(maxsize=256)
-def _own_header(path: str, changed: int) -> tuple[str, list[str]]:
-    text = Path(path).read_text()
-    return hashlib.sha256(text.encode()).hexdigest(), _included(text)
+    return Headers((*OWN_HEADERS.directories, *cutlass.directories, *cuda.directories), cutlass.digest, cuda.digest)
 
 
 def own_headers_digest(source: str) -> str:
     """Of this package's headers that `source` can reach."""
-    digests: dict[str, str] = {}
-    pending = _included(source)
-    while pending:
-        if (name := pending.pop()) not in digests:
-            path = f"{INCLUDE_DIRECTORY}/{name}"
-            digests[name], further = _own_header(path, os.stat(path).st_mtime_ns)
-            pending += further
-    return "".join(digests[name] for name in sorted(digests))
+    return "".join(hashlib.sha256(text.encode()).hexdigest() for text in included_headers(source).values())

@@ -7,22 +7,25 @@ import hashlib
 import os
 import platform
 import re
-import shlex
-import shutil
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import ClassVar
 
 from cutlass_ops.arguments.errors import CompileError, Error, ToolchainError
 from cutlass_ops.compiler import nvrtc_worker
-from cutlass_ops.compiler.cache import Cache
+from cutlass_ops.compiler.cache import PRODUCT_DIGITS, TOOL_DIGITS, Cache
 from cutlass_ops.compiler.headers import Headers, own_headers_digest
+from cutlass_ops.compiler.tools import host_compiler, nvrtc_version
 
 _COMMON_FLAGS = ("-std=c++17", "-DNDEBUG", "-w")
+_FOR_LINKING = ("-dlto", "-rdc=true", "-DCUTLASS_OPS_LINKED")
 _INSTALL_NVRTC = "Run `pip install 'nvidia-cuda-nvrtc>=13,<14'`."
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,24 @@ class Job(ABC):
 
     @abstractmethod
     def _settings(self) -> tuple[str, ...]:
-        """All that decides the result, apart from source and headers. It names no folder."""
+        """The flags that decide the result. They name no folder."""
+
+    @abstractmethod
+    def _toolchain(self) -> str:
+        """Which compiler it is."""
+
+    @abstractmethod
+    def has_compiler(self) -> bool: ...
+
+    @property
+    def needs(self) -> tuple[Job, ...]:
+        """Those whose results `command` reads, from files in its working folder that are named by their kinds."""
+        return ()
+
+    @property
+    def text(self) -> str:
+        """What the compiler is given."""
+        return self.source
 
     @abstractmethod
     def command(self, source: Path, output: Path) -> list[str]: ...
@@ -49,8 +69,9 @@ class Job(ABC):
 
     @functools.cached_property
     def key(self) -> str:
-        parts = (self.source, own_headers_digest(self.source), self.headers.digest, *self._settings())
-        return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:40]
+        """It starts with what is built, and ends with the tools that build it."""
+        product = _digest(self.source, own_headers_digest(self.source), self.headers.digest, *self._settings())
+        return product[:PRODUCT_DIGITS] + _digest(self._toolchain(), self.headers.cuda_digest)[:TOOL_DIGITS]
 
     def _includes(self) -> list[str]:
         return [f"-I{directory}" for directory in self.headers.directories]
@@ -60,7 +81,7 @@ class Job(ABC):
         saved_log = cache.keep_for_reading(f"failed-{self.key}.log", log)
         errors = [line.strip()[:300] for line in log.splitlines() if re.search(r"\b(error|fatal|undefined)\b", line)]
         if status < 0:
-            cause, remedy = (f"it was ended by signal {-status}.", "A Hopper kernel needs about 4 GB of free memory.")
+            cause, remedy = (f"it was ended by signal {-status}.", "A Hopper kernel needs up to 3 GB of free memory.")
         else:
             cause = "\n  " + "\n  ".join(errors[:3] or log.strip().splitlines()[-3:] or [f"exit status {status}"])
             remedy = "Check any `tile` and any operation of your own; otherwise report this with the two files."
@@ -69,20 +90,6 @@ class Job(ABC):
         return CompileError(
             f"{self.compiler} could not build {self.name}: {cause}\n{remedy}\nSource: {source}\nLog: {saved_log}"
         )
-
-
-@functools.cache
-def _nvrtc_version() -> str:
-    try:
-        return metadata.version("nvidia-cuda-nvrtc")  # cuda.pathfinder prefers the wheel's library.
-    except metadata.PackageNotFoundError:
-        pass
-    try:
-        from cuda.bindings import nvrtc
-
-        return "{1}.{2}".format(*nvrtc.nvrtcVersion())
-    except Exception as error:
-        raise ToolchainError(f"NVRTC was not found ({str(error).splitlines()[0]}). {_INSTALL_NVRTC}") from None
 
 
 @dataclass(frozen=True)
@@ -97,7 +104,13 @@ class DeviceJob(Job):
         return f"-arch={self.arch}", "-default-device", *_COMMON_FLAGS
 
     def _settings(self) -> tuple[str, ...]:
-        return _nvrtc_version(), *self._flags()
+        return self._flags()
+
+    def _toolchain(self) -> str:
+        return nvrtc_version() or ""
+
+    def has_compiler(self) -> bool:
+        return nvrtc_version() is not None
 
     def command(self, source: Path, output: Path) -> list[str]:
         return [sys.executable, nvrtc_worker.__file__, str(source), str(output), *self._flags(), *self._includes()]
@@ -111,6 +124,35 @@ class DeviceJob(Job):
         if status == nvrtc_worker.NO_NVRTC:
             return ToolchainError(f"NVRTC cannot be loaded ({log.strip()[:200]}). {_INSTALL_NVRTC}")
         return super().failure(status, log, cache)
+
+
+@dataclass(frozen=True)
+class UnitJob(DeviceJob):
+    """A kernel without its formula, up to the linker's intermediate code. That is most of the compile time."""
+
+    kind = "ltoir"
+
+    def _flags(self) -> tuple[str, ...]:
+        return *super()._flags(), *_FOR_LINKING
+
+
+@dataclass(frozen=True)
+class LinkJob(DeviceJob):
+    """The same cubin as a `DeviceJob` makes of `source`, from a unit that other formulas share."""
+
+    unit: UnitJob
+    formula: str
+
+    @property
+    def needs(self) -> tuple[Job, ...]:
+        return (self.unit,)
+
+    @property
+    def text(self) -> str:
+        return self.formula
+
+    def command(self, source: Path, output: Path) -> list[str]:
+        return [*super().command(source, output), *_FOR_LINKING, nvrtc_worker.LINK_WITH + self.unit.kind]
 
 
 @dataclass(frozen=True)
@@ -131,22 +173,18 @@ class HostJob(Job):
     )
 
     def _settings(self) -> tuple[str, ...]:
-        # Not the compiler's version: the library has a C interface and proves its own layouts, and a cached
-        # one must be usable where there is no compiler to ask.
-        return self.cxx, platform.machine(), *self._FLAGS
+        return platform.machine(), *self._FLAGS
+
+    def _toolchain(self) -> str:
+        """Not the compiler's version: the library has a C interface, and proves its own layouts."""
+        return self.cxx
+
+    def has_compiler(self) -> bool:
+        return host_compiler(self.cxx) is not None
 
     def command(self, source: Path, output: Path) -> list[str]:
-        for words in [shlex.split(self.cxx)] if self.cxx.strip() else [["g++"], ["c++"]]:
-            if found := shutil.which(words[0]):
-                return [
-                    os.path.abspath(found),
-                    *words[1:],
-                    *self._FLAGS,
-                    *self._includes(),
-                    str(source),
-                    "-o",
-                    str(output),
-                ]
+        if words := host_compiler(self.cxx):
+            return [*words, *self._FLAGS, *self._includes(), str(source), "-o", str(output)]
         cause = f"CXX is {self.cxx!r}, which was not found" if self.cxx.strip() else "Neither g++ nor c++ is on PATH"
         raise ToolchainError(
             f"{cause}. Each kernel needs a host C++17 compiler once: install one (`apt install g++`), or set CXX"

@@ -1,4 +1,4 @@
-"""Runs NVRTC once, in a process of its own: `python nvrtc_worker.py SOURCE CUBIN OPTION...`.
+"""Runs NVRTC once, in a process of its own: `python nvrtc_worker.py SOURCE OUTPUT OPTION...`.
 
 A Hopper kernel takes gigabytes that NVRTC would never give back. This is a plain script, so that starting
 it imports neither this package nor the user's main module.
@@ -13,6 +13,8 @@ from pathlib import Path
 
 NO_NVRTC = 3
 """The exit status when the library cannot be loaded."""
+LINK_WITH = "--link-with="
+"""As the last option: the file of intermediate code that nvJitLink joins the result to."""
 
 
 def _exit_with_parent() -> None:
@@ -20,7 +22,27 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def main(source: str, cubin: str, *options: str) -> int:
+def _linked(arch: str, *units: bytes) -> bytes:
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(2, [arch, "-lto"])
+    try:
+        for unit in units:
+            nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, unit, len(unit), "unit")
+        nvjitlink.complete(linker)
+    except nvjitlink.nvJitLinkError:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        print(log.rstrip(b"\0").decode(errors="replace"))
+        raise
+    cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+    nvjitlink.get_linked_cubin(linker, cubin)
+    return bytes(cubin)
+
+
+def main(source: str, output: str, *options: str) -> int:
+    unit = options[-1].removeprefix(LINK_WITH) if options[-1].startswith(LINK_WITH) else None
+    options = options[:-1] if unit else options
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         from cuda.bindings import nvrtc
@@ -35,9 +57,12 @@ def main(source: str, cubin: str, *options: str) -> int:
     print(log.rstrip(b"\0").decode(errors="replace"))
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         return 1
-    image = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
-    nvrtc.nvrtcGetCUBIN(program, image)
-    Path(cubin).write_bytes(image)
+    form = "LTOIR" if "-dlto" in options else "CUBIN"
+    image = b" " * getattr(nvrtc, f"nvrtcGet{form}Size")(program)[1]
+    getattr(nvrtc, f"nvrtcGet{form}")(program, image)
+    if unit:
+        image = _linked(next(each for each in options if each.startswith("-arch=")), Path(unit).read_bytes(), image)
+    Path(output).write_bytes(image)
     return 0
 
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from pathlib import Path
 
@@ -19,8 +19,9 @@ from cutlass_ops.arguments.errors import CompileError, ToolchainError
 from cutlass_ops.compiler.cache import Cache
 from cutlass_ops.compiler.jobs import Job
 
-_BYTES_PER_WORKER = 3_500_000_000
-"""NVRTC's peak for a Hopper kernel."""
+NO_COMPILE = "CUTLASS_OPS_NO_COMPILE"
+_BYTES_PER_WORKER = 3_000_000_000
+"""NVRTC's peak for a grouped Hopper kernel. The others take a third of it."""
 
 
 def _free_memory() -> int:
@@ -38,9 +39,12 @@ def default_workers() -> int:
 
 
 def _compile(job: Job, cache: Cache, cancelled: threading.Event) -> bytes:
+    needed = {each.kind: _obtain(each, cache, cancelled) for each in job.needs}
     with tempfile.TemporaryDirectory(prefix="cutlass-ops-") as folder:
         source, output, log = (Path(folder, name) for name in (f"kernel{job.suffix}", "output", "log"))
-        source.write_text(job.source, encoding="utf-8")
+        source.write_text(job.text, encoding="utf-8")
+        for name, content in needed.items():
+            Path(folder, name).write_bytes(content)
         command = job.command(source, output)
         with log.open("wb") as sink:
             try:
@@ -67,6 +71,11 @@ def _compile(job: Job, cache: Cache, cancelled: threading.Event) -> bytes:
         return output.read_bytes()
 
 
+def compile_afresh(job: Job) -> bytes:
+    """To see whether the compiler works."""
+    return _compile(job, Cache.current(), threading.Event())
+
+
 def _obtain(job: Job, cache: Cache, cancelled: threading.Event) -> bytes:
     with cache.building(job.key, cancelled):
         result = cache.read(job.key, job.kind)  # Another process may have built it while we waited.
@@ -81,13 +90,30 @@ def _show(text: str) -> None:
         print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
 
+def may_compile() -> bool:
+    return os.environ.get(NO_COMPILE, "").lower() in ("", "0", "false", "no", "off")
+
+
+def _cached(job: Job, cache: Cache) -> bytes | None:
+    """Where nothing can be built, what another machine's compiler made of the same source will do."""
+    found = cache.read(job.key, job.kind)
+    if found is None and not (may_compile() and job.has_compiler()):
+        return cache.read_from_any_tools(job.key, job.kind)
+    return found
+
+
 def run_jobs(jobs: Sequence[Job], workers: int | None = None) -> list[bytes]:
     """Each job's result. The first failure, or an interrupt, stops all of them."""
     cache, unique = Cache.current(), {job.key: job for job in jobs}
-    results = {key: found for key, job in unique.items() if (found := cache.read(key, job.kind)) is not None}
+    results = {key: found for key, job in unique.items() if (found := _cached(job, cache)) is not None}
     missing = [job for key, job in unique.items() if key not in results]
     if not missing:
         return [results[job.key] for job in jobs]
+    if not may_compile():
+        raise CompileError(
+            f"{missing[0].name} is not in the cache {cache.folder}, and {NO_COMPILE} forbids compiling it. Compile the"
+            " call elsewhere, and bring its kernels with `cutlass-ops cache pack` and `unpack`."
+        )
 
     cancelled, start = threading.Event(), time.monotonic()
     with futures.ThreadPoolExecutor(workers or default_workers(), "cutlass-ops") as threads:
@@ -103,3 +129,27 @@ def run_jobs(jobs: Sequence[Job], workers: int | None = None) -> list[bytes]:
             threads.shutdown(cancel_futures=True)
             _show("")
     return [results[job.key] for job in jobs]
+
+
+def build_until(groups: Sequence[Sequence[Job]], deadline: float, on_built: Callable[[], object]) -> list[bool]:
+    """Whether each group's jobs are all cached in the end. The first is waited for, and only its failure is raised."""
+    cache, cancelled = Cache.current(), threading.Event()
+    with futures.ThreadPoolExecutor(default_workers(), "cutlass-ops") as threads:
+
+        def started(job: Job) -> futures.Future[bytes]:
+            is_quick = _cached(job, cache) is not None or not may_compile()
+            return threads.submit(lambda: run_jobs([job])[0] if is_quick else _obtain(job, cache, cancelled))
+
+        try:
+            each = {job.key: job for group in groups for job in group}
+            work = {key: started(job) for key, job in each.items()}
+            waiting = [[work[job.key] for job in group] for group in groups]
+            for future in waiting[0]:
+                future.result()
+            for group in waiting:
+                if not futures.wait(group, max(deadline - time.monotonic(), 0)).not_done:
+                    on_built()
+        finally:
+            cancelled.set()
+            threads.shutdown(cancel_futures=True)
+    return [all(_cached(job, cache) is not None for job in group) for group in groups]

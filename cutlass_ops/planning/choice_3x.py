@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cutlass_ops.arguments.gemm import EVICT_NORMAL
 from cutlass_ops.arguments.symbolic import example, heuristic
 from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.emitter.gemm_3x import Gemm3x
@@ -19,6 +20,7 @@ from cutlass_ops.planning.stream_k import counting_objection
 from cutlass_ops.planning.timing_3x import blocks_of, estimate
 from cutlass_ops.planning.tma import tma_visitor
 
+HINTS = None
 _MOST_BATCHES = 2**20
 """CUTLASS counts a launch's tiles in an int."""
 _LEAST_ROWS = 64
@@ -66,6 +68,7 @@ def _whole_tiles(form: Form) -> Iterator[_Option]:
 def _options(form: Form, choices: Choices) -> Iterator[_Option]:
     problem, tile = form.whole, choices.tile
     swaps = tile is not None and form.can_transpose and tile.n < _LEAST_ROWS and example(problem.m) < example(problem.n)
+    swaps = swaps if choices.swaps is None else choices.swaps and form.can_transpose
     if not choices.splits_k:
         yield from [_Option(tile, swaps=swaps)] if tile else _whole_tiles(form)
     if choices.splits_k or is_worth_splitting(problem, choices):
@@ -97,5 +100,6 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     with heuristic():
         estimates = {kernel: estimate(kernel, kernels[kernel].whole, choices, gpu) for kernel in legal}
     kernel, best = min(estimates.items(), key=lambda pair: pair[1].time)
-    settings = {**kernels[kernel].settings, **hardware(gpu), **best.settings}
+    hints = dict(zip(("hint_A", "hint_B"), HINTS or (EVICT_NORMAL, EVICT_NORMAL), strict=True))
+    settings = {**kernels[kernel].settings, **hardware(gpu), **hints, **best.settings}
     return Candidate(kernel, kernels[kernel].problem, legal, _MOST_BATCHES, settings, best.workspace, best.time)

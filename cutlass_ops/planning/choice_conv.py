@@ -171,12 +171,13 @@ def _candidate_3x(launch: Implicit, product: GemmProblem, choices: Choices, gpu:
 
     with heuristic():
         kernel = min(legal, key=time)
+        estimate = float(time(kernel))
     seen = products[kernel]
     batches, m, n = seen.fusion.sinks[0].view.shape
     # Consecutive blocks take the same pixels.
     raster = RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N
     settings = {"m": m, "n": n, "k": steps * line, "batches": batches, "swizzle": 1, "raster": raster}
-    return Candidate(kernel, seen, legal, batches, settings | rules_3x.hardware(gpu))
+    return Candidate(kernel, seen, legal, batches, settings | rules_3x.hardware(gpu), time=estimate)
 
 
 def conv_candidate(launch: Implicit, choices: Choices, gpu: Gpu) -> Candidate | list[str]:

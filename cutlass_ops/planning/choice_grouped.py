@@ -79,7 +79,8 @@ def _candidate_3x(
     raster = RASTER_ALONG_M if is_along_m else RASTER_ALONG_N
     settings = {**form.settings, **rules_3x.hardware(gpu), "swizzle": 1, "raster": raster}
     workspace = gpu.sm_count * _DESCRIPTOR_BYTES
-    return Candidate(min(legal, key=time), form.problem, legal, len(groups), settings, workspace)
+    kernel = min(legal, key=time)
+    return Candidate(kernel, form.problem, legal, len(groups), settings, workspace, time(kernel))
 
 
 def _candidate_2x(

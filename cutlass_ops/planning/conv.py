@@ -144,6 +144,7 @@ def _add_piece(schedule: Schedule, problem: ConvProblem, choices: Choices, gpu: 
     found = conv_candidate(launch, choices, gpu)
     if not isinstance(found, Candidate):
         raise refusal(found, choices)
+    schedule.time += found.time
     kernel, fusion = found.kernel, found.problem.fusion
     shared = reduction_workspace(schedule, fusion, kernel.visitor, (kernel.tile.m, kernel.output_n))
     barriers = schedule.reserve(ZEROED, I32, (blocks_of(kernel.tile, found.problem) if found.workspace else 0,))

@@ -82,8 +82,8 @@ class ConvProblem:
     @property
     def is_pointwise(self) -> bool:
         sizes, window = self.sizes, self.window
-        is_dense = (sizes["H"], sizes["W"]) == (sizes["P"], sizes["Q"]) and window.padding == (0, 0)
-        return is_dense and window.stride == (sizes["R"], sizes["S"]) == (1, 1)
+        is_one_tap = window.padding == (0, 0) and window.stride == (1, 1) == (sizes["R"], sizes["S"])
+        return is_one_tap and (sizes["H"], sizes["W"]) == (sizes["P"], sizes["Q"])
 
     def first_group(self, port: str) -> tuple[View, int]:
         """Its part of "A" or of "B", and the distance to the next group's."""

@@ -125,6 +125,7 @@ def _add_product(schedule: Schedule, problem: GemmProblem, cut: Cut, choices: Ch
 
 
 def _add_launches(schedule: Schedule, candidate: Candidate, n: int, cut: Cut, gpu: Gpu) -> None:
+    schedule.time += candidate.time
     kernel, problem = candidate.kernel, candidate.problem
     (groups,), tile = problem.batch, (kernel.tile.m, kernel.output_n)
     shared = reduction_workspace(schedule, problem.fusion, kernel.visitor, tile, is_stacked=cut.axis == "m")

@@ -86,6 +86,7 @@ def _add_launches(schedule: Schedule, candidate: Candidate) -> None:
     kernel, problem = candidate.kernel, candidate.problem
     shared = reduction_workspace(schedule, problem.fusion, kernel.visitor, (kernel.tile.m, kernel.output_n))
     shared = kernel_workspace(schedule, shared, candidate.workspace)
+    schedule.time += candidate.time
     for first, cut in slices(problem.batch, candidate.most_batches):
         bindings = bind(problem.with_views(cut), shared, first_batch=first, **candidate.settings)
         schedule.launches.append(Launch(kernel, bindings, candidate.alternatives))

@@ -31,6 +31,8 @@ class Gpu:
     arch: str
     sm_count: int
     index: int = 0
+    model: str = ""
+    """As the driver names it, if there is a device."""
 
     @staticmethod
     def typical(arch: str) -> Gpu:

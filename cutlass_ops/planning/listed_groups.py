@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.symbolic import example, largest
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View, packed
+from cutlass_ops.emitter.copy import Copy
 from cutlass_ops.epilogues.fitting import INDEX_BUFFER
 from cutlass_ops.planning.candidate import Candidate, refusal
 from cutlass_ops.planning.choice_grouped import Sizes, grouped_candidate
@@ -39,6 +40,8 @@ def schedule_listed(problems: Sequence[GemmProblem], choices: Choices, gpu: Gpu)
             zero_empty_sums(schedule, problem.fusion, gpu)
     for groups in alike.values():
         _add_groups(schedule, groups, choices, gpu)
+    has_sums = any(sink.reduction for problem in problems for sink in problem.fusion.sinks)
+    schedule.takes_empty_groups = not (has_sums or any(isinstance(launch.kernel, Copy) for launch in schedule.launches))
     return schedule
 
 
@@ -126,6 +129,7 @@ def _add_groups(schedule: Schedule, groups: list[GemmProblem], choices: Choices,
 
 
 def _add_launch(schedule: Schedule, groups: list[GemmProblem], candidate: Candidate, gpu: Gpu) -> None:
+    schedule.time += candidate.time
     kernel, each = candidate.kernel, []
     for group in groups:
         shared = reduction_workspace(schedule, group.fusion, kernel.visitor, (kernel.tile.m, kernel.output_n))

@@ -22,6 +22,10 @@ class Choices:
     slices: int = 1
     """Of parallel split-K."""
     is_deterministic: bool = True
+    swaps: bool | None = None
+    """With a 3.x tile: whether it computes the transpose. Only tuning sets this and the next."""
+    order: tuple[int, int] | None = None
+    """The swizzle and the raster order of whole 3.x tiles."""
 
     @property
     def splits_k(self) -> bool:

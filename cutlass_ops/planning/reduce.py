@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.reduce import REDUCE_TILE, ReduceSplitK
 from cutlass_ops.epilogues.graph import PARTS
@@ -11,6 +12,7 @@ from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.repacking import layout_of, zero_empty_sums
 from cutlass_ops.planning.routing import bind_ports, direct_visitor, reduction_workspace
 from cutlass_ops.planning.schedule import Launch, Schedule
+from cutlass_ops.planning.timing_3x import reduce_time
 
 
 def add_reduce(schedule: Schedule, partials: View, fusion: Fusion, gpu: Gpu) -> None:
@@ -26,6 +28,7 @@ def add_reduce(schedule: Schedule, partials: View, fusion: Fusion, gpu: Gpu) -> 
     elif layout_of(first) == "column" and first.shape[-1] > 1:  # A warp runs along a row.
         first, fusion = first.transposed(), fusion.transposed()
 
+    schedule.time += reduce_time(example(partials.size) * partials.dtype.bytes)
     kernel = ReduceSplitK(gpu.arch, partials.dtype.storage, direct_visitor(fusion))
     shared = reduction_workspace(schedule, fusion, kernel.visitor, REDUCE_TILE)
     settings = {

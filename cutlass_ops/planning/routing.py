@@ -34,7 +34,7 @@ def _input(source: Source) -> Port:
     origin = source.origin
     if not isinstance(origin, View):
         return Port(source.name, origin if isinstance(origin, str) else "number", source.dtype)
-    route = "index" if origin.buffer == INDEX_BUFFER else _LOADS[origin.strides[-2] != 0, origin.strides[-1] != 0]
+    route = "index" if origin.buffer == INDEX_BUFFER else _LOADS[bool(origin.strides[-2]), bool(origin.strides[-1])]
     return Port(source.name, route, source.dtype)
 
 

@@ -10,6 +10,7 @@ from cutlass_ops.arguments.dtypes import F32, F64, FP8, TF32
 from cutlass_ops.arguments.views import MAX_ALIGNMENT
 from cutlass_ops.emitter.gemm import Matrix
 from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.grouped import Grouped3x
 from cutlass_ops.emitter.stream_k import StreamK3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
@@ -29,15 +30,15 @@ _MOST_STAGES = 12
 
 
 def _epilogue_bytes(kernel: Gemm3x) -> int:
-    """An upper bound on the shared memory that is not the mainloop's. It follows CUTLASS's builder."""
+    """An upper bound on the shared memory that is not the mainloop's."""
     tile, subtile = kernel.tile, kernel.threads // 2 * kernel.subtile_n
     subtiles = tile.m * kernel.output_n // subtile
     c, d = kernel.visitor.port("C"), kernel.visitor.port("D")
     c_bytes, d_bytes = c.dtype.bytes if c else 0, d.dtype.bytes if d else 2
     stores, loads = min(subtiles, 2), min(subtiles, 4)
-    if c_bytes == d_bytes > 1:
-        loads = max(loads, stores + 1)
-    shares = d is not None and c_bytes == d_bytes > 1
+    shares = isinstance(kernel, Grouped3x) and c_bytes == d_bytes > 1  # The stock epilogue stores D from C's stages.
+    if shares:
+        loads, shares = max(loads, stores + 1), d is not None
     total = subtile * (loads * c_bytes + (0 if shares else stores * d_bytes))
     for port in kernel.visitor.ports:
         value_bytes = (

@@ -35,6 +35,10 @@ class Schedule:
     """Bytes in each part."""
     spares: list[Description] = field(default_factory=list)
     """With dynamic sizes: kernels that are no launch's alternatives, but that other sizes may need."""
+    time: float = 0
+    """In nanoseconds, as far as the kernels have a model of it. It ranks the setups of one call."""
+    takes_empty_groups: bool = False
+    """Whether the same launches would do if any extent were 0."""
 
     def reserve(self, part: str, dtype: DType, shape: Sequence[int]) -> View:
         start = self.workspace[part]

@@ -112,7 +112,10 @@ def estimate(kernel: Gemm3x, problem: GemmProblem, choices: Choices, gpu: Gpu) -
     """The kernel's time under the best order or division of its tiles."""
     is_shared = isinstance(kernel, StreamK3x)
     options = _shared_tiles(kernel, problem, choices, gpu) if is_shared else _whole_tiles(kernel, problem, gpu)
-    return min(options, key=lambda option: option.time)
+    best = min(options, key=lambda option: option.time)
+    if choices.order and not is_shared:
+        return best._replace(settings=dict(zip(("swizzle", "raster"), choices.order, strict=True)))
+    return best
 
 
 def reduce_time(size: int) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -21,6 +20,7 @@ from cutlass_ops.epilogues.sizes import ACCUMULATOR, evaluate_size, shapes_of
 from cutlass_ops.epilogues.traces import Operand, RuntimeNumber
 from cutlass_ops.planning.elementwise import schedule_elementwise
 from cutlass_ops.planning.fusion import fuse
+from cutlass_ops.planning.problem import Choices
 from cutlass_ops.plans.binding import Binding, output_buffer, reduction_type
 from cutlass_ops.plans.bound import Bound, ByLabel
 from cutlass_ops.plans.operands import Operands
@@ -65,6 +65,10 @@ def bind_elementwise(trace: Trace, operands: Operands, buffers: Mapping[str, str
         listed = ", ".join(f"{name} has {each}" for name, each in shapes.items())
         raise OperandError(f"One kernel's results have one shape, but {listed}. Cut the function, or `expand` them.")
     binding = bind_body(trace, operands, buffers, packed(ACCUMULATOR, F32, shape), F32)
-    schedule = functools.partial(schedule_elementwise, binding.fusion)
-    bound = Bound.of(binding, schedule, lambda values: binding.evaluate(values, np.broadcast_to(0.0, shape)))
+    bound = Bound.of(
+        binding,
+        lambda _, gpu: schedule_elementwise(binding.fusion, gpu),
+        Choices(),
+        lambda values: binding.evaluate(values, np.broadcast_to(0.0, shape)),
+    )
     return replace(bound, results=results_of(trace, binding))

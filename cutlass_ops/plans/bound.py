@@ -11,10 +11,12 @@ from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.graph import Graph
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.binding import Binding
 
 ByLabel = Mapping[str, Any]
+Planner = Callable[[Choices, Gpu], Schedule]
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,9 @@ class Bound:
     fusions: Sequence[Fusion]
     outputs: Sequence[View]
     """A buffer that is not among the operands has to be allocated."""
-    schedule: Callable[[Gpu], Schedule]
-    """Chooses the kernels."""
+    planner: Planner
+    choices: Choices
+    """The user's."""
     evaluate: Callable[[ByLabel], ByLabel]
     """The outputs with NumPy, from the operands as arrays and numbers."""
     results: Callable[[ByLabel], Any]
@@ -32,8 +35,12 @@ class Bound:
     keeps_outputs: bool = False
     """Whether a part of the caller's buffers may be left as it is."""
 
+    def schedule(self, gpu: Gpu, choices: Choices | None = None) -> Schedule:
+        """Chooses the kernels."""
+        return self.planner(choices or self.choices, gpu)
+
     @staticmethod
-    def of(binding: Binding, schedule: Callable[[Gpu], Schedule], evaluate: Callable[[ByLabel], ByLabel]) -> Bound:
+    def of(binding: Binding, planner: Planner, choices: Choices, evaluate: Callable[[ByLabel], ByLabel]) -> Bound:
         """For a call with one accumulator."""
         labels = {name: view.buffer for name, view in binding.outputs.items()}
 
@@ -41,4 +48,4 @@ class Bound:
             return {name: outputs[label] for name, label in labels.items()}
 
         results: Callable[[ByLabel], Any] = named if binding.graph.returns_dict else operator.itemgetter("D")
-        return Bound(binding.graph, [binding.fusion], list(binding.outputs.values()), schedule, evaluate, results)
+        return Bound(binding.graph, [binding.fusion], [*binding.outputs.values()], planner, choices, evaluate, results)

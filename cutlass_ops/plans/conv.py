@@ -13,6 +13,7 @@ from cutlass_ops.epilogues.body_recorder import CHANNELS_FIRST
 from cutlass_ops.planning.conv import schedule_conv
 from cutlass_ops.planning.conv_problem import ConvProblem
 from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.bound import Bound, ByLabel
 from cutlass_ops.plans.conv_checks import (
@@ -40,6 +41,7 @@ class Conv2d(EpiloguePlan):
     `mode="convolution"` flips the filter. The other keywords are those of `Gemm`; docs/conv.md has the rest.
     """
 
+    _kind: ConvKind
     _KEYWORDS = ("stride", "padding", "dilation", "groups", "output_shape")
     _axes: tuple[int, ...]
 
@@ -102,15 +104,23 @@ class Conv2d(EpiloguePlan):
         a, b = in_product_type(a, b, options)
         problem = ConvProblem(self._kind, a, b, shape, geometry.groups, window, accumulator, binding.fusion)
 
-        def schedule(gpu: Gpu) -> Schedule:
+        def schedule(choices: Choices, gpu: Gpu) -> Schedule:
             self._warning.consider(problem, operands)
-            return schedule_conv(problem, options.choices, gpu)
+            return schedule_conv(problem, choices, gpu)
 
         def evaluate(values: ByLabel) -> ByLabel:
             total = convolve(problem, *(values[name].transpose(self._to_last) for name in "AB"))
             return binding.evaluate({**values, **{n: values[n].reshape(v.shape) for n, v in views.items()}}, total)
 
-        return Bound.of(binding, schedule, evaluate)
+        return Bound.of(binding, schedule, options.choices, evaluate)
+
+    def _with_outputs(self, operands: Operands, outputs: Sequence[View]) -> Operands:
+        operands = super()._with_outputs(operands, outputs)
+        declared = self._declared_shape(operands, operands.form)
+        is_repeated = self._kind == "fprop" or (
+            "D" in operands.views and self._operand(operands, "D").shape == declared
+        )
+        return replace(operands, form=operands.form._replace(output_shape=None)) if is_repeated else operands
 
     def _operand(self, operands: Operands, name: str) -> View:
         return conv_operand(operands.tensor(name), self._to_last)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ def _bind_rows(operands: Operands, marked: Mapping[str, View], bind_epilogue: Bi
             arrays[view.buffer][rest] = values[view.buffer][rest] if view.buffer in values else 0
         return arrays
 
-    bound = Bound.of(binding, lambda gpu: schedule_cut(problem, cut, options.choices, gpu), evaluate)
+    bound = Bound.of(binding, partial(schedule_cut, problem, cut), options.choices, evaluate)
     return replace(bound, keeps_outputs=True)
 
 
@@ -113,4 +114,4 @@ def _bind_shared(
             {**values, **{name: values[name].reshape(views[name].shape) for name in views}}, products
         )
 
-    return Bound.of(binding, lambda gpu: schedule_cut(problem, Cut("k", ends), options.choices, gpu), evaluate)
+    return Bound.of(binding, partial(schedule_cut, problem, Cut("k", ends)), options.choices, evaluate)

@@ -23,6 +23,8 @@ class Elementwise(Plan):
     The function may transpose, halve and broadcast its operands. docs/elementwise.md has the rules.
     """
 
+    _kind = "elementwise"
+
     def __init__(self, function: Callable[..., Any], *, arch: str | None = None) -> None:
         super().__init__(read_options({"arch": arch}))
         self._body = Body(function)

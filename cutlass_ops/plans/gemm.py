@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from cutlass_ops.planning.gemm import schedule_gemm
@@ -18,6 +19,8 @@ class Gemm(EpiloguePlan):
     Without `epilogue`, the formula is `activation(alpha * accum + beta * C + bias)`. Types, layouts and the
     kernel follow from each call's operands unless they are declared here. docs/api.md has every keyword.
     """
+
+    _kind = "gemm"
 
     def run(
         self,
@@ -47,6 +50,7 @@ class Gemm(EpiloguePlan):
         problem = as_problem(a, b, shape[:-2], binding.fusion, options)
         return Bound.of(
             binding,
-            lambda gpu: schedule_gemm(problem, options.choices, gpu),
+            partial(schedule_gemm, problem),
+            options.choices,
             lambda values: binding.evaluate(values, multiply(values["A"], values["B"])),
         )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cutlass_ops.arguments.errors import UnsupportedError
+from cutlass_ops.arguments.views import View
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.cut import bind_cut
 from cutlass_ops.plans.epilogue_plan import EpiloguePlan
@@ -21,6 +22,7 @@ class GroupedGemm(EpiloguePlan):
     The epilogue and the keywords are those of `Gemm`. docs/grouped.md has the three forms of a call.
     """
 
+    _kind = "grouped"
     _KEYWORDS = ("offsets",)
 
     def run(
@@ -61,6 +63,10 @@ class GroupedGemm(EpiloguePlan):
         if operands.form.groups is None:
             return bind_cut(operands, self._bind_epilogue, self._options, is_stock=self._is_stock)
         return bind_listed(operands, self._bind_epilogue, self._options)
+
+    def _with_outputs(self, operands: Operands, outputs: Sequence[View]) -> Operands:
+        """Only an output that the plan takes for its own is zeroed past the last group."""
+        return operands
 
     def _lower(self, operands: Operands) -> Program:
         return Program([], None) if operands.form.groups == 0 else super()._lower(operands)

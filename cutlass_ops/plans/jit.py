@@ -57,6 +57,8 @@ def use_tile(tile: Tile) -> None:
 class Jit(Plan):
     """A function under `@ops.jit`. Call it as you would have, and with `stream=` if you like."""
 
+    _kind = "jit"
+
     def __init__(self, function: Callable[..., Any], options: Options, verbose: bool) -> None:
         super().__init__(options)
         self._body = Body(function, functools.partial(measure, options))

@@ -18,6 +18,7 @@ from cutlass_ops.planning.conv_problem import ConvProblem, Window
 from cutlass_ops.planning.fusion import Fusion, Source
 from cutlass_ops.planning.gemm import schedule_gemm
 from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.body_binding import bind_body, results_of
 from cutlass_ops.plans.bound import Bound, ByLabel
@@ -83,7 +84,7 @@ def bind_product(trace: Trace, operands: Operands, options: Options, warning: Co
         factors = in_product_type(a, b, options)
         conv = ConvProblem("fprop", *factors, shape, product.window[3], window, accumulator, binding.fusion)
 
-    def schedule(gpu: Gpu) -> Schedule:
+    def schedule(choices: Choices, gpu: Gpu) -> Schedule:
         if conv is None:
             return schedule_gemm(as_problem(a, b, shape[:-2], binding.fusion, options), choices, gpu)
         warning.consider(conv, operands)
@@ -101,5 +102,5 @@ def bind_product(trace: Trace, operands: Operands, options: Options, warning: Co
 
     # Many threads read each element of the factors, so no output may be one, even if the epilogue reads it too.
     reading = Fusion((Source("A", a.dtype, a), Source("B", b.dtype, b)), (), binding.fusion.formula)
-    bound = Bound.of(binding, schedule, evaluate)
+    bound = Bound.of(binding, schedule, choices, evaluate)
     return replace(bound, fusions=[binding.fusion, reading], results=results_of(trace, binding))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
@@ -93,7 +94,8 @@ def bind_listed(operands: Operands, bind_epilogue: BindEpilogue, options: Option
         groups[0].binding.graph,
         [problem.fusion for problem in problems],
         [replace(view, buffer=g.labels[view.buffer]) for g in groups for view in g.binding.outputs.values()],
-        lambda gpu: schedule_listed(problems, options.choices, gpu),
+        partial(schedule_listed, problems),
+        options.choices,
         evaluate,
         _results(groups),
     )

@@ -3,38 +3,59 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import DeviceError, OperandError
+from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.family import capability_of
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, staged_view
 from cutlass_ops.frameworks.reading import READERS, stream_handle
 from cutlass_ops.planning.hardware import HOPPER, Gpu, as_arch
+from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.calls import Call
-from cutlass_ops.plans.operands import Gathered, Operands, read_operands
+from cutlass_ops.plans.operands import Gathered, Operands, is_output, read_operands
 from cutlass_ops.plans.options import Options
 from cutlass_ops.plans.overlap import OverlapCheck
 from cutlass_ops.plans.program import Program
+from cutlass_ops.plans.request import Request
+from cutlass_ops.plans.tuning.records import problem_of, tuned_choices
 from cutlass_ops.runtime import driver
-from cutlass_ops.runtime.loading import load_kernels
+from cutlass_ops.runtime.loading import load_schedule
 
 _MOST_CALLS = 4096
 """Signatures that a plan remembers. Forgetting one costs planning again, but no compile."""
 
+_plans: weakref.WeakSet[Plan] = weakref.WeakSet()
+_plans_lock = threading.Lock()
+
 
 def _gpu_of(device: driver.Device) -> Gpu:
-    return Gpu(as_arch(f"sm_{device.capability}"), device.sm_count, device.index)
+    return Gpu(as_arch(f"sm_{device.capability}"), device.sm_count, device.index, device.model)
+
+
+def _on_device(operands: Operands) -> Operands:
+    staged = {name: staged_view(operands.views[name]) for name, t in operands.tensors.items() if t.library is NUMPY}
+    return replace(operands, views=operands.views | staged) if staged else operands
 
 
 class Plan(ABC):
+    _kind: str
+    """Its name in tuning records."""
+    _is_stock = False
+    """Whether its formula is the one with alpha and beta."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._lock = threading.Lock()
+        with _plans_lock:
+            _plans.add(self)
 
     def reference(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
         """What `run` returns for these arguments, computed with NumPy in float64 and rounded once.
@@ -67,6 +88,12 @@ class Plan(ABC):
     def _read(self, objects: dict[str, Any], form: Hashable) -> Operands:
         return read_operands(objects, form)
 
+    def _with_outputs(self, operands: Operands, outputs: Sequence[View]) -> Operands:
+        """As if the caller had passed buffers like these, which would have been allocated."""
+        views = {view.buffer: view for view in outputs}
+        objects = {**operands.objects, **dict.fromkeys(filter(is_output, views))}
+        return replace(operands, objects=objects, views=operands.views | views)
+
     def _run(self, objects: dict[str, Any], stream: Any, form: Hashable = None) -> Any:
         values: list[Any] = []
         signature: list[Any] = [form, *objects]
@@ -89,11 +116,8 @@ class Plan(ABC):
 
     def _bind_for_device(self, operands: Operands) -> Bound:
         """NumPy arrays are checked as they are, and their kernels are chosen for the copies."""
-        bound = self._bind(operands)
-        staged = {name: staged_view(operands.views[name]) for name, t in operands.tensors.items() if t.library is NUMPY}
-        if staged:
-            bound = replace(bound, schedule=self._bind(replace(operands, views=operands.views | staged)).schedule)
-        return bound
+        bound, staged = self._bind(operands), _on_device(operands)
+        return bound if staged is operands else replace(bound, planner=self._bind(staged).planner)
 
     def _prepare(self, operands: Operands) -> Call:
         for name in operands.views:
@@ -117,6 +141,11 @@ class Plan(ABC):
         check_overlap.check(list(operands.values.values()))
 
         device = driver.device(driver.current_device_index() if index is None else index)
+        schedule = self._schedule(_on_device(operands), bound, self._gpu_for(device))
+        return Call(operands, bound, check_overlap, schedule, load_schedule(schedule, device), device)
+
+    def _gpu_for(self, device: driver.Device) -> Gpu:
+        """Within the limits of the plan's `arch`."""
         gpu = _gpu_of(device)
         arch = self._options.arch or gpu.arch
         if capability_of(arch) > gpu.capability or (arch == HOPPER and gpu.arch != HOPPER):
@@ -124,25 +153,32 @@ class Plan(ABC):
                 f"The plan is for {arch}, but device {device.index} is {gpu.arch}. Leave `arch` out to use the"
                 " device's."
             )
-        # A kernel for an earlier GPU is chosen within that one's limits, and compiled for this one.
-        schedule = bound.schedule(replace(gpu, arch=arch))
-        distinct = {launch.kernel: replace(launch.kernel, arch=gpu.arch) for launch in schedule.launches}
-        loaded = dict(zip(distinct, load_kernels(list(distinct.values()), device), strict=True))
-        return Call(
-            operands, bound, check_overlap, schedule, [loaded[launch.kernel] for launch in schedule.launches], device
-        )
+        return replace(gpu, arch=arch)
+
+    def _problem(self, operands: Operands, bound: Bound, gpu: Gpu) -> str:
+        """What a tuning record is kept by."""
+        return problem_of(f"{self._kind}{', tf32' * self._options.allow_tf32}", operands, bound, gpu.arch)
+
+    def _tuned(self, operands: Operands, bound: Bound, gpu: Gpu) -> Choices | None:
+        return None if operands.dynamic else tuned_choices(self._problem(operands, bound, gpu), bound, gpu)
+
+    def _schedule(self, operands: Operands, bound: Bound, gpu: Gpu) -> Schedule:
+        return bound.schedule(gpu, self._tuned(operands, bound, gpu))
+
+    @staticmethod
+    def _forget_all_calls() -> None:
+        """So that every plan looks at the tuning records again."""
+        with _plans_lock:
+            for plan in _plans:
+                with plan._lock:
+                    plan._calls.clear()
 
     def _lower(self, operands: Operands) -> Program:
         index = operands.device()
         bound = self._bind_for_device(operands)
         has_arrays = any(tensor.library is NUMPY for tensor in operands.tensors.values())
-        schedule = bound.schedule(self._target(index, has_arrays))
-        kernels = [
-            k
-            for launch in schedule.launches
-            for k in (launch.alternatives if operands.dynamic else ()) or (launch.kernel,)
-        ]
-        return Program([*kernels, *schedule.spares], bound.graph)
+        request = Request.of(self, _on_device(operands), self._target(index, has_arrays))
+        return Program(request.kernels(bound), bound.graph, request)
 
     def _target(self, index: int | None, has_arrays: bool = False) -> Gpu:
         """The device that `run` would use, or else a typical one of the plan's architecture."""

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.arguments.mirror import ctype_of
 from cutlass_ops.compiler.build import build, jobs_for
 from cutlass_ops.emitter.family import Description
 from cutlass_ops.emitter.source import device_source
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.epilogues.graph import Graph
+from cutlass_ops.plans.request import Request
+
+if TYPE_CHECKING:
+    from cutlass_ops.plans.tuning.tuner import Timing
 
 
 class Kernel:
@@ -44,7 +50,10 @@ class Kernel:
 class Program:
     """The kernels of a call. `plan.lower(...)` makes one."""
 
-    def __init__(self, descriptions: Sequence[Description], epilogue: Graph | None) -> None:
+    def __init__(
+        self, descriptions: Sequence[Description], epilogue: Graph | None, request: Request | None = None
+    ) -> None:
+        self._request = request
         self.kernels: list[Kernel] = [Kernel(description) for description in dict.fromkeys(descriptions)]
         """Every kernel that the call launches or, with dynamic sizes, can select."""
         self.epilogue = epilogue
@@ -59,6 +68,35 @@ class Program:
         """Builds whatever the cache lacks. Needs no GPU."""
         par_compile([self])
         return self
+
+    def export(
+        self, directory: str | os.PathLike[str], name: str, target: str = "cmake", overwrite: bool = False
+    ) -> Path:
+        """Writes a CMake project with a C interface, or for `target="torch"` a package with a PyTorch operator.
+
+        It keeps this call's types, ranks, layouts and alignment, and takes any sizes. Files that an export did not
+        write, or that were edited since, are replaced only with `overwrite`. Returns the folder.
+        """
+        from cutlass_ops.plans.export.exporting import export
+
+        return export(self._requested(), directory, name, target, overwrite)
+
+    def tune(self, budget_s: float = 60.0) -> list[Timing]:
+        """Times candidates on scratch buffers, and returns them with the best first. Needs a GPU.
+
+        The winner is kept on disk. This program, later calls of the same problem and exports of it then use it.
+        Candidates that have not compiled within the budget are left out.
+        """
+        from cutlass_ops.plans.tuning.tuner import tune
+
+        timings, self._request = tune(self._requested(), budget_s)
+        self.kernels = [*map(Kernel, dict.fromkeys(self._request.kernels(self._request.bind())))]
+        return timings
+
+    def _requested(self) -> Request:
+        if self._request is None:
+            raise UnsupportedError("The call has no groups, and so no kernel. Lower one that has.")
+        return self._request
 
     def __repr__(self) -> str:
         return f"<Program of {', '.join(kernel.name for kernel in self.kernels) or 'no kernels'}>"

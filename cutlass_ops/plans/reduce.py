@@ -10,6 +10,7 @@ import numpy as np
 from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I32, I64
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.reduce import add_reduce
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.bound import Bound, ByLabel
@@ -24,6 +25,7 @@ class Reduce(EpiloguePlan):
     The epilogue and the keywords are those of `Gemm`. `element` and `layout` speak of the partials.
     """
 
+    _kind = "reduce"
     _KEYWORDS = ("partials",)
 
     def run(
@@ -67,7 +69,7 @@ class Reduce(EpiloguePlan):
             )
         binding = self._bind_epilogue(operands, ("partials",), dtype, partials.shape[1:])
 
-        def schedule(gpu: Gpu) -> Schedule:
+        def schedule(choices: Choices, gpu: Gpu) -> Schedule:
             fusion, launches = binding.fusion.with_views(lambda view: view.arranged([None, 0, 1])), Schedule()
             add_reduce(launches, partials.arranged([0, None, 1, 2]), fusion, gpu)
             return launches
@@ -77,4 +79,4 @@ class Reduce(EpiloguePlan):
                 total = values["partials"].astype(np.float64 if dtype.kind == "float" else np.int64).sum(0)
             return binding.evaluate(values, total)
 
-        return Bound.of(binding, schedule, evaluate)
+        return Bound.of(binding, schedule, self._options.choices, evaluate)

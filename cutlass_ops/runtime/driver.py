@@ -16,7 +16,10 @@ from cutlass_ops.arguments.errors import DeviceError, OperandError
 LEGACY_STREAM = 1
 """The handle that names the default stream where 0 would be ambiguous."""
 
-_NO_GPU = "`run` needs an NVIDIA GPU with a CUDA 13 driver (580 or later); `lower`, `compile` and `reference` do not."
+_NO_GPU = (
+    "To run or tune a kernel, install an NVIDIA driver for CUDA 13 (580 or later) on a machine with a GPU. `lower`,"
+    " `compile`, `export` and `reference` need none."
+)
 
 
 @functools.cache
@@ -69,6 +72,7 @@ class Device:
     """Such as 90."""
     sm_count: int
     handle: Any
+    model: str
 
     @functools.cached_property
     def context(self) -> Any:
@@ -94,14 +98,24 @@ class Device:
 
 @functools.cache
 def device(index: int) -> Device:
-    if not 0 <= index < (count := call("cuDeviceGetCount")):
+    if not 0 <= index < (count := device_count()):
         raise OperandError(f"An operand is on device {index}, but the visible devices are 0 to {count - 1}.")
     handle, attributes = call("cuDeviceGet", index), bindings().CUdevice_attribute
     major, minor, sm_count = (
         call("cuDeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
         for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     )
-    return Device(index, 10 * major + minor, sm_count, handle)
+    model = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode(errors="replace")
+    return Device(index, 10 * major + minor, sm_count, handle, model)
+
+
+def device_count() -> int:
+    return call("cuDeviceGetCount")
+
+
+def driver_version() -> str:
+    version = call("cuDriverGetVersion")
+    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 def device_of(address: int) -> int | None:

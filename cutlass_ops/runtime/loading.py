@@ -6,11 +6,14 @@ import ctypes
 import functools
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import CompileError
 from cutlass_ops.compiler.build import Binary, build, jobs_for
 from cutlass_ops.emitter.family import BLOCKS, Description, Direct
+from cutlass_ops.planning.hardware import as_arch
+from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.runtime.direct import DirectLaunch
 from cutlass_ops.runtime.driver import Device, bindings, call, entry_point, failure
 
@@ -82,7 +85,7 @@ _loaded: dict[tuple[str, str, int], LoadedKernel] = {}
 _lock = threading.Lock()
 
 
-def load_kernels(descriptions: Sequence[Description], device: Device) -> list[LoadedKernel]:
+def _load(descriptions: Sequence[Description], device: Device) -> list[LoadedKernel]:
     """Compiles those that are neither loaded nor cached, side by side."""
     pairs = jobs_for(descriptions)
     keys = [(kernel.key, host.key if host else "", device.index) for kernel, host in pairs]
@@ -92,3 +95,16 @@ def load_kernels(descriptions: Sequence[Description], device: Device) -> list[Lo
             if key not in _loaded:
                 _loaded[key] = LoadedKernel(binary, device)
     return [_loaded[key] for key in keys]
+
+
+def kernels_for(schedule: Schedule, device: Device) -> list[Description]:
+    """The distinct ones. One that was chosen within an earlier GPU's limits is compiled for this one."""
+    distinct = dict.fromkeys(launch.kernel for launch in schedule.launches)
+    return [replace(kernel, arch=as_arch(f"sm_{device.capability}")) for kernel in distinct]
+
+
+def load_schedule(schedule: Schedule, device: Device) -> list[LoadedKernel]:
+    """The kernel of each launch."""
+    distinct = dict.fromkeys(launch.kernel for launch in schedule.launches)
+    loaded = dict(zip(distinct, _load(kernels_for(schedule, device), device), strict=True))
+    return [loaded[launch.kernel] for launch in schedule.launches]

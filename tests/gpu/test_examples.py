@@ -14,7 +14,10 @@ def run_example(name):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"demo", "resnet50"}))
+SMALL = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"demo", "resnet50", "llama_mlp"})
+
+
+@pytest.mark.parametrize("name", SMALL)
 def test_example(name, capsys):
     run_example(name)
     assert capsys.readouterr().out
@@ -26,6 +29,14 @@ def test_resnet50(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["resnet50.py"])
     run_example("resnet50")
     assert "relative error" in capsys.readouterr().out
+
+
+@pytest.mark.sweep
+def test_llama_mlp(capsys, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr("sys.argv", ["llama_mlp.py"])
+    run_example("llama_mlp")
+    assert "torch.compile" in capsys.readouterr().out
 
 
 def test_demo(capsys):

@@ -10,9 +10,10 @@ from cutlass_ops.epilogues.functions import FUNCTIONS
 
 ROOT = Path(__file__).parents[2]
 LAYERS = ["arguments", "epilogues", "emitter", "planning", "compiler", "runtime", "frameworks", "plans"]
+LAYERS += ["nn", "compat", "cli"]
 """From the bottom up. A module may import from its own layer and from those before it."""
 OUTSIDE = {
-    "torch": {"frameworks"},
+    "torch": {"frameworks", "nn"},
     "cupy": {"frameworks"},
     "cuda": {"compiler", "runtime", "frameworks"},
     "subprocess": {"compiler"},
@@ -21,7 +22,7 @@ OUTSIDE = {
 
 
 def imports(layer):
-    for path in (ROOT / "cutlass_ops" / layer).glob("*.py"):
+    for path in (ROOT / "cutlass_ops" / layer).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from ((path.name, alias.name) for alias in node.names)
@@ -38,7 +39,9 @@ def test_every_subpackage_is_a_layer():
 def test_imports_point_only_downward(layer):
     for file, name in imports(layer):
         package, *rest = name.split(".")
-        if package == "cutlass_ops":
+        if name == "cutlass_ops":
+            assert LAYERS.index(layer) > LAYERS.index("plans"), f"{layer}/{file} imports the whole package"
+        elif package == "cutlass_ops":
             assert rest[0] in LAYERS[: LAYERS.index(layer) + 1], f"{layer}/{file} imports {name}"
         assert layer in OUTSIDE.get(package, {layer}), f"{layer}/{file} imports {name}"
         assert name != "cuda.bindings.driver" or layer == "runtime", f"{layer}/{file} calls the driver"

@@ -1,6 +1,15 @@
 // What `x.to(dtype)` does to a value that stays in a register.
 #pragma once
 
+// A formula that is compiled apart from its kernel cannot be `inline`. The linker then inlines it.
+#if defined(CUTLASS_OPS_LINKED)
+#define CUTLASS_OPS_FORMULA __device__ __attribute__((always_inline))
+#elif defined(__CUDACC__)
+#define CUTLASS_OPS_FORMULA __device__ __forceinline__
+#else
+#define CUTLASS_OPS_FORMULA
+#endif
+
 namespace cutlass_ops {
 
 // Floats are cut toward zero and saturate, and NaN becomes 0. Integers wrap, except into 8 bits.

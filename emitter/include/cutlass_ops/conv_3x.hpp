@@ -14,7 +14,7 @@ using cutlass::conv::Operator;
 
 // The gathered operand is the image (the output gradient in dgrad), and the other one the filter (the output
 // gradient in wgrad). With kGathersB it is the GEMM's B: always in wgrad, and elsewhere if the product is transposed.
-template <class Base, Operator kOperator, bool kGathersB> struct Im2col : Base {
+template <class Base, Operator kOperator, bool kGathersB> struct Im2col : WithOwnLoads<Base> {
   using Element = typename Base::ElementA;
   using Tile = typename Base::TileShape;
   static constexpr bool kIsWgrad = kOperator == Operator::kWgrad;
@@ -97,12 +97,6 @@ template <class Base, Operator kOperator, bool kGathersB> struct Im2col : Base {
     cute::prefetch_tma_descriptor(&params.other);
   }
 
-  // The kernel reads only the number of steps from these. In wgrad that is one slice's, and the batch is the slice.
-  template <class Shape> CUTLASS_DEVICE auto load_init(Shape const& shape, Params const&) const {
-    auto tiles = cute::make_identity_tensor(cute::make_shape(1, 1, 1 << 30, cute::get<2>(shape) / kLine, 1 << 30));
-    return cute::make_tuple(tiles, tiles);
-  }
-
   // Where a window starts in the image.
   struct Window {
     int n, h, w;
@@ -144,7 +138,7 @@ template <class Base, Operator kOperator, bool kGathersB> struct Im2col : Base {
       ++state;
     };
 
-    if constexpr (kIsWgrad) {
+    if constexpr (kIsWgrad) {  // `steps` are one slice's, and the batch is the slice.
       // Each kLine columns of the tile lie within one tap. Those past the filter's end repeat its last.
       constexpr int kBoxes = kGathered / kLine;
       int c[kBoxes];
@@ -183,21 +177,6 @@ template <class Base, Operator kOperator, bool kGathersB> struct Im2col : Base {
       }
     }
   }
-
-  // The stock MMA never reads its parameters.
-  template <class Pipe, class State, class Accumulators>
-  CUTLASS_DEVICE void mma(Pipe pipe, State state, Accumulators& accumulators, int steps, int thread,
-                          typename Base::TensorStorage& shared, Params const&) {
-    Base::mma(pipe, state, accumulators, steps, thread, shared, typename Base::Params{});
-  }
-};
-
-template <class KernelType> struct ConvLauncherOf : LauncherOf<KernelType> {
-#ifndef __CUDACC_RTC__
-  static auto params(typename KernelType::Arguments const& arguments) {
-    return KernelType::to_underlying_arguments(arguments, nullptr);
-  }
-#endif
 };
 
 }  // namespace cutlass_ops::gemm_3x

@@ -7,9 +7,20 @@
 
 namespace cutlass_ops::gemm_3x {
 
+namespace builder = cutlass::epilogue::collective::detail;
+
 using GroupShapes = cutlass::gemm::GroupProblemShape<cute::Shape<int, int, int>>;
 
-template <class Stages, class ElementC, class LayoutC, class ElementD, class LayoutD, class VisitorType>
+// Only the stock epilogue moves its descriptors from group to group.
+template <class TileMap, int kTileK, class ElementC, class ElementD>
+using StagesOf = builder::EpilogueDescriptor<
+    cute::Shape<cute::Int<TileMap::kTileM>, cute::Int<TileMap::kTileN>, cute::Int<kTileK>>, typename TileMap::Subtile,
+    ElementC, cute::conditional_t<cute::is_void_v<ElementD>, cutlass::half_t, ElementD>,
+    cute::conditional_t<TileMap::kThreads == 256, cutlass::epilogue::TmaWarpSpecializedCooperative,
+                        cutlass::epilogue::TmaWarpSpecialized>>;
+
+template <class TileMap, int kTileK, class ElementC, class LayoutC, class ElementD, class LayoutD, class VisitorType,
+          class Stages = StagesOf<TileMap, kTileK, ElementC, ElementD>>
 using GroupedEpilogueOf = typename builder::Sm90TmaBuilderImpl<
     typename Stages::TileShape, typename Stages::EpilogueTile, float, float, ElementC, LayoutC*, 16, ElementD, LayoutD*,
     16, VisitorType,

@@ -39,7 +39,9 @@ struct NodeOp : PlainOp<typename NodeType::Arguments, typename NodeType::Storage
 
 template <class Map, class NodeType> struct InputCallbacks : NodeCallbacks<NodeType> {
   using NodeCallbacks<NodeType>::NodeCallbacks;
-  using Values = decltype(cute::declval<NodeType>().load(Corner{}));
+  // nvcc empties device functions for the host compiler, which then takes their `auto` for void.
+  using Loaded = decltype(cute::declval<NodeType>().load(Corner{}));
+  using Values = cute::conditional_t<cute::is_void_v<Loaded>, Nothing, Loaded>;
   Values early[Map::kFragments];
 
   CUTLASS_DEVICE Values load(int step, int fragment) {

@@ -14,7 +14,6 @@
 namespace cutlass_ops::gemm_3x {
 
 namespace fusion = cutlass::epilogue::fusion;
-namespace builder = cutlass::epilogue::collective::detail;
 
 // WGMMA's accumulator layout. Each warp has 16 rows; a thread holds two of them, 8 apart, and two
 // adjacent columns of every 8. A fragment is the thread's share of one epilogue subtile.
@@ -122,23 +121,6 @@ template <class Element> struct IntoD : ConsumerOp<>, Narrowing<Element> {
     CUTLASS_DEVICE Values visit(Accumulators const&, int, int, int, Values const& values) { return values; }
   };
   template <bool, class Context> CUTLASS_DEVICE Callbacks get_consumer_store_callbacks(Context const&) { return {}; }
-};
-
-// Any other matrix that TMA can address. `Stages` is a builder::EpilogueDescriptor.
-template <class Stages, class Element, class Layout, class Aux = builder::AuxLoadDescriptor<Stages, Layout, Element>>
-using TmaLoad = fusion::Sm90AuxLoad<Aux::Stages, typename Aux::EpilogueTile, Element, typename Aux::Stride,
-                                    typename Aux::SmemLayoutAtom, typename Aux::CopyOpS2R, 16 / sizeof(Element), false>;
-
-template <class Stages, class Element, class Layout, class Aux = builder::AuxStoreDescriptor<Stages, Layout, Element>>
-using StockTmaStore =
-    fusion::Sm90AuxStore<Aux::Stages, typename Aux::EpilogueTile, Element, cutlass::FloatRoundStyle::round_to_nearest,
-                         typename Aux::Stride, typename Aux::SmemLayoutAtom, typename Aux::CopyOpR2S,
-                         16 / sizeof(Element), false>;
-
-template <class Stages, class Element, class Layout>
-struct TmaStore : StockTmaStore<Stages, Element, Layout>, Narrowing<Element> {
-  using Base = StockTmaStore<Stages, Element, Layout>;
-  using Base::Base;
 };
 
 // ElementC and ElementD are void where the collective's slot is not used.

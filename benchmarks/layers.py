@@ -1,0 +1,48 @@
+"""Seeded shapes from real layers. The cost model is fitted on one set of models, and judged on the other."""
+
+from __future__ import annotations
+
+import random
+
+from benchmarks.suites import Shape
+
+Layers = list[tuple[int, int]]
+"""N and K"""
+
+
+def _transformer(hidden: int, inner: int, *, qkv: int = 0, is_gated: bool = False, vocabulary: int = 0) -> Layers:
+    layers = [(qkv or 3 * hidden, hidden), (hidden, hidden), (inner * (1 + is_gated), hidden), (hidden, inner)]
+    return layers + [(vocabulary, hidden)] * bool(vocabulary)
+
+
+def _bottlenecks(*channels: int) -> Layers:
+    """The two 1x1 convolutions of a block that widens fourfold."""
+    return [layer for narrow in channels for layer in ((narrow, 4 * narrow), (4 * narrow, narrow))]
+
+
+FITTED = [
+    *_transformer(768, 3072),  # BERT base
+    *_transformer(1280, 5120),  # GPT-2 large
+    *_transformer(2048, 5632, qkv=2560, is_gated=True, vocabulary=32000),  # TinyLlama
+    *_transformer(4096, 14336, qkv=6144, is_gated=True),  # Llama 3 8B
+    *_transformer(5120, 13824, is_gated=True),  # Llama 2 13B
+    *_transformer(384, 1536),  # ViT small
+    *_bottlenecks(64, 128, 256, 512),  # ResNet-50
+]
+UNSEEN = [
+    *_transformer(1024, 4096),  # BERT large
+    *_transformer(1600, 6400),  # GPT-2 XL
+    *_transformer(896, 4864, qkv=1152, is_gated=True),  # Qwen2 0.5B
+    *_transformer(3584, 18944, qkv=4608, is_gated=True),  # Qwen2 7B
+    *_transformer(3072, 8192, is_gated=True, vocabulary=32064),  # Phi-3 mini
+    *_transformer(8192, 28672, qkv=10240),  # Llama 3 70B
+    *_bottlenecks(96, 192, 384),  # ConvNeXt tiny
+    (1280, 320),  # MobileNetV2
+]
+
+
+def drawn(layers: Layers, count: int, seed: int) -> tuple[Shape, ...]:
+    """M is even on a logarithmic scale from 1 to 16384. Above 8 it is a multiple of 8, as servers pad it."""
+    generator = random.Random(seed)
+    rows = [round(2 ** (14 * (index + generator.random()) / count)) for index in range(count)]
+    return tuple((m if m <= 8 else -(-m // 8) * 8, *generator.choice(layers)) for m in rows)

@@ -1,0 +1,1 @@
+"""The `cutlass-ops` command."""

@@ -1,0 +1,98 @@
+"""`cutlass-ops doctor`: what a kernel needs, whether it is here, and the fix if it is not."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Any
+
+from cutlass_ops.arguments.errors import DeviceError, Error, ToolchainError
+from cutlass_ops.cli.caching import amount
+from cutlass_ops.compiler import pool, tools
+from cutlass_ops.compiler.cache import Cache, size_limit
+from cutlass_ops.compiler.headers import OWN_HEADERS, library_headers
+from cutlass_ops.compiler.host_library import load_library
+from cutlass_ops.compiler.jobs import DeviceJob, HostJob
+from cutlass_ops.planning.hardware import as_arch
+from cutlass_ops.runtime import driver
+
+
+def _driver() -> str:
+    return f"supports CUDA {driver.driver_version()}"
+
+
+def _gpu() -> str:
+    try:
+        devices = [driver.device(index) for index in range(driver.device_count())]
+    except DeviceError:
+        raise DeviceError("None is visible. Fix the driver first, and check CUDA_VISIBLE_DEVICES.") from None
+    return ", ".join(f"{device.model} ({as_arch(f'sm_{device.capability}')})" for device in devices)
+
+
+def _nvrtc() -> str:
+    pool.compile_afresh(DeviceJob("a test kernel", "__global__ void test() {}", OWN_HEADERS, "sm_80"))
+    return str(tools.nvrtc_version())
+
+
+def _linker() -> str:
+    if not tools.can_link():
+        raise ToolchainError(
+            "It is missing or older than NVRTC, so each new formula compiles a whole kernel. Run `pip install"
+            f" 'nvidia-nvjitlink>={tools.nvrtc_version() or 13},<14'`."
+        )
+    return "fits NVRTC"
+
+
+def _headers() -> str:
+    return f"CUTLASS in {library_headers().directories[1]}"
+
+
+def _host_compiler() -> str:
+    cxx = os.environ.get("CXX", "")
+    source = '#include <string_view>\n#include <vector>\nstd::vector<std::string_view> test{"C++17"};'
+    load_library(pool.compile_afresh(HostJob("a test library", source, OWN_HEADERS, cxx)))
+    return " ".join(tools.host_compiler(cxx) or ())
+
+
+def _cache() -> str:
+    cache = Cache.current()
+    cache.check_private()
+    nearest = next(folder for folder in (cache.folder, *cache.folder.parents) if os.path.exists(folder))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ToolchainError(f"{cache.folder} cannot be written. Set CUTLASS_OPS_CACHE_DIR to a folder that can.")
+    switch = "" if pool.may_compile() else f"; {pool.NO_COMPILE} forbids compiling"
+    return f"{cache.folder}: {amount(cache.entries())} of at most {size_limit() / 2**20:.0f} MiB{switch}"
+
+
+_CHECKS: dict[str, Callable[[], str]] = {
+    "driver": _driver,
+    "GPU": _gpu,
+    "NVRTC": _nvrtc,
+    "nvJitLink": _linker,
+    "headers": _headers,
+    "host compiler": _host_compiler,
+    "cache": _cache,
+}
+
+
+def _doctor(flags: argparse.Namespace) -> int:
+    failures = 0
+    for name, check in _CHECKS.items():
+        if flags.no_gpu and check in (_driver, _gpu):
+            continue
+        try:
+            print(f"ok    {name:14} {check()}", flush=True)
+        except Error as error:
+            failures += 1
+            print(f"FAIL  {name:14} {error}".replace("\n", "\n" + " " * 21), flush=True)
+    return min(failures, 1)
+
+
+def add_commands(commands: Any) -> None:
+    summary = "check the driver, the GPU, the compilers, the headers and the cache"
+    parser = commands.add_parser(
+        "doctor", help=summary, description="Checks all that a kernel needs, and gives each fix."
+    )
+    parser.add_argument("--no-gpu", action="store_true", help="for a machine that only compiles")
+    parser.set_defaults(command=_doctor)

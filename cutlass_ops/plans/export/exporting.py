@@ -1,0 +1,103 @@
+"""Gathers what a project is written from, and writes it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.arguments.terms import Symbol, Term, substituter, symbols_in
+from cutlass_ops.arguments.views import View
+from cutlass_ops.emitter.export.cmake import cmake_files
+from cutlass_ops.emitter.export.extension import extension_files
+from cutlass_ops.emitter.export.names import check_name, check_package_name, member_names
+from cutlass_ops.emitter.export.project import Given, Operand, Project, Variant
+from cutlass_ops.plans.export.folder import write_project
+from cutlass_ops.plans.export.generalising import General, switched_off
+from cutlass_ops.plans.export.sample import sample_of, shrunk
+from cutlass_ops.plans.export.variants import empty_problems, size_ranges, summed_axes
+from cutlass_ops.plans.overlap import in_place_pairs
+from cutlass_ops.plans.request import Request
+
+
+def _reading_c(request: Request) -> Request:
+    """Whether beta is 0 is decided by each run."""
+    numbers = request.operands.numbers
+    if request.plan._is_stock and any(label.startswith("beta[") for label in numbers):
+        raise UnsupportedError("An export cannot take a list of betas. Pass one number, or `per_group(tensor)`.")
+    if not switched_off(request):
+        return request
+    numbers = numbers | {"beta": numbers["beta"]._replace(is_zero=False)}
+    return replace(request, operands=replace(request.operands, numbers=numbers))
+
+
+def _number_types(request: Request, variant: Variant) -> dict[str, Any]:
+    """Of those that a kernel reads. A bool that is made of a number comes second to the number itself."""
+    uses = [each for step in variant.steps for each in step.assignments if isinstance(each.value, Given)]
+    uses.sort(key=lambda use: use.ctype is not ctypes.c_bool)
+    types = {use.value.label: use.ctype for use in uses if isinstance(use.value, Given)}
+    return {label: types[label] for label in request.operands.numbers if label in types}
+
+
+def _shapes(general: General, allocated: Sequence[View]) -> dict[str, Sequence[Term] | None]:
+    resolve, shapes = substituter(general.known), dict[str, Sequence[Term] | None]()
+    for view in allocated:
+        shape = [resolve(Symbol(view.buffer, "shape", axis)) for axis in range(view.rank)]
+        shapes[view.buffer] = None if view.buffer in {symbol.owner for symbol in symbols_in(shape)} else shape
+    return shapes
+
+
+def describe(request: Request, name: str) -> tuple[Project, Request, Mapping[str, View]]:
+    """With the request for the largest sizes, and its tensors made small."""
+    lowered = _reading_c(request.tuned())
+    *smaller, (request, general) = size_ranges(lowered)
+    if not general.variant.steps:
+        raise UnsupportedError(
+            "The call is empty and launches nothing, so there is no kernel to export. Give it sizes."
+        )
+    bound = request.bind()
+    outputs = {view.buffer: view for view in bound.outputs}
+    views = {**request.operands.views, **outputs}
+    variants = [*(each.variant for _, each in smaller), general.variant]
+    small = shrunk(views, general, variants, request.gpu.sm_count)
+    allocated = [view for label, view in outputs.items() if label not in lowered.operands.views]
+    numbers = _number_types(request, general.variant)
+    project = Project(
+        name=name,
+        arch=request.gpu.arch,
+        formula=str(bound.graph),
+        tensors=[Operand(view, label in outputs, view in allocated) for label, view in views.items()],
+        numbers=numbers,
+        labels=[label for label in lowered.operands.objects if label in views or label in numbers],
+        variants=[*(each.variant for each in empty_problems(request, general)), *variants],
+        in_place=sorted(
+            pair for pair in in_place_pairs(bound.fusions) if pair[0] != pair[1] and views.keys() >= set(pair)
+        ),
+        switched_off=switched_off(request),
+        sums=[(axes, small[axes[0].owner].shape[axes[0].axis]) for axes in summed_axes(general, views)],
+        shapes=_shapes(general, allocated),
+        results=bound.results({label: label for label in views}),
+    )
+    return project, request, small
+
+
+def export(request: Request, directory: Any, name: str, target: str, overwrite: bool) -> Path:
+    if target not in ("cmake", "torch"):
+        raise OperandError(f'target is {target!r}. Use "cmake" or "torch".')
+    if not isinstance(directory, str | os.PathLike) or directory == "":
+        raise OperandError(f"directory is {directory!r}, but must be a path.")
+    check_name(name)
+    if target == "torch":
+        check_package_name(name)
+    project, request, small = describe(request, name)
+    members = member_names([*(tensor.label for tensor in project.tensors), *project.numbers])
+    if target == "torch":
+        files = extension_files(project, members)
+    else:
+        files = cmake_files(project, members, sample_of(request, small))
+    write_project(folder := Path(directory), files, overwrite)
+    return folder

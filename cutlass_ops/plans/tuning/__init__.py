@@ -1,0 +1,1 @@
+"""`Program.tune`, and the records through which later calls find its winners."""

@@ -1,0 +1,110 @@
+"""The winner for each problem and model of GPU, as an entry of the cache. docs/tuning.md has the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import warnings
+from dataclasses import asdict, replace
+from typing import Any
+
+from cutlass_ops.arguments.errors import Error
+from cutlass_ops.compiler.cache import PRODUCT_DIGITS, TOOL_DIGITS, TUNING, Cache
+from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.epilogues.operations import Operation
+from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.shortlist import ORDERS
+from cutlass_ops.plans.bound import Bound
+from cutlass_ops.plans.geometry import Geometry
+from cutlass_ops.plans.operands import Operands
+
+FORMAT_VERSION = 1
+
+
+def _setup(choices: Choices) -> dict[str, Any]:
+    """Spelt out, so that a change to `Choices` cannot change the format."""
+    tile = choices.tile and {
+        name: asdict(choices.tile)[name] for name in ("m", "n", "k", "stages", "cluster", "schedule")
+    }
+    return {
+        **{"api": choices.api, "tile": tile, "scheduler": choices.scheduler},
+        **{"splits": choices.splits, "slices": choices.slices, "swaps": choices.swaps, "order": choices.order},
+    }
+
+
+def problem_of(kind: str, operands: Operands, bound: Bound, arch: str) -> str:
+    """As text that names no kernel and no rule, and so stays the same in later releases."""
+    views = operands.views | {view.buffer: view for view in bound.outputs}
+    tensors = {
+        label: [view.dtype.name, [*map(int, view.shape)], [*map(int, view.strides)], view.base_alignment]
+        for label, view in views.items()
+    }
+    form, choices = operands.form, bound.choices
+    problem = {
+        "plan": kind,
+        "arch": arch,
+        "tensors": tensors,
+        "window": [form.stride, form.padding, form.dilation, form.groups] if isinstance(form, Geometry) else None,
+        "operations": sorted(node.op.name for node in bound.graph.nodes if isinstance(node.op, Operation)),
+        "asked": {**_setup(choices), "fast_accum": choices.fast_accum, "deterministic": choices.is_deterministic},
+    }
+    return json.dumps(problem, sort_keys=True, separators=(",", ":"))
+
+
+def _key(problem: str, model: str) -> str:
+    digests = (hashlib.sha256(text.encode()).hexdigest() for text in (problem, model))
+    return next(digests)[:PRODUCT_DIGITS] + next(digests)[:TOOL_DIGITS]
+
+
+def keep(problem: str, gpu: Gpu, choices: Choices, microseconds: float) -> None:
+    record = {"version": FORMAT_VERSION, "gpu": gpu.model, "problem": json.loads(problem), "setup": _setup(choices)}
+    payload = json.dumps({**record, "microseconds": microseconds}, sort_keys=True)
+    Cache.current().write(_key(problem, gpu.model), TUNING, payload.encode())
+
+
+def _decoded(payload: bytes | None, problem: str, asked: Choices) -> Choices:
+    if payload is None:
+        raise ValueError("it is damaged")
+    record = json.loads(payload)
+    if record["version"] != FORMAT_VERSION:
+        raise ValueError(f"it has format {record['version']!r}, and this release reads {FORMAT_VERSION}")
+    setup = dict(record["setup"])
+    setup["tile"], setup["order"] = setup["tile"] and Tile(**setup["tile"]), setup["order"] and tuple(setup["order"])
+    allowed: dict[str, Any] = {
+        "api": (None, 2, 3),
+        "scheduler": ("auto", "data_parallel", "stream_k"),
+        "swaps": (None, False, True),
+    }
+    allowed |= {"order": (None, *ORDERS)}
+    is_valid = (
+        record["problem"] == json.loads(problem)
+        and setup.keys() == _setup(asked).keys()
+        and all(setup[name] in values for name, values in allowed.items())
+        and all(type(setup[name]) is int and setup[name] > 0 for name in ("splits", "slices"))
+    )
+    if not is_valid:
+        raise ValueError("it is damaged")
+    return replace(asked, **setup)
+
+
+def tuned_choices(problem: str, bound: Bound, gpu: Gpu) -> Choices | None:
+    """With no device to go by, the record of any GPU of the architecture will do."""
+    cache, key = Cache.current(), _key(problem, gpu.model)
+    if not gpu.model:
+        key = next((path.stem for path in sorted(cache.folder.glob(f"{key[:PRODUCT_DIGITS]}*.{TUNING}"))), key)
+    payload, path = cache.read(key, TUNING), cache.folder / f"{key}.{TUNING}"
+    if payload is None and not cache.has(key, TUNING):
+        return None
+    try:
+        choices = _decoded(payload, problem, bound.choices)
+        bound.schedule(gpu, choices)
+    except (ValueError, KeyError, TypeError, Error) as error:
+        reason = (
+            str(error).partition("\n")[0] if type(error) is ValueError or isinstance(error, Error) else "it is damaged"
+        )
+        warnings.warn(
+            f"cutlass-ops ignores the tuning record {path}: {reason}. Tune again.", RuntimeWarning, stacklevel=1
+        )
+        return None
+    return choices

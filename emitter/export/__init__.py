@@ -1,0 +1,1 @@
+"""The files of an exported project, from its description."""

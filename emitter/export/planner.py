@@ -1,0 +1,121 @@
+"""The exported source that turns shapes into launches, and holds the C functions."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cutlass_ops.arguments.mirror import cpp_members, ctype_of
+from cutlass_ops.arguments.terms import Term, mentions_strides
+from cutlass_ops.emitter.cpp import SCALARS, identifier
+from cutlass_ops.emitter.export.expressions import CppTerms, as_python
+from cutlass_ops.emitter.export.filling import fill
+from cutlass_ops.emitter.export.project import Address, Assignment, Given, Operand, Project, Step, Variant
+
+_WIDTH, _LONGEST_REASON = 120, 300
+
+
+def _terms(variant: Variant) -> Iterator[Term]:
+    yield from (*variant.requirements, *variant.workspace.values())
+    for step in variant.steps:
+        yield from (step.blocks, step.is_needed)
+        for value in (assignment.value for assignment in step.assignments):
+            if not isinstance(value, Given):
+                yield value.offset if isinstance(value, Address) else value
+
+
+def _field_names(step: Step) -> dict[int, str]:
+    """By offset, without the nesting of `cute::tuple`."""
+    members = cpp_members(ctype_of(step.kernel.mirror()))
+    return {offset: re.sub(r"\.(rest|first)_", "", designator) for designator, offset, _ in members}
+
+
+def _type(ctype: Any) -> str:
+    return SCALARS.get(ctype) or f"uint{8 * ctypes.sizeof(ctype)}_t"
+
+
+class _Writer:
+    def __init__(self, project: Project, members: Mapping[str, str]) -> None:
+        self._project, self._members = project, members
+        self.locals: dict[str, str] = {}
+        """Unlike the members' names, these cannot be those of macros."""
+        outputs = {tensor.label for tensor in project.tensors if tensor.is_output}
+        for label, member in members.items():
+            self.locals[label] = identifier("out" if label in outputs else "in", member, self.locals.values())
+
+    def _assignment(self, assignment: Assignment, spell: CppTerms, buffers: Mapping[str, str]) -> str:
+        at, value = assignment.at, assignment.value
+        if isinstance(value, Address):
+            return f"point({at}, {buffers[value.buffer]}" + (f", {spell(value.offset)})" if value.offset else ")")
+        if isinstance(value, Given):
+            return f"number<{_type(assignment.ctype)}>({at}, {list(self._project.numbers).index(value.label)})"
+        return f"set<{_type(assignment.ctype)}>({at}, {spell(value)})"
+
+    def _step(self, step: Step, spell: CppTerms, buffers: Mapping[str, str]) -> list[str]:
+        fields, blocks = _field_names(step), f", {spell(step.blocks)}" if step.blocks else ""
+        return [
+            "  {" if step.is_needed == 1 else f"  if ({spell(step.is_needed)}) {{",
+            f"    Step& step = plan.add(kernel_{self._project.kernels.index(step.kernel)}::kernel{blocks});",
+            *(
+                f"    step.{self._assignment(each, spell, buffers)};  // {fields.get(each.at, 'a table')}"
+                for each in step.assignments
+            ),
+            "  }",
+        ]
+
+    def planner(self, number: int, variant: Variant) -> str:
+        lines = [
+            f"  [[maybe_unused]] Tensor const& {self.locals[tensor.label]} = plan.tensors[{slot}];"
+            for slot, tensor in enumerate(self._project.tensors)
+        ]
+        lines.append("  [[maybe_unused]] Size const sm_count = plan.sm_count, device = plan.device;")
+        spell, read = CppTerms(_terms(variant), self.locals, lines), as_python(self._members)
+        for term in variant.requirements:
+            status = "kUnsupportedStrides" if mentions_strides(term) else "kUnsupportedShape"
+            check, reason = f"  require({spell(term)}, {status},", f'"it needs {read(term)[:_LONGEST_REASON]}");'
+            lines += [f"{check} {reason}"] if len(check + reason) < _WIDTH else [check, f"          {reason}"]
+        buffers = self.locals | dict(zip(variant.workspace, ("plan.zeroed", "plan.scratch"), strict=True))
+        for part, size in variant.workspace.items():
+            lines += [f"  {buffers[part]}_bytes = {spell(size)};"] if size else []
+        for step in variant.steps:
+            lines += self._step(step, spell, buffers)
+        return "\n".join([f"// {variant.purpose}", f"void plan_{number}(Plan& plan) {{", *lines, "}"])
+
+    def tensor(self, slot: int, tensor: Operand) -> str:
+        view = tensor.view
+        axes = sorted(range(view.rank), key=lambda axis: (abs(view.strides[axis]), view.shape[axis] > 1))
+        broadcast = [axis for axis in axes if view.strides[axis] == 0]
+        lists = ("{" + ", ".join(map(str, each)) + "}" for each in ([a for a in axes if a not in broadcast], broadcast))
+        facts = f'{{{slot}}}, "{self._members[tensor.label]}", {view.dtype.bytes}, {view.base_alignment}'
+        text = f"Tensor{{{facts}, {str(tensor.is_output).lower()}, {', '.join(lists)}}}"
+        return f"{text}.with({self.locals[tensor.label]})" if view.rank else text
+
+
+def planner_source(project: Project, members: Mapping[str, str]) -> str:
+    writer, labels = _Writer(project, members), [tensor.label for tensor in project.tensors]
+    names, slot = writer.locals, labels.index
+    shaped = [names[tensor.label] for tensor in project.tensors if tensor.view.rank]
+    describing = [f"auto const& [{', '.join(shaped)}] = *shapes;"] if shaped else []
+    tensors = "".join(f"        {writer.tensor(*item)},\n" for item in enumerate(project.tensors))
+    describing.append(f"made.plan.tensors = {{\n{tensors}    }};")
+    if pairs := [f"{{{slot(output)}, {slot(other)}}}" for output, other in project.in_place]:
+        describing.append(f"made.in_place = {{{', '.join(pairs)}}};")
+    for symbols, extent in project.sums:
+        axes = ", ".join(f"{{{slot(symbol.owner)}, {symbol.axis}}}" for symbol in symbols)
+        describing.append(f"made.plan.sum_zeros_if_empty({{{axes}}}, {extent});")
+    return fill(
+        "library.cpp",
+        name=project.name,
+        kernels="\n".join(
+            f"namespace kernel_{n} {{ extern Kernel const kernel; }}" for n in range(len(project.kernels))
+        ),
+        planners="\n\n".join(writer.planner(*item) for item in enumerate(project.variants)),
+        describing="\n    ".join(describing),
+        planner_names=", ".join(f"plan_{number}" for number in range(len(project.variants))),
+        operands=", ".join(names[label] for label in (*labels, *project.numbers)),
+        addresses=", ".join(names[label] for label in labels),
+        numbers=", ".join(f"static_cast<long double>({names[label]})" for label in project.numbers) or "0",
+        unread=", ".join(f"{names['beta']} == 0" if label in project.switched_off else "false" for label in labels),
+    )

@@ -1,0 +1,105 @@
+"""All that an exported project is written from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass_ops.arguments.terms import Symbol, Term
+from cutlass_ops.arguments.views import View
+from cutlass_ops.emitter.family import Description
+
+
+@dataclass(frozen=True)
+class Address:
+    """So many bytes into an operand, or into a part of the workspace."""
+
+    buffer: str
+    offset: Term
+
+
+@dataclass(frozen=True)
+class Given:
+    """The value of a number that each run supplies."""
+
+    label: str
+
+
+@dataclass(frozen=True)
+class Assignment:
+    at: int
+    ctype: Any
+    value: Term | Address | Given
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: Description
+    assignments: tuple[Assignment, ...]
+    blocks: Term
+    is_needed: Term
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The launches for all calls that meet these requirements."""
+
+    purpose: str
+    requirements: tuple[Term, ...]
+    steps: tuple[Step, ...]
+    workspace: Mapping[str, Term]
+    """By the names of its two parts, the zeroed one first."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    view: View
+    """The example's."""
+    is_output: bool = False
+    is_allocated: bool = False
+    """Whether `run` would have made it."""
+
+    @property
+    def label(self) -> str:
+        return self.view.buffer
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A small call and its right results."""
+
+    views: Mapping[str, View]
+    numbers: Mapping[str, float]
+    before: Mapping[str, bytes]
+    """All from each tensor's first byte to its last."""
+    after: Mapping[str, bytes]
+    tolerances: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Project:
+    name: str
+    arch: str
+    formula: str
+    """As text for a reader."""
+    tensors: Sequence[Operand]
+    numbers: Mapping[str, Any]
+    """The ctypes type of each, by its label."""
+    labels: Sequence[str]
+    """Of all that `lower` was given, in its order."""
+    variants: Sequence[Variant]
+    """In the order in which they are tried. The last is the general one."""
+    in_place: Sequence[tuple[str, str]]
+    switched_off: Sequence[str]
+    """The operands that a beta of 0 leaves unread."""
+    sums: Sequence[tuple[Sequence[Symbol], int]]
+    """Extents that are only summed over, with one that can stand in for 0."""
+    shapes: Mapping[str, Sequence[Term] | None]
+    """Of each allocated output, or None if the other operands do not decide it."""
+    results: Any
+    """What `run` returns, with labels for tensors."""
+
+    @property
+    def kernels(self) -> list[Description]:
+        return list(dict.fromkeys(step.kernel for variant in reversed(self.variants) for step in variant.steps))

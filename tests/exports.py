@@ -1,0 +1,137 @@
+"""One call of every kind of plan, at any sizes, for the tests of exports."""
+
+import torch
+import torch.nn.functional as F
+
+import cutlass_ops as ops
+
+F16, BF16, F32, E4M3 = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
+
+
+def scaled(accum, s, b):
+    return F.relu(accum * s + b)
+
+
+def swiglu(accum):
+    gate, up = accum.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def with_sums(accum, größe, **others):
+    value = accum * größe + others["class"] + accum.shape[-1]
+    return {"D": value, "float": value.sum(-2), "NULL": value.amax(-1)}
+
+
+@ops.jit
+def layer(x: ops.Tensor[["M", "K"], "f32"], w, bias):  # noqa: F821
+    return F.gelu(F.linear(x, w, bias))
+
+
+def _image(new, n, c, h, w):
+    return new(n, h, w, c).permute(0, 3, 1, 2)
+
+
+def _stock(new, m, n, k):
+    operands = {"A": new(m, k), "B": new(n, k).T, "C": new(m, n), "D": new(m, n + 8)[:, :n]}
+    return {**operands, "alpha": 0.5, "beta": 2.0, "bias": new(n, dtype=F32)}
+
+
+def _product(new, m, n, k, **others):
+    return {"A": new(m, k), "B": new(n, k).T, **others}
+
+
+def _scaled(new, m, n, k, dtype):
+    scales = {"s": new(m, 1, dtype=F32), "b": new(n, dtype=F32)}
+    return {"A": new(m, k, dtype=dtype), "B": new(n, k, dtype=dtype).T, **scales}
+
+
+def _conv(new, n, side, c, k, **others):
+    return {"A": _image(new, n, c, side, side + 1), "B": _image(new, k, c, 3, 3), **others}
+
+
+def _dgrad(new, n, side, c, k):
+    gradient = _image(new, n, k, (side + 1) // 2, (side + 1) // 2)
+    return {"A": gradient, "B": _image(new, k, c, 3, 3), "stride": 2, "padding": 1, "output_shape": (n, c, side, side)}
+
+
+def _wgrad(new, n, side, c, k):
+    gradient, image = _image(new, n, k, side, side), _image(new, n, c, side, side)
+    return {"A": gradient, "B": image, "padding": 1, "output_shape": (k, c, 3, 3)}
+
+
+def _offsets(new, groups, t, n, k):
+    ends = new(groups, dtype=torch.int32)
+    ends.copy_(torch.arange(1, groups + 1) ** 2 * t // (groups**2 + 1))
+    return {"A": new(t, k), "B": new(groups, n, k).mT, "offsets": ends}
+
+
+def _lists(new, *sizes):
+    return {"A": [new(m, k) for m, _, k in sizes], "B": [new(n, k).T for _, n, k in sizes], "alpha": 2.0}
+
+
+def _in_place(new, rows, d):
+    up, gate = new(rows, 2 * d + 8)[:, : 2 * d].chunk(2, dim=-1)
+    return {"up": up, "gate": gate, "out": up}
+
+
+_PRODUCTS = [(256, 128, 64), (1, 8, 8), (77, 264, 520), (0, 8, 8), (16, 0, 8), (24, 16, 0)]
+_LONG = [(256, 256, 2048), (8, 128, 64), (1000, 2176, 1040), (16, 384, 8192), (2048, 1536, 1024), (8, 8, 0)]
+
+CASES = {
+    "stock_3x": (ops.Gemm(activation="relu", api=3), _stock, _PRODUCTS),
+    "stock_2x": (ops.Gemm(activation="relu", api=2), _stock, _PRODUCTS),
+    "fp8": (ops.Gemm(epilogue=scaled), lambda *a: _scaled(*a, E4M3), [(128, 128, 128), (3, 48, 16), (300, 16, 1024)]),
+    "int8": (ops.Gemm(epilogue=scaled, api=2), lambda *a: _scaled(*a, torch.int8), [(16, 16, 16), (130, 48, 64)]),
+    "batch": (
+        ops.Gemm(api=2),
+        lambda new, b, m, n, k: {"A": new(b, m, k, dtype=BF16), "B": new(b, k, n, dtype=BF16)},
+        [(3, 64, 64, 64), (1, 9, 8, 16), (70, 1, 24, 8), (0, 8, 8, 8)],
+    ),
+    "gated": (ops.Gemm(epilogue=swiglu), _product, [(256, 256, 128), (5, 16, 8), (300, 528, 72)]),
+    "sums": (
+        ops.Gemm(epilogue=with_sums, api=2),
+        lambda new, m, n, k: _product(new, m, n, k, größe=new(n), **{"class": 0.25}),
+        [(130, 72, 33), (1, 1, 1), (500, 200, 7)],
+    ),
+    "copied": (ops.Gemm(api=2), lambda new, m, n, k: {"A": new(m, 2 * k)[:, ::2], "B": new(k, n)}, _PRODUCTS[::2]),
+    "stream_k_3x": (ops.Gemm(api=3, scheduler="stream_k"), _product, _LONG),
+    "stream_k_2x": (ops.Gemm(api=2, scheduler="stream_k"), _product, _LONG),
+    "serial": (ops.Gemm(api=2, split_k=3), _product, [(16, 24, 256), (100, 72, 8), (8, 8, 1000)]),
+    "parallel": (ops.Gemm(api=2, split_k=("parallel", 4)), _product, [(16, 24, 256), (100, 72, 8), (8, 8, 1000)]),
+    "offsets": (ops.GroupedGemm(), _offsets, [(4, 256, 128, 64), (9, 1000, 72, 200), (1, 5, 8, 8), (3, 0, 8, 8)]),
+    "lists": (
+        ops.GroupedGemm(api=2),
+        _lists,
+        [((8, 16, 32), (100, 8, 8), (5, 72, 64)), ((0, 8, 8), (130, 264, 40), (1, 8, 0))],
+    ),
+    "conv_3x": (
+        ops.Conv2d(activation="relu"),
+        lambda new, n, side, c, k: _conv(new, n, side, c, k, padding=1, bias=new(k)),
+        [(2, 14, 64, 128), (1, 1, 8, 8), (5, 9, 72, 200), (0, 4, 8, 8)],
+    ),
+    "conv_2x": (ops.Conv2d(api=2), lambda *a: _conv(*a, stride=2), [(2, 14, 16, 32), (1, 3, 8, 8), (3, 20, 40, 72)]),
+    "dgrad": (ops.Conv2d("dgrad", api=2), _dgrad, [(2, 8, 16, 32), (1, 5, 8, 8), (3, 21, 40, 72)]),
+    "wgrad": (ops.Conv2d("wgrad", api=2), _wgrad, [(8, 14, 16, 32), (1, 2, 8, 8), (3, 30, 40, 72), (0, 4, 8, 8)]),
+    "reduce": (
+        ops.Reduce(activation="relu"),
+        lambda new, p, m, n: {"partials": new(p, m, n, dtype=F32), "bias": new(n, dtype=F32)},
+        [(4, 16, 24), (1, 1, 4), (7, 100, 333), (0, 8, 8)],
+    ),
+    "in_place": (ops.Elementwise(lambda up, gate: up * F.silu(gate)), _in_place, [(16, 64), (1, 8), (999, 2056)]),
+    "transpose": (ops.Elementwise(lambda x: x.T * 2), lambda new, m, n: {"x": new(m, n)}, [(64, 72), (8, 200), (0, 8)]),
+    "layer": (
+        layer,
+        lambda new, m, n, k: {"x": new(m, k, dtype=F32), "w": new(n, k, dtype=F32), "bias": new(n, dtype=F32)},
+        [(64, 64, 64), (1, 3, 5), (200, 130, 77)],
+    ),
+}
+"""The plan, what makes its keywords from `new` and some sizes, and sizes. The first are those that are exported."""
+
+
+def on_host(*shape, dtype=F16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def export(case, folder, new=on_host, **keywords):
+    plan, operands, sizes = CASES[case]
+    return plan.lower(**operands(new, *sizes[0])).export(folder, case, **keywords)

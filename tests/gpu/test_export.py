@@ -1,0 +1,148 @@
+"""Exported code gives `run`'s bits, at the example's sizes and at others."""
+
+import importlib
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import cutlass_ops as ops
+from cutlass_ops.emitter.export.names import member_names
+from tests import building
+from tests.building import Exported, build, needs_nvcc, run
+from tests.exports import CASES, export, scaled
+from tests.gpu import support
+
+pytestmark = needs_nvcc
+ON_HOPPER = {"stock_3x", "stream_k_3x", "conv_3x"}
+
+
+def new(*shape, dtype=torch.float16):
+    return support.normal(*shape, dtype=dtype)
+
+
+def exact(*shape, dtype=torch.float16):
+    """At other sizes `run` may split K otherwise. These sums do not depend on their order."""
+    return support.quarters(*shape, dtype=dtype)
+
+
+def called(plan, operands):
+    return (plan if isinstance(plan, ops.plans.jit.Jit) else plan.run)(**operands)
+
+
+def flattened(plan, operands):
+    """By the header's names, with a buffer full of NaN for each output that `run` would allocate."""
+    objects, form = plan._gather(**operands)
+    outputs = plan._bind(plan._read(objects, form)).outputs
+    for view in (view for view in outputs if view.buffer not in objects):
+        buffer = torch.empty_strided(view.shape, view.strides, dtype=getattr(torch, view.dtype.name), device="cuda")
+        objects[view.buffer] = buffer.fill_(float("nan"))
+    names = member_names(objects)
+    return {names[label]: item for label, item in objects.items()}, [objects[view.buffer] for view in outputs]
+
+
+def twice(operands, make, sizes):
+    """Equal operands in two places."""
+    for _ in range(2):
+        torch.manual_seed(1)
+        yield operands(make, *sizes)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_export_gives_the_bits_of_run(tmp_path, case):
+    if case in ON_HOPPER:
+        support.require_hopper()
+    plan, operands, every = CASES[case]
+    assert "100% tests passed" in (report := run("ctest", "--test-dir", build(export(case, tmp_path, new))))
+    assert "Skipped" not in report
+    library = Exported(tmp_path, case)
+    for sizes in every:
+        ours, theirs = twice(operands, new if sizes is every[0] else exact, sizes)
+        members, outputs = flattened(plan, ours)
+        launch = library.bind(members)
+        assert launch() == building.SUCCESS, library.text("last_error")
+        if case != "in_place":  # Nothing may be left over in the workspace.
+            assert launch() == building.SUCCESS
+        for found, expected in zip(outputs, tree_leaves(called(plan, theirs)), strict=True):
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, msg=lambda text, s=sizes: f"{s}: {text}")
+
+
+def test_statuses_streams_and_graphs(tmp_path):
+    plan, operands, _ = CASES["stock_2x"]
+    build(export("stock_2x", tmp_path, new))
+    library, given = Exported(tmp_path, "stock_2x"), operands(exact, 64, 32, 32)
+    launch, D = library.bind(given), given["D"].fill_(7)
+    assert launch(A=given["A"].data_ptr() + 2) == building.MISALIGNED
+    assert library.text("last_error") == "A must be aligned to 16 bytes"
+    assert launch(B=None) == building.NULL_ARGUMENT
+    assert launch(A=D) == launch(C=D) == building.OVERLAP
+    assert (D == 7).all()
+
+    product = {name: given[name] for name in ("A", "B", "alpha", "bias")}
+    for C in (None, torch.full_like(given["C"], float("nan"))):
+        assert launch(C=C, beta=0.0) == building.SUCCESS
+        assert torch.equal(D, plan.run(**product))
+    expected, C = plan.run(**{**given, "D": None}), given["C"].clone()
+    assert library.bind({**given, "C": C, "D": C})() == building.SUCCESS
+    assert torch.equal(C, expected)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # Waiting or allocating would fail here.
+        assert launch() == building.SUCCESS
+    D.fill_(7)
+    graph.replay()
+    assert torch.equal(D, expected)
+
+    empty = operands(exact, 16, 8, 0)
+    empty["C"].fill_(1), empty["bias"].zero_()
+    launch = library.bind(empty)
+    assert launch(workspace=None) == building.NULL_ARGUMENT
+    assert launch() == building.SUCCESS and (empty["D"] == 2).all()
+
+
+def test_the_ramp_with_a_dynamic_m(tmp_path):
+    specs = {"s": ops.TensorSpec(("M", 1), "f32"), "b": ops.TensorSpec((8,), "f32")}
+    plan = ops.Gemm(epilogue=scaled, element_D="f32", arch="sm_80")
+    build(plan.lower(ops.TensorSpec(("M", 8), "f16"), ops.TensorSpec((8, 8), "f16"), **specs).export(tmp_path, "ramp"))
+    for rows in (16, 20_000):
+        ramp, steps = (
+            torch.arange(-3, 5, device="cuda").repeat(rows, 1).half(),
+            torch.arange(rows, device="cuda").float(),
+        )
+        given = {"A": ramp, "B": torch.eye(8, device="cuda").half(), "s": steps[:, None] + 1, "b": steps[:8]}
+        assert Exported(tmp_path, "ramp").bind(given | {"D": (D := ramp.float())})() == building.SUCCESS
+        assert D[1].tolist() == [0, 0, 0, 3, 6, 9, 12, 15]
+
+
+@pytest.mark.parametrize("case", ["sums", "in_place", "dgrad", "lists"])
+def test_a_torch_export(tmp_path, monkeypatch, case):
+    plan, operands, every = CASES[case]
+    building.install(export(case, tmp_path / "project", new, target="torch"), tmp_path / "site")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    module, operator = importlib.import_module(case), getattr(torch.ops, case).run.default
+
+    for sizes in every:
+        ours, theirs = twice(operands, exact, sizes)
+        ours = {name: item for name, item in ours.items() if name not in ("stride", "padding")}
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            first = tree_leaves(ours)[0]
+            saved = first.clone()
+            first.zero_()
+            torch.cuda._sleep(10**7)  # A launch on another stream would read the zeros.
+            first.copy_(saved)
+            found = module.run(**ours)
+        stream.synchronize()
+        torch.testing.assert_close(found, called(plan, theirs), rtol=0, atol=0)
+
+    given = operands(exact, *every[0])
+    shape = [list(given.pop("output_shape"))] if "output_shape" in given else []
+    args = [item for name, items in given.items() if name not in ("stride", "padding") for item in tree_leaves(items)]
+    if case == "in_place":  # opcheck wants no two arguments to share memory.
+        args = [item.clone() for item in args]
+    torch.library.opcheck(operator, (*args, *shape))
+    expected = operator(*args, *shape)
+    torch.testing.assert_close(torch.compile(operator, fullgraph=True, backend="aot_eager")(*args, *shape), expected)
+    with pytest.raises(ValueError, match="it needs"):
+        operator(args[0], args[1][:-1], *args[2:], *shape)
