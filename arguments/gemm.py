@@ -31,7 +31,7 @@ IN_ORDER, IN_ANY_ORDER = 0, 1
 EVICT_NORMAL, EVICT_FIRST, EVICT_LAST = 0x1000000000000000, 0x12F0000000000000, 0x14F0000000000000
 """`cute::TMA::CacheHintSm90`"""
 
-Producer = Literal["own", "stock", "converting"]
+Producer = Literal["own", "elastic", "stock", "converting"]
 """What loads the operands of a 3.x GEMM."""
 
 PROMOTION_INTERVAL = Field(c_uint32, Constant(4))
@@ -112,6 +112,15 @@ def in_halves(strides: Tuple) -> Tuple:
     return Tuple((Tuple((strides.elements[0], setting("half_stride", c_int64))), *strides.elements[1:]))
 
 
+def _columns(producer: Producer) -> dict[str, Member]:
+    """An elastic kernel's "n" counts whole tiles, and these are the real N and the real width of a tile."""
+    return (
+        {"columns": struct("Columns", count=setting("columns"), width=setting("width"))}
+        if producer == "elastic"
+        else {}
+    )
+
+
 def _mainloop(layout_a: Layout, layout_b: Layout, producer: Producer, halves: bool) -> Struct:
     stride_b = cute_stride("B", layout_b)
     members: dict[str, Member] = {
@@ -120,8 +129,9 @@ def _mainloop(layout_a: Layout, layout_b: Layout, producer: Producer, halves: bo
         "ptr_B": pointer("B"),
         "dB": in_halves(stride_b) if halves else stride_b,
     }
-    if producer == "own":
-        return struct("Mainloop", **members, hint_A=setting("hint_A", c_uint64), hint_B=setting("hint_B", c_uint64))
+    if producer in ("own", "elastic"):
+        hints = {name: setting(name, c_uint64) for name in ("hint_A", "hint_B")}
+        return struct("Mainloop", **members, **hints, **_columns(producer))
     if producer == "converting":  # Scales belong to the epilogue, so the mainloop only converts.
         members |= {
             "ptr_S": NULL,
@@ -132,7 +142,7 @@ def _mainloop(layout_a: Layout, layout_b: Layout, producer: Producer, halves: bo
     return struct("Mainloop", **members, mma_promotion_interval=PROMOTION_INTERVAL)
 
 
-def _collective_epilogue(ports: tuple[Port, ...]) -> Struct:
+def _collective_epilogue(ports: tuple[Port, ...], producer: Producer) -> Struct:
     members: dict[str, Member] = {}
     # The builder gives an unused C the layout of D.
     by_columns = any(port.route == "D" and port.layout == "column" for port in ports)
@@ -141,7 +151,7 @@ def _collective_epilogue(ports: tuple[Port, ...]) -> Struct:
         port = next((port for port in ports if port.route == slot), None)
         members[f"ptr_{slot}"] = pointer(port.name) if port else NULL
         members[f"d{slot}"] = cute_stride(port.name, port.layout) if port else unused
-    return struct("Epilogue", thread=visitor_arguments(ports), **members)
+    return struct("Epilogue", thread=visitor_arguments(ports), **members, **_columns(producer))
 
 
 def universal_3x(
@@ -154,7 +164,7 @@ def universal_3x(
         mode=_BATCHED,
         problem_shape=Tuple((setting("m"), n, setting("k"), setting("batches"))),
         mainloop=_mainloop(layout_a, layout_b, producer, halves),
-        epilogue=_collective_epilogue(ports),
+        epilogue=_collective_epilogue(ports, producer),
         hw_info=HARDWARE,
         scheduler=TILE_ORDER,
     )

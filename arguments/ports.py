@@ -34,7 +34,8 @@ Route = Literal[
     "to_column",  # a reduction over N
     "to_scalar",
 ]
-STOCK_ROUTES = ("accumulator", "left", "right", "tma_load", "tma_store", "C", "D")
+TMA_ROUTES = ("tma_load", "tma_store", "C", "D")
+STOCK_ROUTES = ("accumulator", "left", "right", *TMA_ROUTES)
 """Those that are not one of our nodes, and know nothing of groups."""
 
 Grouping = Literal["listed", "stacked", "pixels"]

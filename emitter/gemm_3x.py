@@ -73,6 +73,9 @@ class Gemm3x(GemmDescription):
     def mirror(self) -> Struct:
         return universal_3x(self.a.layout, self.b.layout, self.visitor.ports, self.producer, self.pairing == "halves")
 
+    def _subtile(self) -> str:
+        return str(self.subtile_n)
+
     def _slot(self, route: str) -> str:
         port = self.visitor.port(route)
         return f"""\
@@ -88,8 +91,11 @@ using Layout{route} = {layout_tag(port.layout if port else "row")};"""
         plain = layout_tag(self.b.layout, transposed=True)
         return layout_tag(self.a.layout), halves if self.pairing == "halves" else plain
 
+    def _collective(self, variant: str) -> str:
+        return f"{variant}EpilogueOf<TileMap, {self.tile.k}, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>"
+
     def _epilogue(self, variant: str = "") -> str:
-        epilogue = f"{variant}EpilogueOf<TileMap, {self.tile.k}, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>"
+        epilogue = self._collective(variant)
         if self.pairing:
             epilogue = f"{variant}Gated<{epilogue}, TileMap, {self.pairing.capitalize()}>"
         return f"using Epilogue = {epilogue};"
@@ -125,7 +131,7 @@ using Mainloop = MainloopOf<
 // void: the epilogue does not use that slot of the collective.
 {self._slot("C")}
 {self._slot("D")}
-using TileMap = Map<{tile.m}, {self.output_n}, {self.threads}, {self.subtile_n}>;  // tile, threads, subtile width
+using TileMap = Map<{tile.m}, {self.output_n}, {self.threads}, {self._subtile()}>;  // tile, threads, subtile width
 
 {self.visitor.types("ElementC", "ElementD")}
 

@@ -37,6 +37,7 @@ def _tune(flags: argparse.Namespace) -> None:
     for timing in lowered(flags).tune(flags.budget):
         notes = [f"cluster {timing.tile.cluster}"] if timing.tile else []
         notes += ["swizzle {}, raster {}".format(*timing.order)] if timing.order else []
+        notes += [f"width {timing.width}"] if timing.width else []
         notes += ["the default"] * timing.is_default
         print(f"{timing.microseconds:10.1f} us  {' + '.join(dict.fromkeys(timing.kernels))}  {'; '.join(notes)}")
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from cutlass_ops.arguments.limits import MOST_LAUNCHES, check_limit
 from cutlass_ops.arguments.symbolic import example, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.fusion import Fusion
@@ -72,6 +74,8 @@ def collapse(problem: GemmProblem, most_rows: int) -> GemmProblem:
 
 def slices(batch: tuple[int, ...], most: int) -> Iterator[tuple[int, Callable[[View], View]]]:
     """For each launch: the number of its first batch, and what cuts its (batch, rows, columns) out of a view."""
+    launches = example(math.prod(batch[:-1]) * ceil_div(batch[-1], most))
+    check_limit(launches, MOST_LAUNCHES, "launches, as its batch axes do not merge", "Make the operands contiguous.")
     for count, outer in enumerate(itertools.product(*map(range, batch[:-1]))):
         for start in (index * most for index in range(ceil_div(batch[-1], most))):
 

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cutlass_ops.arguments.gemm import EVICT_NORMAL
+from cutlass_ops.arguments.gemm import EVICT_FIRST, EVICT_NORMAL
 from cutlass_ops.arguments.symbolic import example, heuristic
 from cutlass_ops.arguments.views import Dynamic
+from cutlass_ops.emitter.elastic import Elastic3x
 from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.emitter.stream_k import StreamK3x
 from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.planning import elastic
 from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.rules_3x import Form, form_of, hardware, kernel_for, objection
 from cutlass_ops.planning.stream_k import counting_objection
-from cutlass_ops.planning.timing_3x import blocks_of, estimate
+from cutlass_ops.planning.timing_3x import Estimate, blocks_of, estimate
 from cutlass_ops.planning.tma import tma_visitor
 
-HINTS = None
 _MOST_BATCHES = 2**20
 """CUTLASS counts a launch's tiles in an int."""
 _LEAST_ROWS = 64
@@ -70,16 +72,30 @@ def _options(form: Form, choices: Choices) -> Iterator[_Option]:
     swaps = tile is not None and form.can_transpose and tile.n < _LEAST_ROWS and example(problem.m) < example(problem.n)
     swaps = swaps if choices.swaps is None else choices.swaps and form.can_transpose
     if not choices.splits_k:
-        yield from [_Option(tile, swaps=swaps)] if tile else _whole_tiles(form)
+        yield from [_Option(tile, Elastic3x if choices.width else Gemm3x, swaps)] if tile else _whole_tiles(form)
     if choices.splits_k or is_worth_splitting(problem, choices):
         yield _Option(tile or Tile(128, 128, step_of(problem), cluster=(1, 2)), StreamK3x, swaps)
 
 
-def _objection(kernel: Gemm3x, problem: GemmProblem, gpu: Gpu) -> str | None:
+def _objection(kernel: Gemm3x, problem: GemmProblem, choices: Choices, gpu: Gpu) -> str | None:
+    if reason := objection(kernel, gpu):
+        return reason
     if isinstance(kernel, StreamK3x):
-        steps = ceil_div(problem.k, kernel.tile.k)
-        return objection(kernel, gpu) or counting_objection(blocks_of(kernel.tile, problem), steps)
-    return objection(kernel, gpu)
+        return counting_objection(blocks_of(kernel.tile, problem), ceil_div(problem.k, kernel.tile.k))
+    return elastic.objection(kernel, choices.width, problem.n) if isinstance(kernel, Elastic3x) else None
+
+
+@heuristic()
+def _estimate(kernel: Gemm3x, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Estimate:
+    timed = elastic.narrowed(kernel, choices.width) if isinstance(kernel, Elastic3x) else kernel
+    return estimate(timed, problem, choices, gpu)
+
+
+@heuristic()
+def _cache_hints(tile: Tile, problem: GemmProblem) -> dict[str, int]:
+    """In decoding the weights are the first operand and are read once, so they should not push others out of L2."""
+    is_read_once = problem.n <= min(tile.n, _LEAST_ROWS) < problem.m and math.prod(problem.batch) == 1
+    return {"hint_A": EVICT_FIRST if is_read_once else EVICT_NORMAL, "hint_B": EVICT_NORMAL}
 
 
 def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
@@ -93,13 +109,14 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     kernels = {
         kernel_for(o.kind, forms[o.swaps], visitors[o.swaps], o.tile, choices, gpu): forms[o.swaps] for o in options
     }
-    reasons = {kernel: _objection(kernel, form.whole, gpu) for kernel, form in kernels.items()}
+    reasons = {kernel: _objection(kernel, form.whole, choices, gpu) for kernel, form in kernels.items()}
     legal = tuple(kernel for kernel, reason in reasons.items() if reason is None)
     if not legal:
         return next(filter(None, reasons.values()))
-    with heuristic():
-        estimates = {kernel: estimate(kernel, kernels[kernel].whole, choices, gpu) for kernel in legal}
+    estimates = {kernel: _estimate(kernel, kernels[kernel].whole, choices, gpu) for kernel in legal}
     kernel, best = min(estimates.items(), key=lambda pair: pair[1].time)
-    hints = dict(zip(("hint_A", "hint_B"), HINTS or (EVICT_NORMAL, EVICT_NORMAL), strict=True))
-    settings = {**kernels[kernel].settings, **hardware(gpu), **hints, **best.settings}
-    return Candidate(kernel, kernels[kernel].problem, legal, _MOST_BATCHES, settings, best.workspace, best.time)
+    form = kernels[kernel]
+    settings = {**form.settings, **hardware(gpu), **_cache_hints(kernel.tile, form.whole), **best.settings}
+    if isinstance(kernel, Elastic3x):
+        settings |= elastic.settings(kernel, choices.width, form.problem.n)
+    return Candidate(kernel, form.problem, legal, _MOST_BATCHES, settings, best.workspace, best.time)

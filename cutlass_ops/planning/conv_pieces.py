@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cutlass_ops.arguments.errors import UnsupportedError
-from cutlass_ops.arguments.symbolic import largest, smallest
+from cutlass_ops.arguments.limits import MOST_LAUNCHES, check_limit
+from cutlass_ops.arguments.symbolic import example, largest, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.conv_problem import ConvProblem, Window
 from cutlass_ops.planning.rounding import ceil_div
@@ -52,6 +53,7 @@ def batch_slices(problem: ConvProblem) -> list[ConvProblem]:
     if images <= most:
         return [problem]
     count = ceil_div(images, most)
+    check_limit(example(count), MOST_LAUNCHES, "launches for its images", "Convolve fewer at a time.")
     return [_images(problem, i * images // count, (i + 1) * images // count) for i in range(count)]
 
 
@@ -99,6 +101,8 @@ def phases(problem: ConvProblem) -> Iterator[ConvProblem]:
     if problem.kind != "dgrad" or problem.window.stride == (1, 1):
         yield problem
         return
+    count = math.prod(map(min, problem.window.stride, map(example, problem.shape[1:3])))
+    check_limit(count, MOST_LAUNCHES, "launches, one for each residue of the stride", "Use a smaller stride.")
     for down, across in itertools.product(_phases_along(problem, 0), _phases_along(problem, 1)):
         b, fusion = problem.b, problem.fusion
         for axis, phase in enumerate((down, across)):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from cutlass_ops.arguments.dtypes import F32, F64, I64, DType, arithmetic_type
+from cutlass_ops.arguments.limits import MOST_PORTS, check_limit
 from cutlass_ops.arguments.ports import Reduction
 from cutlass_ops.arguments.sources import Late
 from cutlass_ops.arguments.views import View
@@ -138,6 +139,7 @@ def fuse(
     leaves = [(index, leaf) for index, node in enumerate(nodes) if (leaf := _leaf(node, graph, views, numbers, real))]
     # In the function's order, so that the formula's signature does not depend on its arithmetic.
     order = {label: rank for rank, label in enumerate(("accum", "left", "right", *graph.parameters[1:]))}
+    check_limit(len(leaves) + len(graph.outputs), MOST_PORTS, "inputs and outputs in one kernel", "Cut the function.")
     for index, (label, dtype, origin) in sorted(leaves, key=lambda item: order.get(item[1][0], math.inf)):
         name = identifier("in", label, sources)
         sources[name] = Source(name, dtype, origin, not (isinstance(origin, View) and origin.buffer in unread))

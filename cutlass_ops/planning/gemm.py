@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import TF32
 from cutlass_ops.arguments.errors import UnsupportedError
+from cutlass_ops.arguments.limits import MOST_EXTENT
 from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.emitter.family import Description
 from cutlass_ops.emitter.gemm_3x import Gemm3x
@@ -30,9 +31,6 @@ from cutlass_ops.planning.routing import bind, kernel_workspace, reduction_works
 from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.slicing import best_slicing, possible_slicings, sliced
 
-MOST_EXTENT = 2**31 - 2**14
-"""Kernels count in int32, and round an extent up to whole tiles, clusters and swizzles."""
-
 _FAMILIES = {3: choice_3x.candidate, 2: choice_2x.candidate}
 """The fastest first."""
 
@@ -48,9 +46,10 @@ def add_product(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu:
         zero_empty_sums(schedule, problem.fusion, gpu)
         return
     is_dynamic = any(isinstance(extent, Dynamic) for extent in (*problem.a.shape, *problem.b.shape))
-    if problem.k == 0:
+    problem = collapse(problem, MOST_EXTENT)
+    if problem.k == 0:  # Only now: merging their broadcast batch into rows would make those overlap.
         problem = with_zero_operands(schedule, problem)
-    problem = with_readable_operands(schedule, collapse(problem, MOST_EXTENT), gpu)
+    problem = with_readable_operands(schedule, problem, gpu)
     if choices.api == 3 and problem.a.dtype is TF32 and layout_of(problem.a) == layout_of(problem.b) == "column":
         problem = replace(problem, b=k_major_copy(schedule, problem.b, gpu))
 

@@ -23,9 +23,11 @@ class Choices:
     """Of parallel split-K."""
     is_deterministic: bool = True
     swaps: bool | None = None
-    """With a 3.x tile: whether it computes the transpose. Only tuning sets this and the next."""
+    """With a 3.x tile: whether it computes the transpose. Only tuning sets this and the next two."""
     order: tuple[int, int] | None = None
     """The swizzle and the raster order of whole 3.x tiles."""
+    width: int = 0
+    """Unless it is 0, a whole 3.x tile is elastic, and is narrowed to this."""
 
     @property
     def splits_k(self) -> bool:

@@ -49,6 +49,7 @@ def launches(plan, **operands):
         ({"epilogue": F.glu}, linear(), [3]),
         ({"epilogue": F.glu, "api": 2}, linear(), [2, 2]),
         ({}, linear(m=0), []),
+        ({"api": 3}, (TensorSpec((2, 1, 0), "f16"), TensorSpec((0, 8), "f16")), [3]),
     ],
 )
 def test_generation(options, operands, expected):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import warnings
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import Error
@@ -20,17 +20,20 @@ from cutlass_ops.plans.geometry import Geometry
 from cutlass_ops.plans.operands import Operands
 
 FORMAT_VERSION = 1
+_TILE_FIELDS = ("m", "n", "k", "stages", "cluster", "schedule")
+_AMONG: dict[str, tuple[Any, ...]] = {
+    "api": (None, 2, 3),
+    "scheduler": ("auto", "data_parallel", "stream_k"),
+    "swaps": (None, False, True),
+    "order": (None, *ORDERS),
+}
+_AT_LEAST = {"splits": 1, "slices": 1, "width": 0}
 
 
 def _setup(choices: Choices) -> dict[str, Any]:
     """Spelt out, so that a change to `Choices` cannot change the format."""
-    tile = choices.tile and {
-        name: asdict(choices.tile)[name] for name in ("m", "n", "k", "stages", "cluster", "schedule")
-    }
-    return {
-        **{"api": choices.api, "tile": tile, "scheduler": choices.scheduler},
-        **{"splits": choices.splits, "slices": choices.slices, "swaps": choices.swaps, "order": choices.order},
-    }
+    tile = choices.tile and {name: getattr(choices.tile, name) for name in _TILE_FIELDS}
+    return {"tile": tile, **{name: getattr(choices, name) for name in (*_AMONG, *_AT_LEAST)}}
 
 
 def problem_of(kind: str, operands: Operands, bound: Bound, arch: str) -> str:
@@ -71,17 +74,11 @@ def _decoded(payload: bytes | None, problem: str, asked: Choices) -> Choices:
         raise ValueError(f"it has format {record['version']!r}, and this release reads {FORMAT_VERSION}")
     setup = dict(record["setup"])
     setup["tile"], setup["order"] = setup["tile"] and Tile(**setup["tile"]), setup["order"] and tuple(setup["order"])
-    allowed: dict[str, Any] = {
-        "api": (None, 2, 3),
-        "scheduler": ("auto", "data_parallel", "stream_k"),
-        "swaps": (None, False, True),
-    }
-    allowed |= {"order": (None, *ORDERS)}
     is_valid = (
         record["problem"] == json.loads(problem)
         and setup.keys() == _setup(asked).keys()
-        and all(setup[name] in values for name, values in allowed.items())
-        and all(type(setup[name]) is int and setup[name] > 0 for name in ("splits", "slices"))
+        and all(setup[name] in values for name, values in _AMONG.items())
+        and all(type(setup[name]) is int and setup[name] >= least for name, least in _AT_LEAST.items())
     )
     if not is_valid:
         raise ValueError("it is damaged")

@@ -20,7 +20,7 @@ from cutlass_ops.compiler.pool import build_until
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.schedule import Schedule
-from cutlass_ops.planning.shortlist import in_other_orders, shortlist
+from cutlass_ops.planning.shortlist import shortlist, variations
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.calls import Call
 from cutlass_ops.plans.request import Request
@@ -36,8 +36,8 @@ _COMPILING_SHARE = 0.8
 _MOST_FOR_REFERENCE = 2**20
 """Elements in a tensor. Past it NumPy takes too long, and the untuned kernels' result counts as right."""
 _CALLS, _FEWEST_ROUNDS, _MOST_ROUNDS = 8, 3, 15
-_REORDERED = 2
-"""So many of the best kernels are also tried in every order of their tiles, which compiles nothing."""
+_VARIED = 2
+"""So many of the best kernels are also tried with other run-time settings."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Timing:
     """The names of those that it launches."""
     order: tuple[int, int] | None
     """Its swizzle and raster order, if those are not the library's choice."""
+    width: int | None
+    """To which it narrows the tile's n, if the tile is elastic."""
     is_default: bool
     """Whether it is what runs without tuning."""
 
@@ -84,7 +86,9 @@ def _right_ones(calls: Mapping[Choices, Call], request: Request, bound: Bound, s
 def _timing(microseconds: float, choices: Choices, schedule: Schedule, is_default: bool) -> Timing:
     tiles = (getattr(launch.kernel, "tile", None) for launch in schedule.launches)
     names = tuple(launch.kernel.name for launch in schedule.launches)
-    return Timing(microseconds, next(filter(None, tiles), None), names, choices.order, is_default)
+    return Timing(
+        microseconds, next(filter(None, tiles), None), names, choices.order, choices.width or None, is_default
+    )
 
 
 def _built(schedules: Mapping[Choices, Schedule], device: driver.Device, deadline: float, bar: Any) -> list[Choices]:
@@ -120,14 +124,13 @@ def _measure(request: Request, bound: Bound, budget_s: float, bar: Any) -> dict[
         scratch = Scratch(request, bound, size, device, stopwatch.stream)
         try:
             calls = {choices: scratch.prepare(schedules[choices]) for choices in built}
-            return _best_first(calls, schedules, request, bound, scratch, stopwatch, start + budget_s)
+            return _best_first(calls, request, bound, scratch, stopwatch, start + budget_s)
         finally:
             scratch.release()
 
 
 def _best_first(
     calls: dict[Choices, Call],
-    schedules: Mapping[Choices, Schedule],
     request: Request,
     bound: Bound,
     scratch: Scratch,
@@ -150,10 +153,11 @@ def _best_first(
     if not right:
         raise DeviceError("No candidate gave the right result, so nothing was tuned. Please report this call.")
     times = _timed(right, scratch, stopwatch, lambda: False)
-    others = [each for best in list(times)[:_REORDERED] for each in in_other_orders(best, schedules[best])]
+    plan = functools.partial(bound.schedule, request.gpu)
+    others = {c: each for best in list(times)[:_VARIED] for c, each in variations(plan, best).items()}
     if others and time.monotonic() < deadline:
-        calls |= {choices: scratch.prepare(bound.schedule(request.gpu, choices)) for choices in others}
-        right |= checked(others)
+        calls |= {choices: scratch.prepare(schedule) for choices, schedule in others.items()}
+        right |= checked(list(others))
     return _timed(right, scratch, stopwatch, lambda: time.monotonic() < deadline)
 
 

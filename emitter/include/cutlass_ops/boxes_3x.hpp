@@ -4,6 +4,11 @@
 
 namespace cutlass_ops::gemm_3x {
 
+// Of the product, and of one of its tiles.
+struct Columns {
+  int count, width;
+};
+
 // Where byte `offset` of a box lies in shared memory, if its lines have kLineBytes and it starts on 1 KiB.
 template <int kLineBytes> CUTLASS_DEVICE unsigned swizzled(unsigned offset) {
   return offset ^ (offset >> 7 & (kLineBytes / 16 - 1)) << 4;

@@ -44,6 +44,7 @@ struct EpilogueOf : Subtiles<TileMap> {
   struct Params {
     cute::TmaDescriptor c, d;
     typename VisitorType::Params thread;
+    Columns columns;  // if it is elastic
   };
 
 #ifndef __CUDACC_RTC__
@@ -71,11 +72,17 @@ struct EpilogueOf : Subtiles<TileMap> {
   }
   CUTLASS_DEVICE bool is_producer_load_needed() const { return visitor.is_producer_load_needed(); }
 
+  CUTLASS_DEVICE auto tile_shape() const {
+    if constexpr (TileMap::kGranule != 0) return cute::make_shape(0, params.columns.width);
+    else return CtaTileMNK{};
+  }
+
   // The producer warp's part.
   template <class Shape, class Tile, class Coord, class Mma>
   CUTLASS_DEVICE LoadPipelineState load(LoadPipeline pipeline, LoadPipelineState state, Shape shape, Tile, Coord tile, Mma,
                                         int thread, TensorStorage& shared, int = -1) {
-    auto callbacks = visitor.get_producer_load_callbacks(fusion::detail::ProducerLoadArgs(shape, 0, tile, 0, 0, thread));
+    fusion::detail::ProducerLoadArgs context(shape, tile_shape(), tile, 0, 0, thread);
+    auto callbacks = visitor.get_producer_load_callbacks(context);
     bool is_elected = cute::elect_one_sync();
     CUTLASS_PRAGMA_NO_UNROLL
     for (int subtile = 0; subtile < Base::kDown * Base::kAcross; ++subtile, ++state) {
@@ -84,7 +91,7 @@ struct EpilogueOf : Subtiles<TileMap> {
       pipeline.producer_acquire(state);
       callbacks.step(barrier, m, n, state.index(), is_elected);
       if (kHasC && is_elected && visitor.is_C_load_needed()) {
-        C::template transfer<false>(&params.c, shared.c(state.index()), Base::place(tile), m, n, barrier);
+        C::template transfer<false>(&params.c, shared.c(state.index()), Base::place(context), m, n, barrier);
       }
       pipeline.producer_commit(state);
     }
@@ -111,15 +118,18 @@ struct EpilogueOf : Subtiles<TileMap> {
                               Shape shape, Tile, Coord tile, Accumulators const& accumulators, Mma, int thread,
                               TensorStorage& shared, int = -1) {
     auto source = cute::make_tensor<typename C::Values::Element>(cute::Int<Base::kFragment>{});
-    auto callbacks = visitor.template get_consumer_store_callbacks<true>(
-        fusion::detail::ConsumerStoreArgs(shape, 0, tile, 0, 0, 0, 0, 0, 0, 0, source, thread));
+    int width = cute::get<1>(tile_shape());
+    // To the nodes, the product ends where a narrowed tile does.
+    if constexpr (TileMap::kGranule != 0) cute::get<1>(shape) = min(params.columns.count, (cute::get<1>(tile) + 1) * width);
+    fusion::detail::ConsumerStoreArgs context(shape, tile_shape(), tile, 0, 0, 0, 0, 0, 0, 0, source, thread);
+    auto callbacks = visitor.template get_consumer_store_callbacks<true>(context);
     bool const has_loads = is_producer_load_needed(), reads_c = kHasC && visitor.is_C_load_needed();
     callbacks.begin();
     if constexpr (Base::kStoreStages == 1) cute::tma_store_wait<0>();
     if (Base::kStoreStages == 1 || callbacks.begin_sync_needed()) TileMap::sync();
 
     CUTLASS_PRAGMA_UNROLL
-    for (int subtile = 0; subtile < Base::kDown * Base::kAcross; ++subtile, ++loads, ++stores) {
+    for (int subtile = 0; subtile < Base::kDown * Base::kAcross; ++subtile, ++loads) {
       int m = subtile % Base::kDown, n = subtile / Base::kDown;
       if (has_loads) {
         pipeline.consumer_wait(loads);
@@ -128,6 +138,7 @@ struct EpilogueOf : Subtiles<TileMap> {
         cutlass::arch::fence_view_async_shared();
         pipeline.consumer_release(loads);
       }
+      if (n * Base::kWidth >= width) continue;  // The loads' pipeline still turns, as the kernel counts on whole tiles.
       auto values = callbacks.visit(fragment(accumulators, m, n), 0, m, n);
       if constexpr (kHasD) D::template move<true>(shared.d(stores.index()), values, thread);
       callbacks.postreduce(m, n, stores.index(), true);
@@ -135,11 +146,12 @@ struct EpilogueOf : Subtiles<TileMap> {
       cute::tma_store_wait<0>();  // The barrier then also says that the other stage is free.
       TileMap::sync();
       if (thread == 0) {
-        if constexpr (kHasD) D::template transfer<true>(&params.d, shared.d(stores.index()), Base::place(tile), m, n);
+        if constexpr (kHasD) D::template transfer<true>(&params.d, shared.d(stores.index()), Base::place(context), m, n);
         callbacks.tma_store(m, n, stores.index(), true);
         cute::tma_store_arrive();
       }
       __syncwarp();
+      ++stores;
     }
     callbacks.end();
     return {loads, stores};

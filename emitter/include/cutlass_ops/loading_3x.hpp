@@ -12,19 +12,20 @@ template <class Element, class Stride, class Atom, class Rows, int kDepth, int k
   static constexpr int kRows = cute::size(Rows{}) / kMembers, kElements = kMembers * kRows * kDepth;
   static constexpr int kLine = cute::size<kIsKMajor>(Atom{});
   static constexpr int kBoxes = (kIsKMajor ? kDepth : kRows) / kLine, kLines = kIsKMajor ? kRows : kDepth;
-  static constexpr int kPart = kLines / kSharing;
   static_assert((kIsKMajor ? kDepth : kRows) % kLine == 0 && kLines % (8 * kSharing) == 0);
 
-  // TMA fills rows that are out of bounds far more slowly than it loads real ones, so a K-major operand's are left
-  // out. They keep whatever shared memory held, and their results are never used.
+  // TMA fills rows that are out of bounds far more slowly than it loads real ones, so they are left out as far
+  // as the boxes allow. They keep whatever shared memory held, and their results are never used.
   struct Params {
     cute::TmaDescriptor whole, last;  // The second one's box has only the rows of a last, short part.
     uint64_t hint;                    // how long L2 should keep it
-    int rows;
+    int rows, width;                  // of the matrix, and of a tile, which is kRows unless the kernel is elastic
+
+    CUTLASS_HOST_DEVICE int part() const { return (kIsKMajor ? width : kDepth) / kSharing; }
   };
 
 #ifndef __CUDACC_RTC__
-  template <class Extent> static Params params(void const* data, Extent extent, int k, int batches, Stride stride, uint64_t hint) {
+  template <class Extent> static Params params(void const* data, Extent extent, int k, int batches, Stride stride, uint64_t hint, int width) {
     auto steps = cute::flatten_to_tuple(cute::get<0>(stride));
     int rows = cute::size(extent) / kMembers;
     int64_t along = kIsKMajor ? k : rows, lines = kIsKMajor ? rows : k, batch_stride = cute::get<2>(stride);
@@ -34,16 +35,16 @@ template <class Element, class Stride, class Atom, class Rows, int kDepth, int k
       if constexpr (kMembers == 1) encode_boxes<Element, kBytes>(descriptor, data, {along, lines, batches}, {pitch, batch_stride}, box);
       else encode_boxes<Element, kBytes>(descriptor, data, {along, lines, 2, batches}, {pitch, cute::get<1>(steps), batch_stride}, box);
     };
-    Params params{{}, {}, hint, rows};
-    encode(params.whole, kPart);
-    if (kIsKMajor && rows % kPart != 0) encode(params.last, rows % kPart);
+    Params params{{}, {}, hint, rows, width};
+    encode(params.whole, params.part());
+    if (kIsKMajor && rows % params.part() != 0) encode(params.last, rows % params.part());
     return params;
   }
 #endif
 
   CUTLASS_DEVICE static void prefetch(Params const& params) {
     cute::prefetch_tma_descriptor(&params.whole);
-    if (kIsKMajor && params.rows % kPart != 0) cute::prefetch_tma_descriptor(&params.last);
+    if (kIsKMajor && params.rows % params.part() != 0) cute::prefetch_tma_descriptor(&params.last);
   }
 
   // What one block does for a tile, at each step along K.
@@ -51,12 +52,13 @@ template <class Element, class Stride, class Atom, class Rows, int kDepth, int k
     cute::TmaDescriptor const* descriptor;  // null if it has nothing to load
     uint64_t hint;
     uint16_t blocks;  // that share the tile
-    int own, row, unread_bytes;
+    int own, row, real, unread_bytes;
   };
   CUTLASS_DEVICE static Share share(Params const& params, int tile, int part, uint16_t blocks) {
-    int row = tile * kRows, own = part * kPart, real = kIsKMajor ? max(min(params.rows - row, kRows), 0) : kRows;
-    auto* descriptor = !kIsKMajor || real >= own + kPart ? &params.whole : real > own ? &params.last : nullptr;
-    return {descriptor, params.hint, blocks, own, row, (kRows - real) * (kElements / kRows) * int(sizeof(Element))};
+    int row = tile * params.width, own = part * params.part(), real = max(min(params.rows - row, params.width), 0);
+    if (!kIsKMajor) real = (real + kLine - 1) / kLine * kLine;
+    auto* descriptor = !kIsKMajor || real >= own + params.part() ? &params.whole : real > own ? &params.last : nullptr;
+    return {descriptor, params.hint, blocks, own, row, real, (kRows - real) * (kElements / kRows) * int(sizeof(Element))};
   }
 
   template <class... Coordinates> CUTLASS_DEVICE static void copy(Share const& share, uint64_t* barrier, void* target, Coordinates... at) {
@@ -71,6 +73,7 @@ template <class Element, class Stride, class Atom, class Rows, int kDepth, int k
     for (int member = 0; member < kMembers; ++member) {
       CUTLASS_PRAGMA_UNROLL
       for (int box = 0; box < kBoxes; ++box) {
+        if (!kIsKMajor && box * kLine >= share.real) break;
         int place = kIsKMajor ? box * kMembers + member : member * kBoxes + box;
         Element* target = static_cast<Element*>(stages) + stage * kElements + (place * kLines + share.own) * kLine;
         int along = (kIsKMajor ? k : share.row) + box * kLine, line = (kIsKMajor ? share.row : k) + share.own;
@@ -106,10 +109,13 @@ template <class Base> struct Loading : WithOwnLoads<Base> {
   template <class Shape> static bool can_implement(Shape const&, Arguments const&) { return true; }
 
 #ifndef __CUDACC_RTC__
-  template <class Shape> static Params to_underlying_arguments(Shape const& shape, Arguments const& arguments, void*) {
+  template <class Shape> static Params params(Shape const& shape, Arguments const& arguments, int width) {
     auto [m, n, k, batches] = shape;
-    return {A::params(arguments.ptr_A, m, k, batches, arguments.dA, arguments.hint_A),
-            B::params(arguments.ptr_B, n, k, batches, arguments.dB, arguments.hint_B), Base::TmaTransactionBytes};
+    return {A::params(arguments.ptr_A, m, k, batches, arguments.dA, arguments.hint_A, A::kRows),
+            B::params(arguments.ptr_B, n, k, batches, arguments.dB, arguments.hint_B, width), Base::TmaTransactionBytes};
+  }
+  template <class Shape> static Params to_underlying_arguments(Shape const& shape, Arguments const& arguments, void*) {
+    return params(shape, arguments, B::kRows);
   }
 #endif
 

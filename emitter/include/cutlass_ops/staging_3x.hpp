@@ -9,11 +9,16 @@ template <class TileMap> struct Subtiles {
   static constexpr int kDown = TileMap::kTileM / TileMap::kSubtileM, kAcross = TileMap::kTileN / kWidth;
   static constexpr int kLoadStages = cute::min(kDown * kAcross, 4), kStoreStages = cute::min(kDown * kAcross, 2);
 
+  static constexpr int kBoxColumns = TileMap::kGranule ? TileMap::kGranule : kWidth;
+
   struct Place {
-    int row, column, batch;
+    int row, column, batch, width;
   };
-  template <class Coord> CUTLASS_DEVICE static Place place(Coord const& tile) {
-    return {cute::get<0>(tile) * TileMap::kTileM, cute::get<1>(tile) * TileMap::kTileN, cute::get<3>(tile)};
+  // From the arguments of a callback.
+  template <class Context> CUTLASS_DEVICE static Place place(Context const& context) {
+    auto const& tile = context.tile_coord_mnkl;
+    int width = cute::get<1>(context.tile_shape_mnk);
+    return {cute::get<0>(tile) * TileMap::kTileM, cute::get<1>(tile) * width, cute::get<3>(tile), width};
   }
 };
 
@@ -25,13 +30,14 @@ template <class TileMap, class Element, class Layout> struct Staging : Subtiles<
   static constexpr bool kByRows = cute::is_same_v<Layout, cutlass::layout::RowMajor>;
   static constexpr int kAlong = kByRows ? Base::kWidth : TileMap::kSubtileM;
   static constexpr int kLines = kByRows ? TileMap::kSubtileM : Base::kWidth, kBytes = kAlong * kLines * sizeof(Element);
-  static constexpr int kLine = cute::min(kAlong, int(128 / sizeof(Element))), kLineBytes = kLine * sizeof(Element);
+  static constexpr int kLine = cute::min(kByRows ? Base::kBoxColumns : kAlong, int(128 / sizeof(Element)));
+  static constexpr int kLineBytes = kLine * sizeof(Element), kBoxLines = kByRows ? kLines : Base::kBoxColumns;
 
 #ifndef __CUDACC_RTC__
   template <class Shape> static void encode(cute::TmaDescriptor& descriptor, void const* data, Shape shape, Stride stride) {
     auto [m, n, k, batches] = shape;
     encode_boxes<cute::uint_byte_t<sizeof(Element)>, kLineBytes>(
-        descriptor, data, {kByRows ? n : m, kByRows ? m : n, batches}, {cute::get<!kByRows>(stride), cute::get<2>(stride)}, kLines);
+        descriptor, data, {kByRows ? n : m, kByRows ? m : n, batches}, {cute::get<!kByRows>(stride), cute::get<2>(stride)}, kBoxLines);
   }
 #endif
 
@@ -77,15 +83,22 @@ template <class TileMap, class Element, class Layout> struct Staging : Subtiles<
   template <bool kStores>
   CUTLASS_DEVICE static void transfer(void const* descriptor, char* buffer, typename Base::Place tile, int m, int n,
                                       uint64_t* barrier = nullptr) {
-    int row = tile.row + m * TileMap::kSubtileM, column = tile.column + n * Base::kWidth;
-    if constexpr (!kStores) cutlass::arch::ClusterTransactionBarrier::expect_transaction(barrier, kBytes);
+    constexpr uint64_t kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     CUTLASS_PRAGMA_UNROLL
-    for (int along = 0; along < kAlong; along += kLine) {
-      char* box = buffer + along * kLines * sizeof(Element);
-      int x = (kByRows ? column : row) + along, y = kByRows ? row : column;
-      constexpr uint64_t kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-      if constexpr (kStores) cute::SM90_TMA_STORE_3D::copy(descriptor, box, x, y, tile.batch);
-      else cute::SM90_TMA_LOAD_3D::copy(descriptor, barrier, kHint, box, x, y, tile.batch);
+    for (int line = 0; line < kLines; line += kBoxLines) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int along = 0; along < kAlong; along += kLine) {
+        int row = m * TileMap::kSubtileM + (kByRows ? line : along), column = n * Base::kWidth + (kByRows ? along : line);
+        if (column >= tile.width) return;
+        char* box = buffer + (along * kLines + line * kLine) * sizeof(Element);
+        int x = kByRows ? tile.column + column : tile.row + row, y = kByRows ? tile.row + row : tile.column + column;
+        if constexpr (kStores) {
+          cute::SM90_TMA_STORE_3D::copy(descriptor, box, x, y, tile.batch);
+        } else {
+          cutlass::arch::ClusterTransactionBarrier::expect_transaction(barrier, kBoxLines * kLineBytes);
+          cute::SM90_TMA_LOAD_3D::copy(descriptor, barrier, kHint, box, x, y, tile.batch);
+        }
+      }
     }
   }
 };
@@ -120,7 +133,7 @@ struct TmaOp : ConsumerOp<cute::TmaDescriptor, Buffers<kStages, Matrix::kBytes>>
     typename Matrix::Values values;
   };
   template <class Callbacks, class Context> CUTLASS_DEVICE Callbacks access(Context const& context) {
-    return {{{}, this->params, this->storage, Matrix::place(context.tile_coord_mnkl), context.thread_idx}};
+    return {{{}, this->params, this->storage, Matrix::place(context), context.thread_idx}};
   }
 };
 

@@ -17,7 +17,9 @@ namespace fusion = cutlass::epilogue::fusion;
 
 // WGMMA's accumulator layout. Each warp has 16 rows; a thread holds two of them, 8 apart, and two
 // adjacent columns of every 8. A fragment is the thread's share of one epilogue subtile.
-template <int kTileM_, int kTileN_, int kThreads_, int kSubtileN> struct Map {
+// A tile with a kGranule is elastic, and can end at any multiple of that.
+template <int kTileM_, int kTileN_, int kThreads_, int kSubtileN, int kGranule_ = 0> struct Map {
+  static constexpr int kGranule = kGranule_;
   static constexpr int kTileM = kTileM_, kTileN = kTileN_, kThreads = kThreads_, kSubtileM = kThreads / 2;
   static constexpr int kRows = 2, kColumns = kSubtileN / 4, kRun = 2, kRowLanes = 4;
   using Subtile = cute::Shape<cute::Int<kSubtileM>, cute::Int<kSubtileN>>;
@@ -70,7 +72,7 @@ template <class NodeType> struct Input : ConsumerOp<typename NodeType::Arguments
     auto const& shape = context.problem_shape_mnkl;
     auto const& tile = context.tile_coord_mnkl;
     Site site{cute::get<0>(shape), cute::get<1>(shape), cute::get<0>(tile) * TileMap::kTileM,
-              cute::get<1>(tile) * TileMap::kTileN, cute::get<3>(tile), context.thread_idx};
+              cute::get<1>(tile) * cute::get<1>(context.tile_shape_mnk), cute::get<3>(tile), context.thread_idx};
     return Callbacks(NodeType(*this->params, this->storage, site));
   }
 };

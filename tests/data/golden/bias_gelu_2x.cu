@@ -18,7 +18,7 @@ using StockKernel = Stock<
     4>;  // adjacent elements for each thread of the epilogue
 using TileMap = MapOf<StockKernel>;
 
-CUTLASS_DEVICE void formula(float in_accum, float in_alpha, float in_bias, float& out_D);
+CUTLASS_OPS_FORMULA void formula(float in_accum, float in_alpha, float in_bias, float& out_D);
 
 struct Formula {
   template <class... Values> CUTLASS_DEVICE void operator()(Values&... values) const { formula(values...); }
@@ -35,7 +35,7 @@ using EpilogueVisitor = Visitor<
 using Kernel = KernelOf<StockKernel, EpilogueVisitor>;
 using Launcher = LauncherOf<Kernel>;
 
-CUTLASS_DEVICE void formula(float in_accum, float in_alpha, float in_bias, float& out_D) {
+CUTLASS_OPS_FORMULA void formula(float in_accum, float in_alpha, float in_bias, float& out_D) {
   float const v0 = in_alpha * in_accum;
   float const v1 = v0 + in_bias;
   float const v2 = cutlass_ops::fast::gelu_tanh(v1);

@@ -21,9 +21,8 @@ using LayoutC = cutlass::layout::RowMajor;
 using ElementD = cutlass::bfloat16_t;
 using LayoutD = cutlass::layout::RowMajor;
 using TileMap = Map<128, 128, 128, 64>;  // tile, threads, subtile width
-using Stages = StagesOf<TileMap, 64, ElementC, ElementD>;
 
-CUTLASS_DEVICE void formula(float in_accum, float in_alpha, float in_bias, float& out_D);
+CUTLASS_OPS_FORMULA void formula(float in_accum, float in_alpha, float in_bias, float& out_D);
 
 struct Formula {
   template <class... Values> CUTLASS_DEVICE void operator()(Values&... values) const { formula(values...); }
@@ -39,11 +38,14 @@ using EpilogueVisitor = Visitor<
         Input<RowLoad<TileMap, cutlass::bfloat16_t>>>,
     Outputs<IntoD<cutlass::bfloat16_t>>>;
 
-using Epilogue = EpilogueOf<Stages, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>;
-using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue>;
+using Epilogue = EpilogueOf<TileMap, 64, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>;
+using Kernel = cutlass::gemm::kernel::GemmUniversal<
+    cute::Shape<int, int, int, int>,
+    Loading<Mainloop>,
+    Epilogue>;
 using Launcher = LauncherOf<Kernel>;
 
-CUTLASS_DEVICE void formula(float in_accum, float in_alpha, float in_bias, float& out_D) {
+CUTLASS_OPS_FORMULA void formula(float in_accum, float in_alpha, float in_bias, float& out_D) {
   float const v0 = in_alpha * in_accum;
   float const v1 = v0 + in_bias;
   float const v2 = cutlass_ops::fast::gelu_tanh(v1);

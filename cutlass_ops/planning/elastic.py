@@ -1,0 +1,38 @@
+"""Which widths an elastic 3.x kernel can give its tiles, and the settings of a launch at one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cutlass_ops.arguments.limits import MOST_EXTENT
+from cutlass_ops.emitter.elastic import Elastic3x
+from cutlass_ops.planning.rounding import ceil_div
+
+_ONE_INSTRUCTION = (64, 96, 128, 192, 256)
+
+
+def _stretched(kernel: Elastic3x, width: int, n: int) -> int:
+    """The N that the scheduler is shown."""
+    return ceil_div(n, width) * kernel.tile.n
+
+
+def objection(kernel: Elastic3x, width: int, n: int) -> str | None:
+    """Beside those to any 3.x kernel."""
+    has_sums = any(port.reduction for port in kernel.visitor.ports)
+    if kernel.producer != "elastic" or kernel.pairing or has_sums or kernel.tile.n not in _ONE_INSTRUCTION:
+        return f"an elastic tile needs a plain mainloop, no pairs or reductions, and an n among {_ONE_INSTRUCTION}"
+    widths = tuple(each for each in kernel.widths if each % (8 * kernel.tile.cluster[0]) == 0)
+    if width not in widths:
+        return f"this elastic tile's widths are {widths}, not {width}"
+    if _stretched(kernel, width, n) > MOST_EXTENT:
+        return f"{n} columns make more tiles of width {width} than the scheduler can count"
+    return None
+
+
+def narrowed(kernel: Elastic3x, width: int) -> Elastic3x:
+    """What it amounts to in a model of its time."""
+    return replace(kernel, tile=replace(kernel.tile, n=width))
+
+
+def settings(kernel: Elastic3x, width: int, n: int) -> dict[str, int]:
+    return {"columns": n, "width": width, "n": _stretched(kernel, width, n)}

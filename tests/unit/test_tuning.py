@@ -1,0 +1,124 @@
+"""Short lists, and the records that tuning leaves."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import cutlass_ops as ops
+from cutlass_ops import TensorSpec
+from cutlass_ops.compiler.cache import Cache
+from cutlass_ops.planning.shortlist import shortlist
+from cutlass_ops.plans.tuning import records
+from tests import machine
+from tests.exports import CASES, on_host
+
+X, W = TensorSpec((512, 256), "bf16"), TensorSpec((256, 384), "bf16", (1, 256))
+TILE = ops.Tile(256, 128, 64, 4, (1, 2), "cooperative")
+
+STORED_KEY = "e3126ccdc8249513ecad6e52298bb30a84ff98ac"
+STORED = {
+    "version": 1,
+    "gpu": "NVIDIA H200",
+    "microseconds": 5.0,
+    "problem": {
+        **{"plan": "gemm", "arch": "sm_90a", "window": None, "operations": ["maximum", "mul"]},
+        "tensors": {
+            "A": ["bfloat16", [512, 256], [256, 1], 16],
+            "B": ["bfloat16", [256, 384], [1, 256], 16],
+            "D": ["bfloat16", [512, 384], [384, 1], 16],
+        },
+        "asked": {
+            **{"api": None, "tile": None, "scheduler": "auto", "splits": 1, "slices": 1},
+            **{"swaps": None, "order": None, "width": 0, "fast_accum": False, "deterministic": True},
+        },
+    },
+    "setup": {
+        "tile": {"m": 256, "n": 128, "k": 64, "stages": 4, "cluster": [1, 2], "schedule": "cooperative"},
+        **{"api": 3, "scheduler": "data_parallel", "splits": 1, "slices": 1},
+        **{"swaps": False, "order": [2, 1], "width": 0},
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", str(tmp_path / "cache"))
+    return Cache.current()
+
+
+def lowered(x=X):
+    return ops.Gemm(activation="relu").lower(x, W)
+
+
+def test_a_record_of_format_1_steers_its_own_problem_and_its_export(cache, tmp_path):
+    cache.write(STORED_KEY, "tuning", json.dumps(STORED).encode())
+    assert [kernel.tile for kernel in lowered().kernels] == [TILE]
+    assert "256x128x64" in (lowered().export(tmp_path / "mlp", "mlp") / "src" / "kernel_0.cu").read_text()
+    assert lowered(TensorSpec((520, 256), "bf16")).kernels[0].tile != TILE
+    assert ops.Gemm(activation="relu", api=2).lower(X, W).kernels[0].api == 2
+
+
+def test_a_record_belongs_to_its_model_of_gpu(cache):
+    request = lowered()._request
+    bound, h200 = request.bind(), replace(request.gpu, model="NVIDIA H200")
+    choices = replace(bound.choices, api=3, tile=TILE, scheduler="data_parallel", swaps=False, order=(2, 1))
+    records.keep(request.plan._problem(request.operands, bound, h200), h200, choices, 5.0)
+    assert json.loads(cache.read(STORED_KEY, "tuning")) == STORED
+    assert replace(request, gpu=h200).tuned().choices == choices
+    assert replace(request, gpu=replace(h200, model="NVIDIA H100 PCIe")).tuned().choices is None
+
+
+@pytest.mark.parametrize(
+    ("payload", "reason"),
+    [
+        (None, "damaged"),
+        (b"[1]", "damaged"),
+        (b"\xff{", "damaged"),
+        (STORED | {"version": 2}, "has format 2"),
+        (STORED | {"problem": {}}, "damaged"),
+        *((STORED | {"setup": STORED["setup"] | c}, "damaged") for c in ({"order": [3, 1]}, {"slices": 0}, {"x": 1})),
+        (STORED | {"setup": STORED["setup"] | {"width": 7}}, "No kernel fits"),
+        (STORED | {"setup": STORED["setup"] | {"api": 2}}, "No kernel fits"),
+    ],
+)
+def test_a_damaged_or_newer_record_is_ignored_with_a_warning(cache, payload, reason):
+    default = lowered().source
+    cache.write(STORED_KEY, "tuning", payload if isinstance(payload, bytes) else json.dumps(payload or STORED).encode())
+    if payload is None:
+        (path,) = cache.folder.glob("*.tuning")
+        path.write_bytes(path.read_bytes()[:-3])
+    with pytest.warns(RuntimeWarning, match=f"ignores the tuning record.*{reason}"):
+        assert lowered().source == default
+
+
+def listed(program):
+    bound = program._request.bind()
+    return shortlist(lambda choices: bound.schedule(program._request.gpu, choices), bound.choices), bound.choices
+
+
+@pytest.mark.parametrize("case", ["stock_3x", "stock_2x", "gated", "fp8", "offsets", "conv_3x", "dgrad", "stream_k_3x"])
+def test_a_short_list_starts_with_the_default_and_keeps_what_was_asked(case):
+    plan, operands, (sizes, *_) = CASES[case]
+    schedules, asked = listed(plan.lower(**operands(on_host, *sizes)))
+    assert next(iter(schedules)) == asked and 2 < len(schedules) <= 12
+    for schedule in schedules.values():
+        kernel = schedule.launches[-1].kernel
+        assert asked.api in (None, kernel.api) and ("stream_k" in kernel.name or asked.scheduler != "stream_k")
+
+
+def test_a_given_tile_stays():
+    schedules, _ = listed(ops.Gemm(tile=TILE, scheduler="data_parallel").lower(X, W))
+    assert {launch.kernel.tile for schedule in schedules.values() for launch in schedule.launches} == {TILE}
+
+
+@pytest.mark.parametrize("budget", [0, -1, "long", float("nan"), True])
+def test_a_bad_budget_is_refused(budget):
+    with pytest.raises(ops.OperandError, match="budget_s"):
+        lowered().tune(budget)
+
+
+@pytest.mark.skipif(machine.has_gpu(), reason="needs a machine without a GPU")
+def test_tuning_needs_a_gpu():
+    with pytest.raises(ops.DeviceError, match="tune a kernel"):
+        lowered().tune()
