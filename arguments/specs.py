@@ -9,6 +9,7 @@ from typing import Any
 
 from cutlass_ops.arguments.dtypes import DType, as_dtype
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.limits import check_rank
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View, packed_strides
 
 
@@ -42,6 +43,7 @@ class TensorSpec:
         self, shape: Sequence[int | str], dtype: Any, strides: Sequence[int | str] | None = None, alignment: int = 16
     ) -> None:
         extents, element = read_sizes(shape, "shape"), as_dtype(dtype)
+        check_rank(len(extents), "a tensor")
         steps = None if strides is None else read_sizes(strides, "strides", negative=True)
         if steps is not None and len(steps) != len(extents):
             raise OperandError(f"strides {steps} do not have one entry for each axis of shape {extents}.")

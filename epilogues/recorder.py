@@ -7,6 +7,7 @@ from typing import Any
 
 from cutlass_ops.arguments.dtypes import DType, Kind
 from cutlass_ops.arguments.errors import EpilogueError, Error
+from cutlass_ops.arguments.limits import MOST_NODES
 from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.epilogues.diagnostics import current_line
 from cutlass_ops.epilogues.graph import (
@@ -78,6 +79,8 @@ class Recorder(Builder):
 
     def add(self, op: Op, inputs: Sequence[int], kind: Kind) -> int:
         index = super().add(op, inputs, kind)
+        if index >= MOST_NODES:
+            raise EpilogueError(f"The function has over {MOST_NODES} operations, which is the limit. Cut it in parts.")
         if not isinstance(op, Access) and self.python_numbers.issuperset(inputs):
             self.python_numbers.add(index)
         return index

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from cutlass_ops.arguments.errors import EpilogueError
+from cutlass_ops.arguments.limits import MOST_SIZE_TERMS
 from cutlass_ops.arguments.views import View
 
 ACCUMULATOR = "<accum>"
@@ -25,6 +27,16 @@ class Arithmetic:
     symbol: str
     left: SizeExpression
     right: SizeExpression
+    terms: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # Hashing and evaluating walk the whole tree, which sharing would make exponentially large.
+        object.__setattr__(self, "terms", 1 + _terms(self.left) + _terms(self.right))
+        if self.terms > MOST_SIZE_TERMS:
+            raise EpilogueError(
+                f"This size has over {MOST_SIZE_TERMS} terms, which is the limit. Compute it outside the function, and"
+                " pass it as a number."
+            )
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,12 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "%": lambda a, b: a % b if b else 0,
     "max": max,
 }
+
+
+def _terms(size: SizeExpression) -> int:
+    if isinstance(size, Broadcast):
+        return sum(map(_terms, size.extents))
+    return size.terms if isinstance(size, Arithmetic) else 1
 
 
 def shapes_of(operands: Mapping[str, object]) -> dict[str, tuple[int, ...]]:

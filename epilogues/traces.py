@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from cutlass_ops.arguments.dtypes import F32, F64, DType, Kind
 from cutlass_ops.arguments.errors import EpilogueError, Error
+from cutlass_ops.arguments.limits import MOST_PORTS, check_limit
 from cutlass_ops.arguments.views import Dynamic, View
 from cutlass_ops.epilogues.diagnostics import definition_of, line_of, located
 from cutlass_ops.epilogues.freezing import frozen
@@ -93,7 +94,9 @@ class Traces(Generic[Result]):
 
 
 def key_of(operands: Mapping[str, Operand]) -> frozenset[Any]:
-    """All about the operands that a trace always depends on."""
+    """All about the operands that a trace always depends on. Too many are refused here, before any is traced."""
+    count = sum(not isinstance(operand, Fixed) for operand in operands.values())
+    check_limit(count, MOST_PORTS, "tensors and numbers in one function", "Cut the function.")
     return frozenset((n, (o.rank, o.dtype) if isinstance(o, View) else o) for n, o in operands.items())
 
 

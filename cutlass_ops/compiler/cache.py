@@ -12,6 +12,7 @@ import re
 import struct
 import tempfile
 import threading
+import time
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -30,6 +31,8 @@ TUNING = "tuning"
 """The kind of entry that holds a measurement. These are small and cannot be built again, so no limit removes them."""
 _ENTRY = re.compile(r"[0-9a-f]{40,64}\.[a-z]+|failed-[0-9a-f]{40}\.[a-z]+")
 _LIMIT, _USUAL_LIMIT = "CUTLASS_OPS_CACHE_LIMIT", "4G"
+_LONGEST_BUILD = 3600
+"""In seconds."""
 
 _MOST_UNSAVED = 256
 _unsaved: dict[Path, bytes] = {}
@@ -124,6 +127,10 @@ class Cache:
 
     def prune(self, most_bytes: float, unused_since: float = 0, *, keeps_tuning: bool = True) -> list[Entry]:
         """Removes the longest unused entries until the rest fit, and all that are older. Returns them."""
+        for leftover in (*self.folder.glob(".*.lock"), *self.folder.glob(".*.tmp")):  # Of a process that was killed
+            with contextlib.suppress(OSError):
+                if leftover.stat().st_mtime < time.time() - _LONGEST_BUILD:
+                    leftover.unlink()
         entries = [entry for entry in self.entries() if not (keeps_tuning and entry.kind == TUNING)]
         total, removed = sum(entry.size for entry in entries), []
         for entry in entries:

@@ -8,6 +8,7 @@ import os
 import threading
 
 from cutlass_ops.arguments.errors import CompileError, ToolchainError
+from cutlass_ops.arguments.limits import MOST_KERNELS, check_limit
 
 _MARKER = b"cutlass_ops layout facts"
 
@@ -38,14 +39,15 @@ def load_library(image: bytes) -> ctypes.CDLL:
     digest = hashlib.sha256(image).digest()
     with _lock:
         if digest not in _loaded:
-            # It stays open: the loader knows libraries by path, and would mistake a reused number for this one.
-            descriptor = os.memfd_create("cutlass-ops")
-            with open(descriptor, "wb", closefd=False) as file:
-                file.write(image)
+            check_limit(len(_loaded) + 1, MOST_KERNELS, "host libraries in one process", "Start another.")
+            # The loader knows libraries by path, and a descriptor's number comes round again. So no spelling does.
+            detour = f"{len(_loaded):b}".replace("0", "/").replace("1", "./")
             try:
-                _loaded[digest] = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+                with open(os.memfd_create("cutlass-ops"), "wb") as file:
+                    file.write(image)
+                    file.flush()
+                    _loaded[digest] = ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
             except OSError as error:
-                os.close(descriptor)
                 raise ToolchainError(
                     f"A kernel's host library cannot be loaded ({error}). Set CXX to a compiler that builds for this"
                     " Python's C and C++ libraries, such as its conda environment's own."

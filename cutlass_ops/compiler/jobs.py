@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from cutlass_ops.arguments.errors import CompileError, Error, ToolchainError
-from cutlass_ops.compiler import nvrtc_worker
+from cutlass_ops.compiler import guardian, nvrtc_worker
 from cutlass_ops.compiler.cache import PRODUCT_DIGITS, TOOL_DIGITS, Cache
 from cutlass_ops.compiler.headers import Headers, own_headers_digest
 from cutlass_ops.compiler.tools import host_compiler, nvrtc_version
@@ -80,8 +80,11 @@ class Job(ABC):
         source = cache.keep_for_reading(f"failed-{self.key}{self.suffix}", self.source)
         saved_log = cache.keep_for_reading(f"failed-{self.key}.log", log)
         errors = [line.strip()[:300] for line in log.splitlines() if re.search(r"\b(error|fatal|undefined)\b", line)]
-        if status < 0:
-            cause, remedy = (f"it was ended by signal {-status}.", "A Hopper kernel needs up to 3 GB of free memory.")
+        if status > guardian.KILLED:
+            cause, remedy = (
+                f"it was ended by signal {status - guardian.KILLED}.",
+                "A Hopper kernel needs up to 3 GB of free memory.",
+            )
         else:
             cause = "\n  " + "\n  ".join(errors[:3] or log.strip().splitlines()[-3:] or [f"exit status {status}"])
             remedy = "Check any `tile` and any operation of your own; otherwise report this with the two files."

@@ -8,18 +8,12 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from pathlib import Path
 
 NO_NVRTC = 3
 """The exit status when the library cannot be loaded."""
 LINK_WITH = "--link-with="
 """As the last option: the file of intermediate code that nvJitLink joins the result to."""
-
-
-def _exit_with_parent() -> None:
-    os.read(0, 1)  # The parent never writes; this returns when its end of the pipe closes.
-    os._exit(1)
 
 
 def _linked(arch: str, *units: bytes) -> bytes:
@@ -43,7 +37,6 @@ def _linked(arch: str, *units: bytes) -> bytes:
 def main(source: str, output: str, *options: str) -> int:
     unit = options[-1].removeprefix(LINK_WITH) if options[-1].startswith(LINK_WITH) else None
     options = options[:-1] if unit else options
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         from cuda.bindings import nvrtc
 

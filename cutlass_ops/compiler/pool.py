@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from concurrent import futures
 from pathlib import Path
 
 from cutlass_ops.arguments.errors import CompileError, ToolchainError
+from cutlass_ops.compiler import guardian
 from cutlass_ops.compiler.cache import Cache
 from cutlass_ops.compiler.jobs import Job
 
@@ -47,25 +47,23 @@ def _compile(job: Job, cache: Cache, cancelled: threading.Event) -> bytes:
             Path(folder, name).write_bytes(content)
         command = job.command(source, output)
         with log.open("wb") as sink:
-            try:
-                process = subprocess.Popen(
-                    command,
-                    stdin=subprocess.PIPE,
-                    stdout=sink,
-                    stderr=sink,
-                    cwd=folder,
-                    env=job.environment(),
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise ToolchainError(
-                    f"{command[0]} cannot be started ({error.strerror}). Check it, or set CXX."
-                ) from None
+            process = subprocess.Popen(
+                [sys.executable, "-I", "-S", guardian.__file__, *command],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=sink,
+                stderr=sink,
+                cwd=folder,
+                env={**job.environment(), "TMPDIR": folder},
+                start_new_session=True,
+            )
         with process:
             while process.poll() is None:
                 if cancelled.wait(0.02):
-                    os.killpg(process.pid, signal.SIGKILL)  # The whole group: g++ has children.
+                    process.communicate(b"\n")
                     raise CompileError(f"The build of {job.name} was cancelled.")
+        if process.returncode == guardian.CANNOT_START:
+            raise ToolchainError(f"{command[0]} cannot be started ({log.read_text().strip()}). Check it, or set CXX.")
         if process.returncode != 0 or not output.exists():
             raise job.failure(process.returncode, log.read_text(errors="replace"), cache)
         return output.read_bytes()

@@ -34,6 +34,7 @@ class NumberKey(NamedTuple):
 _FLOATS = (NumberKey("float", True, True), NumberKey("float", False, True), NumberKey("float", False, False))
 _INTS = (NumberKey("int", True, True), NumberKey("int", False, True))
 _BOOLS = (NumberKey("bool", True, True), NumberKey("bool", False, True))
+_MOST_TYPES = 1024
 
 READERS: dict[type, Reader] = {
     float: lambda x: (x, _FLOATS[(x != 0) + (x % 1 != 0)]),
@@ -85,7 +86,9 @@ def _find_reader(name: str, operand: Any) -> Reader:
 
 def read(name: str, operand: Any) -> tuple[Any, Any]:
     """The careful way. After it has seen a type once, `READERS` has that type."""
-    reader = READERS.get(type(operand)) or READERS.setdefault(type(operand), _find_reader(name, operand))
+    reader = READERS.get(type(operand)) or _find_reader(name, operand)
+    if len(READERS) < _MOST_TYPES:
+        READERS[type(operand)] = reader
     try:
         return reader(operand)
     except (RuntimeError, BufferError, TypeError, ValueError) as error:

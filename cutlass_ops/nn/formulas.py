@@ -41,27 +41,27 @@ def _backward(activation: Activation, sums: bool, recomputes: bool) -> Callable[
     return backward
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def forward_product(activation: Activation, saves: bool, allow_tf32: bool) -> Gemm:
     return Gemm(epilogue=_forward(activation, saves), allow_tf32=allow_tf32)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def forward_alone(activation: Activation, saves: bool) -> Elementwise:
     return Elementwise(_forward(activation, saves))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def backward_product(activation: Activation, sums: bool, recomputes: bool, allow_tf32: bool) -> Gemm:
     return Gemm(epilogue=_backward(activation, sums, recomputes), allow_tf32=allow_tf32)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def backward_alone(activation: Activation) -> Elementwise:
     return Elementwise(_backward(activation, sums=False, recomputes=False))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def backward_with_sums(activation: Activation) -> Reduce:
     """An `Elementwise` cannot sum columns, but the epilogue of a `Reduce` over a single part can."""
     return Reduce(epilogue=_backward(activation, sums=True, recomputes=False))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.limits import check_rank
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import Dynamic, View
 from cutlass_ops.epilogues.traces import Fixed
@@ -127,4 +128,5 @@ def read_operands(objects: Mapping[str, Any], form: Hashable = None) -> Operands
         else:
             operands.tensors[name] = Described(*key)
             operands.views[name] = operands.tensors[name].view(name)
+            check_rank(operands.views[name].rank, name)
     return operands

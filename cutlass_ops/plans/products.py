@@ -10,9 +10,9 @@ import numpy as np
 
 from cutlass_ops.arguments.dtypes import BF16, F16, F32, F64, FP8, I8, I32, TF32, DType
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.arguments.limits import MOST_EXTENT
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.fusion import Fusion
-from cutlass_ops.planning.gemm import MOST_EXTENT
 from cutlass_ops.planning.problem import GemmProblem
 from cutlass_ops.plans.options import Options
 

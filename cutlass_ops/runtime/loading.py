@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import CompileError
+from cutlass_ops.arguments.limits import MOST_KERNELS, check_limit
 from cutlass_ops.compiler.build import Binary, build, jobs_for
 from cutlass_ops.emitter.family import BLOCKS, Description, Direct
 from cutlass_ops.planning.hardware import as_arch
@@ -80,7 +81,6 @@ class LoadedKernel:
         raise failure(status, f"Launching {self.name}")
 
 
-# Never unloaded: a captured CUDA graph may launch any of them at any later time.
 _loaded: dict[tuple[str, str, int], LoadedKernel] = {}
 _lock = threading.Lock()
 
@@ -90,6 +90,7 @@ def _load(descriptions: Sequence[Description], device: Device) -> list[LoadedKer
     pairs = jobs_for(descriptions)
     keys = [(kernel.key, host.key if host else "", device.index) for kernel, host in pairs]
     missing = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in _loaded}
+    check_limit(len(_loaded) + len(missing), MOST_KERNELS, "kernels in one process", "Pass changing numbers to `run`.")
     for key, binary in zip(missing, build(list(missing.values())), strict=True):
         with _lock:
             if key not in _loaded:

@@ -1,5 +1,6 @@
 """The disk cache and the compiler processes. The copy kernel stands in for all, as it builds in seconds."""
 
+import contextlib
 import os
 import pty
 import shutil
@@ -127,16 +128,39 @@ def test_eight_processes_compile_once(tmp_path, monkeypatch, start):
     assert (tmp_path / "runs").read_text() == "ran\n"
 
 
+def processes_in(folder):
+    """Those that work below it."""
+    found = []
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        with contextlib.suppress(OSError):
+            found += [link] * os.readlink(link).startswith(str(folder))
+    return found
+
+
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
-def test_an_ended_compile_leaves_nothing_in_the_way(tmp_path, monkeypatch, cache, start, ending):
-    marker = tmp_path / "marker"
-    wrap_compiler(tmp_path, monkeypatch, f"[ -e '{marker}' ] || {{ touch '{marker}'; read line; exit 1; }}")
+def test_an_ended_compile_leaves_nothing_behind(tmp_path, monkeypatch, cache, start, ending):
+    marker, temporary = tmp_path / "marker", tmp_path / "temporary"
+    temporary.mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    wrap_compiler(tmp_path, monkeypatch, f"[ -e '{marker}' ] || {{ touch '{marker}'; sleep 600; }}")
     process = start(stderr=subprocess.DEVNULL, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     wait_for(marker.exists)
+    assert processes_in(temporary)
+    time.sleep(0.3)  # So that the kernel's compiler is under way too.
     process.send_signal(ending)
     process.communicate(timeout=30)
-    assert not list(cache.glob("*.so"))
+    wait_for(lambda: not processes_in(temporary) and not list(temporary.iterdir()))
+    assert not list(cache.glob("*.so")) and (ending == signal.SIGKILL or not list(cache.glob(".*")))
     assert int(start().communicate()[0].split()[-1]) > 0
+    assert not list(cache.glob(".*"))
+
+
+def test_a_new_formula_is_linked_into_the_kernel_that_another_left(compiles, monkeypatch):
+    first, second = (ops.Gemm(epilogue=f, api=2).compile(A, B) for f in (lambda acc: acc + 1, lambda acc: acc + 2))
+    assert sorted(compiles) == ["cubin", "cubin", "ltoir", "so"]
+    assert first.kernels[0].cubin != second.kernels[0].cubin
+    monkeypatch.setattr("cutlass_ops.compiler.build.can_link", lambda: False)
+    assert ops.Gemm(epilogue=lambda acc: acc + 3, api=2).compile(A, B).kernels[0].cubin.startswith(b"\x7fELF")
 
 
 def test_a_terminal_shows_progress_and_a_pipe_does_not(cache, start):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec
+from cutlass_ops.compiler.build import build, jobs_for
 from cutlass_ops.epilogues import row_index
 from tests.machine import has_gpu
 from tests.vocabulary import FLOAT_CASES, INTEGER_CASES
@@ -79,8 +80,9 @@ def test_2x_types_on_other_gpus(arch, operands):
 
 def family(name, arch):
     options = {"arch": arch, "activation": "relu"}
-    if name == "stream_k":
-        return ops.Gemm(scheduler="stream_k", **options).lower(*linear(k=4096))
+    if name in ("gemm", "stream_k"):
+        x = TensorSpec((4096, 4096), "bf16")
+        return ops.Gemm(scheduler="stream_k" if name == "stream_k" else "data_parallel", **options).lower(x, x)
     if name == "reduce":
         return ops.Reduce(**options).lower(TensorSpec((3, 200, 256), "f32"))
     if name == "lists":
@@ -93,21 +95,19 @@ def family(name, arch):
     return ops.Conv2d(name, "NHWC", **options).lower(TensorSpec(a, "f16"), TensorSpec(b, "f16"), output_shape=result)
 
 
+@pytest.mark.parametrize("name", ["stream_k", "offsets", "fprop"])
+def test_the_other_families_on_hopper(name):
+    assert_builds(family(name, "sm_90a"))
+
+
 @pytest.mark.parametrize(
-    ("name", "arch"),
-    [
-        *((name, "sm_90a") for name in ("stream_k", "offsets", "fprop")),
-        ("stream_k", "sm_86"),
-        ("reduce", "sm_120"),
-        ("lists", "sm_80"),
-        ("offsets", "sm_100"),
-        ("fprop", "sm_86"),
-        ("dgrad", "sm_89"),
-        ("wgrad", "sm_120"),
-    ],
+    ("arch", "kib"), [("sm_80", 163), ("sm_86", 99), ("sm_89", 99), ("sm_100", 227), ("sm_120", 99)]
 )
-def test_the_other_families(name, arch):
-    assert_builds(family(name, arch))
+@pytest.mark.parametrize("name", ["gemm", "stream_k", "reduce", "lists", "offsets", "fprop", "dgrad", "wgrad"])
+def test_every_2x_family_fits_every_other_gpu(name, arch, kib):
+    assert_builds(program := family(name, arch))
+    for binary in build(jobs_for([kernel._description for kernel in program.kernels])):
+        assert binary.facts.shared_bytes <= kib * 1024
 
 
 @pytest.mark.parametrize(("cases", "dtype"), [(FLOAT_CASES, "f16"), (FLOAT_CASES, "f64"), (INTEGER_CASES, "int32")])

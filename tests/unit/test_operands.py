@@ -106,7 +106,7 @@ def test_run_refuses_what_has_no_device_memory():
 
 @pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
 def test_run_without_a_gpu_says_so():
-    with pytest.raises(ops.DeviceError, match="`lower`, `compile` and `reference` do not"):
+    with pytest.raises(ops.DeviceError, match="`lower`, `compile`, `export` and `reference` need none"):
         ops.Gemm().run(np.ones((2, 2)), np.ones((2, 2)))
 
 

@@ -1,0 +1,27 @@
+"""The most that a call may ask for. Each is far above real use, and is checked before any work that grows with it."""
+
+from cutlass_ops.arguments.errors import UnsupportedError
+
+MOST_RANK = 16
+MOST_EXTENT = 2**31 - 2**14
+"""Kernels count in int32, and round an extent up to whole tiles, clusters and swizzles."""
+MOST_NODES = 12_500
+"""Operations on values, in one trace."""
+MOST_SIZE_TERMS = 256
+"""In one size that a function computes from others, with each use of a shared part counted."""
+MOST_PORTS = 64
+"""A formula's inputs and outputs together."""
+MOST_GROUPS = 65_536
+MOST_LAUNCHES = 16_384
+"""For one product or copy."""
+MOST_KERNELS = 16_384
+"""That one process loads. None is unloaded, as a captured CUDA graph may launch it at any later time."""
+
+
+def check_limit(count: int, most: int, what: str, remedy: str) -> None:
+    if count > most:
+        raise UnsupportedError(f"This needs {count} {what}, but the limit is {most}. {remedy}")
+
+
+def check_rank(rank: int, name: str) -> None:
+    check_limit(rank, MOST_RANK, f"axes for {name}", "Merge some with `reshape`.")
