@@ -7,7 +7,7 @@ WORKERS ?= $(shell $(BIN)/python -c "from cutlass_ops.compiler.pool import defau
 # The GPU tests also cover CuPy, JAX and two models, which are of no use without a driver.
 GPU_PACKAGES := $(if $(shell command -v nvidia-smi),cupy-cuda13x 'jax[cuda13]' torchvision transformers)
 
-.PHONY: demo test sweep lint benchmark
+.PHONY: demo test sweep sanitize lint benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ test: $(READY)
 
 sweep: $(READY)
 	$(BIN)/python -m pytest -n $(WORKERS) -m sweep
+
+sanitize: $(READY)
+	$(BIN)/python -m pytest -m sanitize
 
 lint: $(READY)
 	$(BIN)/ruff check .

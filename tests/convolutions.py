@@ -33,16 +33,18 @@ class Geometry(NamedTuple):
     def keywords(self):
         return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
 
+    def in_torch(self, kind, a, b):
+        if kind == "wgrad":
+            return torch.nn.grad.conv2d_weight(b, self.shapes(kind)[2], a, **self.keywords)
+        if kind == "dgrad":
+            return torch.nn.grad.conv2d_input(self.shapes(kind)[2], b, a, **self.keywords)
+        return F.conv2d(a, b, **self.keywords)
+
     def exact(self, kind, A, B, *, is_flipped=False):
-        a, b, shape = A.double().contiguous(), B.double().contiguous(), self.shapes(kind)[2]
-        flip = (2, 3) if is_flipped else ()
+        a, b, flip = A.double().contiguous(), B.double().contiguous(), (2, 3) if is_flipped else ()
         # PyTorch's own kernels start at once on a new shape, and only add products.
         with torch.backends.cudnn.flags(enabled=False) if a.is_cuda else contextlib.nullcontext():
-            if kind == "wgrad":
-                return torch.nn.grad.conv2d_weight(b, shape, a, **self.keywords).flip(flip)
-            if kind == "dgrad":
-                return torch.nn.grad.conv2d_input(shape, b.flip(flip), a, **self.keywords)
-            return F.conv2d(a, b.flip(flip), **self.keywords)
+            return self.in_torch(kind, a, b).flip(flip) if kind == "wgrad" else self.in_torch(kind, a, b.flip(flip))
 
 
 def random_geometry(rng, channels, filters, groups=(1,)):

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_ops as ops
+from cutlass_ops.plans.jit import Jit
 
 F16, BF16, F32, E4M3 = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
@@ -126,6 +127,13 @@ CASES = {
     ),
 }
 """The plan, what makes its keywords from `new` and some sizes, and sizes. The first are those that are exported."""
+
+
+ON_HOPPER = {"stock_3x", "stream_k_3x", "conv_3x"}
+
+
+def called(plan, operands):
+    return (plan if isinstance(plan, Jit) else plan.run)(**operands)
 
 
 def on_host(*shape, dtype=F16):

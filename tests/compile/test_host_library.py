@@ -1,7 +1,7 @@
 """The mirrors and the launch path, with C++ reading what Python packed and a stand-in for the driver."""
 
 import ctypes
-from ctypes import CFUNCTYPE, POINTER, c_float, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import c_float, c_int32, c_void_p
 
 import pytest
 
@@ -14,8 +14,9 @@ from cutlass_ops.compiler.host_library import agreed_facts
 from cutlass_ops.emitter.source import host_source, layout_proof
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED
 from cutlass_ops.plans.operands import read_operands
-from cutlass_ops.runtime.loading import LAUNCH
+from cutlass_ops.runtime.loading import _ENTRY_POINTS, LAUNCH
 from tests.compile.support import host_library, numbers_from
+from tests.stand_in import CONTEXT, EntryPoints
 
 VALUES = {"A": 0x10000, "B": 0x20000, "C": 0x30000, "D": 0x40000, "bias": 0x50000, "alpha": 3.0, "beta": 5.0}
 SMALL = {
@@ -55,11 +56,8 @@ UNIVERSAL_3X = {
     **{"a.mainloop.ptr_A": 0x10000, "get<0>(a.mainloop.dA)": 40, "get<2>(a.mainloop.dA)": 2**33},
     **{"a.mainloop.ptr_B": 0x20000, "get<0>(a.mainloop.dB)": 56, "get<2>(a.mainloop.dB)": 0},
     **{"a.epilogue.ptr_D": 0x40000, "get<0>(a.epilogue.dD)": 48, "get<2>(a.epilogue.dD)": 24 * 48},
-    **{
-        "a.mainloop.mma_promotion_interval": 4,
-        "a.hw_info.sm_count": 132,
-        "a.scheduler.max_swizzle_size > 0": 1,
-    },
+    "a.mainloop.hint_A == uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL)": 1,
+    **{"a.hw_info.sm_count": 132, "a.scheduler.max_swizzle_size > 0": 1},
     "a.scheduler.raster_order == decltype(a.scheduler.raster_order)::AlongN": 1,
 }
 READ_BACK = {
@@ -100,6 +98,16 @@ SIZE_2X |= {"pad_h": 3, "pad_w": 4, "stride_w": 2, "dilation_h": 2}
 SHAPE_3X = {"shape_A[2]": 11, "stride_A[1]": 11 * 64, "shape_B[2]": 5, "shape_C[2]": 8, "lower_padding[1]": 4}
 SHAPE_3X |= {"traversal_stride[1]": 2, "dilation[0]": 2, "mode == cutlass::conv::Mode::kConvolution": 1}
 FAMILIES = {
+    "decoding": (
+        ops.Gemm(scheduler="data_parallel"),
+        {"A": TensorSpec((8, 4096), "f16"), "B": TensorSpec((4096, 4096), "f16", (1, 4096))},
+        {"a.mainloop.ptr_A": 0x20000, "a.mainloop.hint_A == uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST)": 1},
+    ),
+    "the stock producer": (
+        ops.Gemm(api=3),
+        {"A": TensorSpec((200, 128), "e4m3"), "B": TensorSpec((128, 256), "e4m3", (1, 128))},
+        {"a.mainloop.mma_promotion_interval": 4},
+    ),
     "split 2x": (ops.Gemm(api=2, split_k=3), LONG, {"a.batch_count": 3, "a.problem_size.k()": 4096}),
     "split 3x": (
         ops.Gemm(api=3, split_k=3),
@@ -175,46 +183,23 @@ def test_params_that_the_compilers_disagree_on_are_caught():
         agreed_facts(first.name, first.cubin, second.library)
 
 
-class FakeDriver:
-    """Records the calls that a host library makes."""
-
-    def __init__(self, library, encode_status=0, clear=None):
-        self.calls = []
-
-        def record(*call):
-            self.calls.append(call)
-            return encode_status if call[0] == "encode" else 0
-
-        self._callbacks = [
-            CFUNCTYPE(c_int, POINTER(c_void_p))(lambda context: 0),
-            CFUNCTYPE(c_int, c_void_p)(lambda context: record("push", context)),
-            CFUNCTYPE(c_int, c_void_p)(lambda context: record("pop")),
-            CFUNCTYPE(c_int, c_uint64, c_int, c_size_t, c_int64)(lambda at, _, size, on: record("fill", at, size, on)),
-            CFUNCTYPE(c_int, c_void_p, c_int, c_int, c_void_p)(lambda map, type, rank, at: record("encode", at)),
-            CFUNCTYPE(c_int, POINTER(c_uint32), c_void_p)(
-                lambda config, function: record("launch", config[3], function)
-            ),
-        ]
-        self._table = (c_void_p * 7)(*(ctypes.cast(callback, c_void_p) for callback in self._callbacks))
-        self._target = (c_void_p * 4)(ctypes.addressof(self._table), 77, 88, clear)
-        self._launch = LAUNCH(("cutlass_ops_launch", library))
-
-    def launch(self, packed, zeroed=None, size=0):
-        self.calls.clear()
-        return self._launch(ctypes.addressof(self._target), packed, 99, zeroed, size)
-
-
 def test_a_launch_encodes_once_and_restores_the_context():
     kernel, packed = planned(3, SMALL)
-    library = host_library(host_source(kernel))
+    launch, driver = LAUNCH(("cutlass_ops_launch", host_library(host_source(kernel)))), EntryPoints(context=0)
+    table = (c_void_p * len(_ENTRY_POINTS))(*map(driver.address, _ENTRY_POINTS))
+    target = (c_void_p * 4)(ctypes.addressof(table), CONTEXT, 88, None)
 
-    failing = FakeDriver(library, encode_status=1)
-    assert failing.launch(packed) == 1
-    assert "launch" not in [call[0] for call in failing.calls]
+    driver.encoding_status = 1
+    assert launch(ctypes.addressof(target), packed, 99, None, 0) == 1
+    assert driver.taken("launch") == []
 
-    driver = FakeDriver(library)
-    assert driver.launch(packed, 4096, 256) == 0
-    encodes = [("encode", VALUES[name]) for name in "ABD"]
-    assert driver.calls == [("push", 77), *encodes, ("fill", 4096, 256, 99), ("launch", 384, 88), ("pop",)]
-    assert driver.launch(packed) == 0
-    assert driver.calls == [("push", 77), ("launch", 384, 88), ("pop",)]
+    driver.encoding_status = 0
+    assert launch(ctypes.addressof(target), packed, 99, 4096, 256) == 0
+    push, *encodings, fill, start, pop = driver.taken()
+    assert (push, fill, pop) == (("push", CONTEXT), ("fill", 4096, 256, 99), ("pop",))
+    assert (start[1].threads, start[1].stream) == (384, 99)
+    # A and B each have a second box, of only the rows that their last tile has.
+    boxes = [("A", 64), ("A", 24), ("B", 128), ("B", 48), ("D", 64)]
+    assert [(address, box[1]) for _, address, _, _, box in encodings] == [(VALUES[n], rows) for n, rows in boxes]
+    assert launch(ctypes.addressof(target), packed, 99, None, 0) == 0
+    assert driver.taken() == [push, start, pop]

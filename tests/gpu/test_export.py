@@ -10,11 +10,10 @@ import cutlass_ops as ops
 from cutlass_ops.emitter.export.names import member_names
 from tests import building
 from tests.building import Exported, build, needs_nvcc, run
-from tests.exports import CASES, export, scaled
+from tests.exports import CASES, ON_HOPPER, called, export, scaled
 from tests.gpu import support
 
 pytestmark = needs_nvcc
-ON_HOPPER = {"stock_3x", "stream_k_3x", "conv_3x"}
 
 
 def new(*shape, dtype=torch.float16):
@@ -24,10 +23,6 @@ def new(*shape, dtype=torch.float16):
 def exact(*shape, dtype=torch.float16):
     """At other sizes `run` may split K otherwise. These sums do not depend on their order."""
     return support.quarters(*shape, dtype=dtype)
-
-
-def called(plan, operands):
-    return (plan if isinstance(plan, ops.plans.jit.Jit) else plan.run)(**operands)
 
 
 def flattened(plan, operands):

@@ -1,0 +1,146 @@
+"""What holds for any call that Hypothesis draws, as far as no GPU is needed to see it."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
+
+import cutlass_ops as ops
+from cutlass_ops import TensorSpec
+from cutlass_ops.arguments.mirror import ctype_of
+from cutlass_ops.arguments.packing import Template, entries_of
+from cutlass_ops.arguments.sources import Late
+from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.planning import rules_3x
+from cutlass_ops.planning.schedule import SCRATCH, ZEROED
+from cutlass_ops.plans.overlap import OverlapCheck
+from tests.drawn_calls import FAMILIES, seeded
+from tests.random_graphs import random_epilogue, random_operands
+
+each_family = pytest.mark.parametrize("family", FAMILIES)
+TYPES = [(t, t) for t in ("f16", "bf16", "f32", "tf32", "f64", "int8", "e4m3")] + [("bf16", "int8"), ("e4m3", "e5m2")]
+ARCHITECTURES = ["sm_90a", "sm_90a", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120"]
+
+
+@each_family
+@seeded(15)
+@given(data=st.data())
+def test_the_reference_is_pytorchs_result_rounded_once(family, data):
+    call = FAMILIES[family].draw(data, "cpu")
+    found = call.plan.reference(**call.operands)
+    for result, exact in zip(tree_leaves(found), call.exact(), strict=True):
+        limits = torch.finfo(result.dtype)
+        torch.testing.assert_close(result.double(), exact, rtol=0.51 * limits.eps, atol=1e-7, equal_nan=True)
+
+
+@seeded(100)
+@given(st.integers(0, 2**32), st.sampled_from([(), (1,), (2, 3)]), *[st.integers(1, 9)] * 2, st.integers(0, 9))
+def test_the_reference_of_a_random_function_is_that_function_on_tensors(seed, batch, m, n, k):
+    torch.manual_seed(seed)
+    function, operands = random_epilogue(seed), random_operands(lambda *s: torch.randn(s).double(), batch, m, n)
+    A, B = torch.randn(*batch, m, k).double(), torch.randn(k, n).double()
+    found = ops.Gemm(epilogue=function).reference(A, B, **operands)
+    torch.testing.assert_close(found, function(A @ B, **operands), rtol=1e-9, atol=1e-9)
+
+
+def assert_stays_inside_its_memory(request):
+    """Each packed field is the planned one, and each view of a launch lies within its operand or the workspace."""
+    schedule, views = request.schedule(), request.operands.views | {v.buffer: v for v in request.bind().outputs}
+    ranges = {name: view.byte_range() for name, view in views.items()}
+    ranges |= {part: (0, size) for part, size in schedule.workspace.items()}
+    values = {name: (slot + 1) << 48 for slot, name in enumerate([*views, ZEROED, SCRATCH])}
+    values |= {name: request.operands.values[name] for name in request.operands.numbers}
+    for launch in schedule.launches:
+        for view in launch.bindings.views.values():
+            if view.size and view.buffer in ranges:
+                (low, high), (least, most) = view.byte_range(), ranges[view.buffer]
+                assert least <= low and high <= most, (launch.kernel.name, view)
+        mirror, slots = launch.kernel.mirror(), {name: slot for slot, name in enumerate(values)}
+        packed = Template(mirror, launch.bindings, slots).pack(list(values.values()))
+        assert len(packed) == len(bytes(ctype_of(mirror)()))
+        for at, ctype, value in entries_of(mirror, launch.bindings):
+            expected = values[value.name] + value.offset if isinstance(value, Late) else value
+            assert (ctype.from_buffer_copy(packed, at).value or 0) == expected, (launch.kernel.name, at)
+    return schedule
+
+
+@each_family
+@seeded(25)
+@given(data=st.data())
+def test_every_plan_packs_what_it_planned(family, data):
+    call = FAMILIES[family].draw(data, "cpu")
+    program = call.plan.lower(**call.operands)
+    assert program.kernels or not any(result.numel() for result in call.results) or family.startswith("cut_rows")
+    if program.kernels:
+        assert_stays_inside_its_memory(program._request)
+
+
+@st.composite
+def matrices(draw, batch, rows, columns, dtype):
+    """With any layout, pitch and alignment, and also stepped, expanded and reversed."""
+    pad, step = draw(st.sampled_from([0, 0, 1, 8, 16])), draw(st.sampled_from([1, 1, 1, 1, 2, 0, -1]))
+    by_rows = draw(st.booleans())
+    pitch = (columns if by_rows else rows) * max(abs(step), 1) + pad
+    strides = [(rows if by_rows else columns) * pitch * draw(st.integers(0, 1))] * len(batch)
+    strides += [pitch, step] if by_rows else [step, pitch]
+    alignment = draw(st.sampled_from([16, 16, TensorSpec((), dtype).dtype.bytes]))
+    return TensorSpec((*batch, rows, columns), dtype, strides, alignment)
+
+
+EXTENTS = st.integers(0, 70) | st.integers(1, 2048).map(lambda n: 16 * n) | st.sampled_from([50257, 2**20])
+WAYS = [{}, {}, {"api": 2}, {"scheduler": "data_parallel"}, {"split_k": ("parallel", 3)}]
+
+
+@seeded(400)
+@given(st.data(), *map(st.sampled_from, (TYPES, ARCHITECTURES, WAYS, [(), (), (3,)])), EXTENTS, EXTENTS, EXTENTS)
+def test_every_valid_product_gets_a_legal_kernel(data, types, arch, way, batch, m, n, k):
+    A, B = data.draw(matrices(batch, m, k, types[0])), data.draw(matrices(batch, k, n, types[1]))
+    request = ops.Gemm(arch=arch, **way).lower(A, B)._request
+    launches = assert_stays_inside_its_memory(request).launches
+    assert bool(launches) == (m * n > 0)
+    for kernel in (launch.kernel for launch in launches):
+        assert kernel.arch == arch
+        if isinstance(kernel, Gemm3x):
+            assert arch == "sm_90a" and rules_3x.objection(kernel, request.gpu) is None
+
+
+SHAPES = st.lists(st.integers(0, 3), min_size=2, max_size=4).map(tuple)
+
+
+@seeded(400)
+@given(SHAPES, SHAPES, st.lists(st.integers(0, 3), max_size=4).map(tuple))
+def test_shapes_are_refused_exactly_where_pytorch_refuses_them(a, b, c):
+    try:
+        shape = (torch.empty(a) @ torch.empty(b)).shape
+        is_valid = torch.broadcast_shapes(shape, c) == shape
+    except RuntimeError:
+        is_valid = False
+    plan, operands = ops.Gemm(epilogue=lambda accum, C: accum + C), [torch.ones(each) for each in (a, b, c)]
+    if is_valid:
+        assert torch.equal(plan.reference(*operands), operands[0] @ operands[1] + operands[2])
+    else:
+        with pytest.raises(ops.OperandError):
+            plan.lower(*operands)
+
+
+PLACES = st.tuples(*[st.integers(1, 4)] * 2, *[st.integers(0, 12)] * 2, st.integers(0, 40))
+
+
+@seeded(400)
+@given(PLACES, PLACES)
+def test_an_output_is_refused_exactly_if_it_shares_an_element_with_an_input(output, other):
+    def elements(rows, columns, down, across, start):
+        return {start + row * down + column * across for row in range(rows) for column in range(columns)}
+
+    places = {"D": output, "A": other}
+    views = {name: TensorSpec(place[:2], "f16", place[2:4]).view(name, {}) for name, place in places.items()}
+    check, addresses = (
+        OverlapCheck(views, ["D"], [], {"D": 0, "A": 1}).check,
+        [4096 + 2 * p[4] for p in places.values()],
+    )
+    if elements(*output) & elements(*other):
+        with pytest.raises(ops.OperandError, match="shares memory"):
+            check(addresses)
+    else:
+        assert check(addresses) is None
