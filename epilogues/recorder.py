@@ -80,7 +80,10 @@ class Recorder(Builder):
     def add(self, op: Op, inputs: Sequence[int], kind: Kind) -> int:
         index = super().add(op, inputs, kind)
         if index >= MOST_NODES:
-            raise EpilogueError(f"The function has over {MOST_NODES} operations, which is the limit. Cut it in parts.")
+            raise EpilogueError(
+                f"The function has over {MOST_NODES} operations, which is the limit. A slice or a transpose repeats"
+                " those that lead to it. Cut the function in parts."
+            )
         if not isinstance(op, Access) and self.python_numbers.issuperset(inputs):
             self.python_numbers.add(index)
         return index

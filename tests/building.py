@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from cutlass_ops.compiler.headers import library_headers
+from cutlass_ops.emitter.export.names import member_names
 
 needs_nvcc = pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
 
@@ -66,18 +67,39 @@ class Exported:
         descriptor = ctypes.c_void_p()
         return self.call("create", ctypes.byref(descriptor), (ctypes.c_int64 * len(sizes))(*sizes)), descriptor
 
-    def bind(self, operands):
-        """A function that launches on the current stream. Its keywords replace members, or the workspace."""
+    def planned(self, operands):
+        """The descriptor and its workspace's size."""
         (status, descriptor), size = self.create(operands), ctypes.c_size_t()
         assert status == SUCCESS, self.text("last_error")
         assert self.call("workspace_size", descriptor, ctypes.byref(size)) == SUCCESS
-        scratch = torch.full((size.value,), 0xFF, dtype=torch.uint8, device="cuda")
+        return descriptor, size.value
+
+    def run(self, descriptor, operands, workspace, stream):
+        given = (operands[name] for name in self.members)
+        values = self._operands(*(item.data_ptr() if torch.is_tensor(item) else item for item in given))
+        return self.call("run", descriptor, ctypes.byref(values), ctypes.c_void_p(workspace), ctypes.c_void_p(stream))
+
+    def bind(self, operands):
+        """A function that launches on the current stream. Its keywords replace members, or the workspace."""
+        descriptor, size = self.planned(operands)
+        scratch = torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
 
         def launch(workspace=scratch, **changes):
-            given = {name: changes.get(name, operands[name]) for name in self.members}
-            values = self._operands(*(v.data_ptr() if torch.is_tensor(v) else v for v in given.values()))
             address = None if workspace is None else workspace.data_ptr()
-            stream = torch.cuda.current_stream().cuda_stream
-            return self.call("run", descriptor, ctypes.byref(values), ctypes.c_void_p(address), ctypes.c_void_p(stream))
+            return self.run(descriptor, operands | changes, address, torch.cuda.current_stream().cuda_stream)
 
         return launch
+
+
+def with_outputs(plan, operands, device):
+    """By their labels, with a buffer full of NaN for each output that `run` would allocate. Then the outputs."""
+    objects, form = plan._gather(**operands)
+    outputs = plan._bind(plan._read(objects, form)).outputs
+    for view in (view for view in outputs if view.buffer not in objects):
+        buffer = torch.empty_strided(view.shape, view.strides, dtype=getattr(torch, view.dtype.name), device=device)
+        objects[view.buffer] = buffer.fill_(float("nan"))
+    return objects, [objects[view.buffer] for view in outputs]
+
+
+def as_members(objects):
+    return {member: objects[label] for label, member in member_names(objects).items()}

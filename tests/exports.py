@@ -4,9 +4,11 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_ops as ops
+from cutlass_ops.arguments.sources import Setting
 from cutlass_ops.plans.jit import Jit
 
 F16, BF16, F32, E4M3 = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
+KEPT_FROM_THE_EXAMPLE = {Setting(name) for name in ("swizzle", "raster", "hint_A", "hint_B")}
 
 
 def scaled(accum, s, b):
@@ -130,6 +132,15 @@ CASES = {
 
 
 ON_HOPPER = {"stock_3x", "stream_k_3x", "conv_3x"}
+
+
+def larger_sizes(case):
+    """Than those that are exported, but so near that `run` chooses the same kernels."""
+    first = CASES[case][2][0]
+    if case == "lists":
+        return [tuple(size + 8 for size in group) for group in first]
+    step = 16 if case in ("fp8", "int8", "gated") else 8
+    return [size + step if size >= 16 else size + 2 for size in first]
 
 
 def called(plan, operands):

@@ -63,6 +63,13 @@ def test_a_moved_hopper_export_builds_and_checks_shapes(tmp_path):
 
 
 @needs_nvcc
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", CASES)
+def test_every_kind_of_export_builds(tmp_path, case):
+    assert ("Passed" if machine.has_gpu() else "Skipped") in run("ctest", "--test-dir", build(export(case, tmp_path)))
+
+
+@needs_nvcc
 def test_two_exports_link_into_one_c_program(tmp_path):
     """One is installed and found as a package. The other is a subdirectory, and finds CUTLASS through Python."""
     run("cmake", "--install", build(export("in_place", tmp_path / "in_place")), "--prefix", tmp_path / "prefix")

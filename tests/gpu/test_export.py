@@ -7,9 +7,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import cutlass_ops as ops
-from cutlass_ops.emitter.export.names import member_names
+from benchmarks.timing import microseconds, rotating
 from tests import building
-from tests.building import Exported, build, needs_nvcc, run
+from tests.building import Exported, as_members, build, needs_nvcc, run, with_outputs
 from tests.exports import CASES, ON_HOPPER, called, export, scaled
 from tests.gpu import support
 
@@ -23,17 +23,6 @@ def new(*shape, dtype=torch.float16):
 def exact(*shape, dtype=torch.float16):
     """At other sizes `run` may split K otherwise. These sums do not depend on their order."""
     return support.quarters(*shape, dtype=dtype)
-
-
-def flattened(plan, operands):
-    """By the header's names, with a buffer full of NaN for each output that `run` would allocate."""
-    objects, form = plan._gather(**operands)
-    outputs = plan._bind(plan._read(objects, form)).outputs
-    for view in (view for view in outputs if view.buffer not in objects):
-        buffer = torch.empty_strided(view.shape, view.strides, dtype=getattr(torch, view.dtype.name), device="cuda")
-        objects[view.buffer] = buffer.fill_(float("nan"))
-    names = member_names(objects)
-    return {names[label]: item for label, item in objects.items()}, [objects[view.buffer] for view in outputs]
 
 
 def twice(operands, make, sizes):
@@ -53,8 +42,8 @@ def test_an_export_gives_the_bits_of_run(tmp_path, case):
     library = Exported(tmp_path, case)
     for sizes in every:
         ours, theirs = twice(operands, new if sizes is every[0] else exact, sizes)
-        members, outputs = flattened(plan, ours)
-        launch = library.bind(members)
+        objects, outputs = with_outputs(plan, ours, "cuda")
+        launch = library.bind(as_members(objects))
         assert launch() == building.SUCCESS, library.text("last_error")
         if case != "in_place":  # Nothing may be left over in the workspace.
             assert launch() == building.SUCCESS
@@ -93,6 +82,15 @@ def test_statuses_streams_and_graphs(tmp_path):
     launch = library.bind(empty)
     assert launch(workspace=None) == building.NULL_ARGUMENT
     assert launch() == building.SUCCESS and (empty["D"] == 2).all()
+
+
+@pytest.mark.sweep
+def test_an_exported_gemm_is_within_2_percent_of_run(tmp_path):
+    plan, (rows, width) = ops.Gemm(), (8192, 4096)
+    calls = rotating(lambda: {"A": new(rows, width), "B": new(width, width).T, "D": new(rows, width), "alpha": 1.0})
+    build(plan.lower(**calls[0]).export(tmp_path, "dense"))
+    times = microseconds({"export": Exported(tmp_path, "dense").bind(calls[0]), "run": plan.run}, calls)
+    assert times["export"] < 1.02 * times["run"], times
 
 
 def test_the_ramp_with_a_dynamic_m(tmp_path):

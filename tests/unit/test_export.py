@@ -10,17 +10,16 @@ import cutlass_ops as ops
 from cutlass_ops import TensorSpec
 from cutlass_ops.arguments.mirror import placed_fields
 from cutlass_ops.arguments.packing import entries_of
-from cutlass_ops.arguments.sources import Late, Setting
+from cutlass_ops.arguments.sources import Late
 from cutlass_ops.arguments.terms import substituter
 from cutlass_ops.emitter.export.names import member_names
 from cutlass_ops.emitter.export.project import Address, Given
 from cutlass_ops.plans.export.exporting import describe
 from cutlass_ops.plans.export.folder import MANIFEST
 from cutlass_ops.plans.export.generalising import DEVICE, SM_COUNT, values_of
-from tests.exports import CASES, export, on_host
+from tests.exports import CASES, KEPT_FROM_THE_EXAMPLE, export, larger_sizes, on_host
 
 X, W = TensorSpec((256, 512), "f16"), TensorSpec((512, 384), "f16", (1, 512))
-KEPT_FROM_THE_EXAMPLE = {Setting(name) for name in ("swizzle", "raster", "hint_A", "hint_B")}
 
 
 def project_of(program):
@@ -56,11 +55,7 @@ def assert_plans_as_run_does(project, request):
 def test_other_sizes_get_the_arguments_that_run_gives_them(case):
     plan, operands, (first, *_) = CASES[case]
     project = project_of(plan.lower(**operands(on_host, *first)))
-    if case == "lists":
-        larger = [tuple(size + 8 for size in group) for group in first]
-    else:
-        larger = [size + 8 if size >= 16 else size + 2 for size in first]
-    for sizes in (first, [size + 8 for size in larger] if case in ("fp8", "int8", "gated") else larger):
+    for sizes in (first, larger_sizes(case)):
         assert_plans_as_run_does(project, plan.lower(**operands(on_host, *sizes))._request)
 
 
@@ -99,6 +94,15 @@ def test_a_size_that_the_function_forced_stays_fixed():
     project = project_of(plan.lower(X, W))
     assert planned(project, plan.lower(TensorSpec((8, 512), "f16"), W)._request)[0] is not None
     assert planned(project, plan.lower(X, TensorSpec((512, 64), "f16", (1, 512)))._request)[0] is None
+
+
+def test_what_may_be_one_tensor_does_not_depend_on_the_examples_strides():
+    def pairs(function, x, out):
+        return project_of(ops.Elementwise(function).lower(x=x, out=out)).in_place
+
+    padded, stepped = TensorSpec((64, 64), "f16", (72, 1)), TensorSpec((64, 64), "f16", (128, 2))
+    assert pairs(lambda x: x * 2, TensorSpec((64, 64), "f16"), padded) == [("out", "x")]
+    assert pairs(lambda x: x.T * 2, TensorSpec((64, 64), "f16", (2, 128)), stepped) == []
 
 
 def test_a_program_keeps_no_tensor_alive():

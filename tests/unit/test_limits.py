@@ -42,8 +42,8 @@ def unmergeable(side):
 
 
 PAST_A_LIMIT = {
-    "operations": (lambda: ops.Gemm(epilogue=chain(10**9)).lower(X, X), "over 12500 operations"),
-    "operations without a product": (lambda: ops.Elementwise(chain(10**9)).lower(X), "over 12500 operations"),
+    "operations": (lambda: ops.Gemm(epilogue=chain(10**9)).lower(X, X), "over 24000 operations"),
+    "operations without a product": (lambda: ops.Elementwise(chain(10**9)).lower(X), "over 24000 operations"),
     "a shared size": (lambda: ops.Gemm(epilogue=doubled_size(300)).lower(X, X), "over 256 terms"),
     "a long size": (lambda: ops.Gemm(epilogue=counted_size(10**9)).lower(X, X), "over 256 terms"),
     "operands": (lambda: summing(3000), "3001 tensors and numbers.*limit is 64"),

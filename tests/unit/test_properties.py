@@ -52,8 +52,9 @@ def assert_stays_inside_its_memory(request):
     values = {name: (slot + 1) << 48 for slot, name in enumerate([*views, ZEROED, SCRATCH])}
     values |= {name: request.operands.values[name] for name in request.operands.numbers}
     for launch in schedule.launches:
-        for view in launch.bindings.views.values():
-            if view.size and view.buffer in ranges:
+        for name, view in launch.bindings.views.items():
+            is_unread = name == "partials" and launch.bindings.settings["parts"] == 0
+            if view.size and view.buffer in ranges and not is_unread:
                 (low, high), (least, most) = view.byte_range(), ranges[view.buffer]
                 assert least <= low and high <= most, (launch.kernel.name, view)
         mirror, slots = launch.kernel.mirror(), {name: slot for slot, name in enumerate(values)}

@@ -16,7 +16,7 @@ from tests.exports import CASES, on_host
 X, W = TensorSpec((512, 256), "bf16"), TensorSpec((256, 384), "bf16", (1, 256))
 TILE = ops.Tile(256, 128, 64, 4, (1, 2), "cooperative")
 
-STORED_KEY = "e3126ccdc8249513ecad6e52298bb30a84ff98ac"
+STORED_KEY = "b67ec0bbfcbe1e325764f3a29c8126c484ff98ac"
 STORED = {
     "version": 1,
     "gpu": "NVIDIA H200",

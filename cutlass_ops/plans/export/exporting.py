@@ -18,7 +18,7 @@ from cutlass_ops.emitter.export.names import check_name, check_package_name, mem
 from cutlass_ops.emitter.export.project import Given, Operand, Project, Variant
 from cutlass_ops.plans.export.folder import write_project
 from cutlass_ops.plans.export.generalising import General, switched_off
-from cutlass_ops.plans.export.sample import sample_of, shrunk
+from cutlass_ops.plans.export.sample import resized, sample_of, shrunk
 from cutlass_ops.plans.export.variants import empty_problems, size_ranges, summed_axes
 from cutlass_ops.plans.overlap import in_place_pairs
 from cutlass_ops.plans.request import Request
@@ -51,6 +51,15 @@ def _shapes(general: General, allocated: Sequence[View]) -> dict[str, Sequence[T
     return shapes
 
 
+def _in_place(request: Request) -> list[tuple[str, str]]:
+    """Each output and input that may be one tensor, whatever padding the example gave them."""
+    packed = {label: resized(view, view.shape) for label, view in request.operands.views.items()}
+    bound = request.with_views(packed).bind()
+    strides = {view.buffer: view.strides for view in (*bound.outputs, *packed.values())}
+    pairs = (pair for pair in in_place_pairs(bound.fusions) if pair[0] != pair[1] and strides.keys() >= set(pair))
+    return sorted((output, other) for output, other in pairs if strides[output] == strides[other])
+
+
 def describe(request: Request, name: str) -> tuple[Project, Request, Mapping[str, View]]:
     """With the request for the largest sizes, and its tensors made small."""
     lowered = _reading_c(request.tuned())
@@ -74,9 +83,7 @@ def describe(request: Request, name: str) -> tuple[Project, Request, Mapping[str
         numbers=numbers,
         labels=[label for label in lowered.operands.objects if label in views or label in numbers],
         variants=[*(each.variant for each in empty_problems(request, general)), *variants],
-        in_place=sorted(
-            pair for pair in in_place_pairs(bound.fusions) if pair[0] != pair[1] and views.keys() >= set(pair)
-        ),
+        in_place=_in_place(request),
         switched_off=switched_off(request),
         sums=[(axes, small[axes[0].owner].shape[axes[0].axis]) for axes in summed_axes(general, views)],
         shapes=_shapes(general, allocated),

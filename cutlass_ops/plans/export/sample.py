@@ -17,7 +17,7 @@ _SIDES = (40, 48, *(2**power for power in range(6, 20)))
 _OTHER_EXTENTS = (3, 5, 8, 16, 32, *_SIDES)
 
 
-def _resized(view: View, shape: tuple[int, ...]) -> View:
+def resized(view: View, shape: tuple[int, ...]) -> View:
     """Packed in the same order, and broadcast along the same axes."""
     stored = [extent if stride else 1 for extent, stride in zip(shape, view.strides, strict=True)]
     packed = dense(view.buffer, view.dtype, stored, [-abs(stride) for stride in view.strides]).broadcast(shape)
@@ -34,7 +34,7 @@ def shrunk(views: Mapping[str, View], general: General, variants: Sequence[Varia
             shapes = shapes_for(general, views, {**chosen, free: size})
             if any(extent < 0 for shape in shapes.values() for extent in shape):
                 continue
-            trial = {label: _resized(views[label], shape) for label, shape in shapes.items()}
+            trial = {label: resized(views[label], shape) for label, shape in shapes.items()}
             value = substituter({**values_of(trial), SM_COUNT: sm_count, DEVICE: 0})
             if any(all(map(value, variant.requirements)) for variant in variants):
                 best, chosen[free] = trial, size
