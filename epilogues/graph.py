@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import DType, Kind
 from cutlass_ops.arguments.errors import EpilogueError, Error
+from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.arguments.ports import Reduction
 from cutlass_ops.arguments.views import Part
 from cutlass_ops.epilogues.operations import CONVERT, Operation
@@ -148,7 +148,7 @@ class Graph:
     axes: tuple[int, ...] | None = None
     """In a convolution: the order in which the function sees the axes of the accumulator, whose last is channels."""
 
-    @functools.cached_property
+    @cached_property
     def accesses(self) -> tuple[tuple[Access, ...], ...]:
         """For each output, the tensors that it reads."""
         return tuple(_accesses_below(self.nodes, output.node) for output in self.outputs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -11,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from cutlass_ops.arguments.dtypes import F32, F64, DType, Kind
 from cutlass_ops.arguments.errors import EpilogueError, Error
 from cutlass_ops.arguments.limits import MOST_PORTS, check_limit
+from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.views import Dynamic, View
 from cutlass_ops.epilogues.diagnostics import definition_of, line_of, located
 from cutlass_ops.epilogues.freezing import frozen
@@ -46,7 +46,7 @@ class Traces(Generic[Result]):
         self._function = function
         self._snapshot: Callable[..., Any] | None = None
         self._results: list[tuple[object, Result]] = []
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self.name: str = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
         self.described = getattr(function, "forward", function)  # A torch.nn.Module's own signature says nothing.
         self.where = definition_of(self.described)

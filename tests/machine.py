@@ -1,5 +1,8 @@
 import ctypes
 import functools
+import gc
+import os
+from pathlib import Path
 
 
 @functools.cache
@@ -10,3 +13,8 @@ def has_gpu():
     except OSError:
         return False
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")

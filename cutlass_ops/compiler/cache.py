@@ -1,6 +1,6 @@
 """Build results on disk, shared safely between processes.
 
-An entry appears by one rename, and one that fails any check counts as missing. docs/architecture.md has the format.
+An entry appears by one rename, and one that fails any check counts as missing. docs/cache.md has the format.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cutlass_ops.arguments.errors import OperandError, ToolchainError
+from cutlass_ops.arguments.locks import Lock
 
 FORMAT_VERSION = 1
 _HEADER = b"CUTLOPS\0" + struct.pack("<I", FORMAT_VERSION)
@@ -37,7 +38,7 @@ _LONGEST_BUILD = 3600
 _MOST_UNSAVED = 256
 _unsaved: dict[Path, bytes] = {}
 """Entries that a read-only or full folder would not take, so that this process builds them only once."""
-_unsaved_lock = threading.Lock()
+_unsaved_lock = Lock()
 
 
 def _checksum(name: str, compressed: bytes) -> bytes:

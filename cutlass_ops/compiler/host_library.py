@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
-import threading
 
 from cutlass_ops.arguments.errors import CompileError, ToolchainError
 from cutlass_ops.arguments.limits import MOST_KERNELS, check_limit
+from cutlass_ops.arguments.locks import Lock
 
 _MARKER = b"cutlass_ops layout facts"
 
@@ -31,7 +31,7 @@ class Facts(ctypes.Structure):
 
 
 _loaded: dict[bytes, ctypes.CDLL] = {}
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def load_library(image: bytes) -> ctypes.CDLL:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
 import platform
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from cutlass_ops.arguments.errors import CompileError, Error, ToolchainError
+from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.compiler import guardian, nvrtc_worker
 from cutlass_ops.compiler.cache import PRODUCT_DIGITS, TOOL_DIGITS, Cache
 from cutlass_ops.compiler.headers import Headers, own_headers_digest
@@ -67,7 +67,7 @@ class Job(ABC):
         # Huge pages and rarer trips to the kernel make the compilers 10 to 30% faster.
         return {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=268435456", **os.environ}
 
-    @functools.cached_property
+    @cached_property
     def key(self) -> str:
         """It starts with what is built, and ends with the tools that build it."""
         product = _digest(self.source, own_headers_digest(self.source), self.headers.digest, *self._settings())

@@ -1,4 +1,4 @@
-"""A cache in one file, for a machine that should not compile. docs/architecture.md has the format."""
+"""A cache in one file, for a machine that should not compile. docs/cache.md has the format."""
 
 from __future__ import annotations
 

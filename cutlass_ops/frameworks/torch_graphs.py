@@ -6,7 +6,6 @@ compiled graph that another process has cached cannot mistake one function for a
 
 from __future__ import annotations
 
-import threading
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.epilogues.bodies import filled
 from cutlass_ops.frameworks.callees import CALLEES, Placeholder
@@ -28,7 +28,7 @@ _sites: dict[str, tuple[tuple[str, ...], Callable[[dict[str, Any]], object]]] = 
 _forms = types.ModuleType("forms")
 """How each call returns its results. torch.compile reads a module's attributes afresh, and guards only on those."""
 _numbers: dict[Any, int] = {}
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def _run(site: str, read: list[Any], written: list[Any], numbers: list[float]) -> None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.frameworks.torch_tensors import NEEDS_GRADIENT
 
 _LIBRARY = torch.library.Library("cutlass_ops", "FRAGMENT")
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -51,7 +51,7 @@ def is_worth_splitting(problem: GemmProblem, choices: Choices) -> bool:
 
 
 def _whole_tiles(form: Form) -> Iterator[_Option]:
-    """Few, since each takes most of a minute to compile. Ping-pong hides an epilogue behind the next tile."""
+    """Few, since each takes seconds to compile. Ping-pong hides an epilogue behind the next tile."""
     problem, k = form.whole, step_of(form.whole)
     yield _Option(Tile(64, 128, k, schedule="pingpong"))
     if form.pairing is None and _has_steps(problem, _STEPS_TO_SWAP):

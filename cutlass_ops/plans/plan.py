@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -10,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import DeviceError, OperandError
+from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.family import capability_of
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, staged_view
@@ -32,7 +32,7 @@ _MOST_CALLS = 4096
 """Signatures that a plan remembers. Forgetting one costs planning again, but no compile."""
 
 _plans: weakref.WeakSet[Plan] = weakref.WeakSet()
-_plans_lock = threading.Lock()
+_plans_lock = Lock()
 
 
 def _gpu_of(device: driver.Device) -> Gpu:
@@ -53,7 +53,7 @@ class Plan(ABC):
     def __init__(self, options: Options) -> None:
         self._options = options
         self._calls: dict[tuple[Any, ...], Call] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
         with _plans_lock:
             _plans.add(self)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutlass_ops.arguments.errors import DeviceError, OperandError
+from cutlass_ops.arguments.locks import cached_property
 
 LEGACY_STREAM = 1
 """The handle that names the default stream where 0 would be ambiguous."""
@@ -74,7 +75,7 @@ class Device:
     handle: Any
     model: str
 
-    @functools.cached_property
+    @cached_property
     def context(self) -> Any:
         """The primary one, which PyTorch, CuPy and JAX use too."""
         return call("cuDevicePrimaryCtxRetain", self.handle)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import CompileError
 from cutlass_ops.arguments.limits import MOST_KERNELS, check_limit
+from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.compiler.build import Binary, build, jobs_for
 from cutlass_ops.emitter.family import BLOCKS, Description, Direct
 from cutlass_ops.planning.hardware import as_arch
@@ -82,7 +82,7 @@ class LoadedKernel:
 
 
 _loaded: dict[tuple[str, str, int], LoadedKernel] = {}
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def _load(descriptions: Sequence[Description], device: Device) -> list[LoadedKernel]:

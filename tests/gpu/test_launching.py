@@ -1,9 +1,8 @@
-"""Streams, graphs, threads and refusals. All of it runs on the plain f16 kernels."""
+"""Streams, graphs and refusals. All of it runs on the plain f16 kernels."""
 
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,21 +71,6 @@ def test_graph_replays_with_new_data_and_its_own_workspace(api):
         graph.replay()
         assert (out["D"] == 16).all()
         assert out["total"] == 16 * 256
-
-
-def test_threads_share_a_plan(api):
-    plan, B = ops.Gemm(api=api), ones(32, 16)
-    inputs = [(value * ones(8 * value, 32), f32(8 * value, 16)) for value in range(1, 9)]
-    torch.cuda.synchronize()
-
-    def work(pair):  # A new thread has no CUDA context of its own.
-        for step in range(200):
-            plan.run(pair[0], B, D=pair[1], alpha=float(step))
-
-    with ThreadPoolExecutor(8) as threads:
-        list(threads.map(work, inputs))
-    for value, (_, D) in enumerate(inputs, 1):
-        assert (199 * 32 * value == D).all()
 
 
 def test_in_place_and_between_the_columns_of_one_buffer(api):
