@@ -1,83 +1,69 @@
-"""Runs the suites and prints peer time / our time, so that above 1 is ours."""
+"""Runs the suites, and writes results.json and chart.svg. A ratio is peer time / our time, so above 1 is ours."""
 
 from __future__ import annotations
 
 import argparse
-import re
-import statistics
+import functools
 import sys
-from importlib import metadata
+from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
 import cutlass_ops as ops
-from benchmarks import host, memory
+from benchmarks import chart, compiling, heuristics, host, measuring, memory, results
 from benchmarks.conv import CONV_SUITES
 from benchmarks.grouped import GROUPED_SUITES
-from benchmarks.suites import SUITES, Suite
-from benchmarks.timing import Operands, microseconds, rotating
+from benchmarks.suites import SUITES
+
+SHAPED = SUITES | GROUPED_SUITES | CONV_SUITES
+EVERY: dict[str, Callable[[], Iterable[results.Row]]] = {
+    **{name: functools.partial(measuring.rows, name, suite) for name, suite in SHAPED.items()},
+    **{"heuristics": heuristics.rows, "memory": memory.rows, "host": host.rows, "compile": compiling.rows},
+}
 
 
-def _check(suite: Suite, operands: Operands) -> None:
-    suite.plan.run(**operands)
-    expected = suite.exact(**operands)
-    error = ((operands["D"] - expected).norm() / expected.norm()).item()
-    if not error < (1e-2 if suite.dtype.itemsize == 1 else 3e-3):
-        sys.exit(f"Wrong result: the relative error is {error:.1e}.")
-
-
-def _describe(program: ops.Program) -> str:
-    """Its kernels' names, without the parts that are the same for a whole suite."""
-    return " + ".join(
-        re.sub(r"^cutlass_ops_((gemm|conv)_3x_[a-z0-9]+_)?", "", kernel.name) for kernel in program.kernels
-    )
-
-
-def _run_suite(name: str, suite: Suite) -> None:
-    print(f"\n{name}, against {suite.peer_name}")
-    ratios = []
-    for shape in suite.shapes:
-        calls = rotating(lambda shape=shape: suite.operands(shape))
-        _check(suite, calls[0])
-        times = microseconds({"ours": suite.plan.run, "peer": suite.peer}, calls)
-        ratios.append(times["peer"] / times["ours"])
-        size, kernel = "x".join(map(str, shape)), _describe(suite.plan.lower(**calls[0]))
-        print(
-            f"  {size:<20} {kernel:<36} {times['ours']:8.1f} us  peer {times['peer']:8.1f} us  {ratios[-1]:.3f}",
-            flush=True,
-        )
-    print(f"  geometric mean {statistics.geometric_mean(ratios):.3f}")
-
-
-def main() -> None:
-    every = SUITES | GROUPED_SUITES | CONV_SUITES
-    names = [*every, "memory", "host"]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(names)} (default: all)")
-    chosen = parser.parse_args().suites or names
-    if unknown := set(chosen) - set(names):
-        parser.error(f"there is no suite called {unknown.pop()}")
-    if not torch.cuda.is_available():
-        sys.exit("The benchmarks need a GPU and a CUDA build of PyTorch.")
-
-    cublas = next((d.version for d in metadata.distributions(name="nvidia-cublas")), "unknown")
-    cudnn = torch.backends.cudnn.version()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuBLAS {cublas}, cuDNN {cudnn}")
-    suites = {name: every[name] for name in chosen if name in every}
-    ops.par_compile([suite.plan.lower(**suite.specs(shape)) for suite in suites.values() for shape in suite.shapes])
+def _run(chosen: Sequence[str], file: Path) -> None:
+    shaped = [SHAPED[name] for name in chosen if name in SHAPED]
+    with measuring.own_tuning_records():
+        ops.par_compile([suite.plan.lower(**suite.specs(shape)) for suite in shaped for shape in suite.shapes])
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    for name, suite in suites.items():
-        _run_suite(name, suite)
-    if "memory" in chosen:
-        memory.report()
-    if "host" in chosen:
-        times = host.repeated_call()
-        print(f"\nhost time of a repeated call: {times['ours']:.1f} us, torch.mm(out=) {times['peer']:.1f} us")
-        times = host.repeated_activation()
-        print(f"host time of silu_and_mul: {times['ours']:.1f} us, torch.mul(out=) {times['peer']:.1f} us")
-        print(f"first call in a new process, kernel cached: {host.first_call():.2f} s")
-        print(f"first silu_and_mul, with its compile: {host.activation_compile():.2f} s")
+    rows: list[results.Row] = []
+    for name in chosen:
+        with measuring.own_tuning_records():
+            for row in EVERY[name]():
+                if not rows or rows[-1][:2] != row[:2]:
+                    print(f"\n{row.suite}, against {row.peer_name}")
+                print(row, flush=True)
+                rows.append(row)
+                results.write(rows, file)  # A run that is cut short keeps what it has.
+    print()
+    for suite in results.summary(rows)["suites"]:
+        print(f"{suite['geometric_mean']:.3f}, at least {suite['least']:.3f}: {suite['name']}, against {suite['peer']}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(EVERY)} (default: all)")
+    parser.add_argument("-o", "--output", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
+    flags = parser.parse_args(argv)
+    chosen = list(dict.fromkeys(flags.suites or EVERY))
+    if unknown := set(chosen) - set(EVERY):
+        parser.error(f"there is no suite called {unknown.pop()}")
+    if chosen != ["compile"] and not torch.cuda.is_available():
+        sys.exit("Every suite but `compile` needs a GPU and a CUDA build of PyTorch.")
+    if "heuristics" in chosen and not find_spec("nvMatmulHeuristics"):
+        sys.exit("The suite `heuristics` needs `pip install nvidia-matmul-heuristics`.")
+
+    print(", ".join(f"{name}: {value}" for name, value in results.machine().items() if value))
+    flags.output.mkdir(parents=True, exist_ok=True)
+    _run(chosen, file := flags.output / "results.json")
+    if not find_spec("matplotlib"):
+        sys.exit(f"Wrote {file}. For its chart, install matplotlib and run `python -m benchmarks.chart`.")
+    chart.draw(file, flags.output / "chart.svg")
+    print(f"Wrote {file} and chart.svg beside it.")
 
 
 if __name__ == "__main__":

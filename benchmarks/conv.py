@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_ops as ops
-from benchmarks.suites import Shape, Suite
+from benchmarks.layers import Shape
+from benchmarks.suites import Suite
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 import cutlass_ops as ops
-from benchmarks.suites import Shape, Suite, compiled_swiglu, swiglu
+from benchmarks.layers import Shape
+from benchmarks.suites import Suite, compiled_swiglu, swiglu
 
 
 @dataclass(frozen=True)

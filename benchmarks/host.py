@@ -8,11 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 import cutlass_ops as ops
+from benchmarks.results import Row
 
 _FIRST_CALL = """
 import time, torch, cutlass_ops as ops
@@ -71,3 +72,11 @@ def _alternating(contenders: dict[str, Callable[[], object]]) -> dict[str, float
 def first_call() -> float:
     """Seconds from making a plan to its first result, in a new process that finds the kernel in the cache."""
     return statistics.median(float(subprocess.check_output([sys.executable, "-c", _FIRST_CALL])) for _ in range(3))
+
+
+def rows() -> Iterator[Row]:
+    """A first call has no peer, and is noted beside the repeated one."""
+    times, first = repeated_call(), f"first call {first_call():.2f} s, cached"
+    yield Row("host time", "torch with out=", "GEMM 128x128x64", times["ours"], times["peer"], note=first)
+    times, first = repeated_activation(), f"first call {activation_compile():.2f} s, with its compile"
+    yield Row("host time", "torch with out=", "silu_and_mul 8x1024", times["ours"], times["peer"], note=first)

@@ -1,11 +1,10 @@
-"""Seeded shapes from real layers. The cost model is fitted on one set of models, and judged on the other."""
+"""Seeded shapes from real layers. Fit the cost model on one set of models, and judge it on the other."""
 
 from __future__ import annotations
 
 import random
 
-from benchmarks.suites import Shape
-
+Shape = tuple[int, ...]
 Layers = list[tuple[int, int]]
 """N and K"""
 
@@ -36,7 +35,7 @@ UNSEEN = [
     *_transformer(3584, 18944, qkv=4608, is_gated=True),  # Qwen2 7B
     *_transformer(3072, 8192, is_gated=True, vocabulary=32064),  # Phi-3 mini
     *_transformer(8192, 28672, qkv=10240),  # Llama 3 70B
-    *_bottlenecks(96, 192, 384),  # ConvNeXt tiny
+    *_bottlenecks(96, 192),  # ConvNeXt tiny's first stages
     (1280, 320),  # MobileNetV2
 ]
 

@@ -1,18 +1,17 @@
-"""The shapes, our plans and their peers. Shapes are M x N x K, with weights stored (N, K)."""
+"""The shapes, our plans and their peers. Shapes are M x N x K, with weights stored (N, K) by default."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 import cutlass_ops as ops
-
-Shape = tuple[int, ...]
+from benchmarks.layers import FITTED, UNSEEN, Shape, drawn
 
 
 @dataclass(frozen=True)
@@ -26,12 +25,15 @@ class Suite:
     extras: Callable[[int, int], dict[str, tuple[tuple[int, ...], torch.dtype]]] = field(default=lambda m, n: {})
     dtype: torch.dtype = torch.bfloat16
     columns_per_output: int = 1
+    layout: str = "NT"
+    """Of A and B. N is row-major, and T column-major."""
+    is_tuned: bool = False
 
     def specs(self, shape: Shape) -> dict[str, ops.TensorSpec]:
         m, n, k = shape
         return {
-            "A": ops.TensorSpec((m, k), self.dtype),
-            "B": ops.TensorSpec((k, n), self.dtype, strides=(1, k)),
+            "A": ops.TensorSpec((m, k), self.dtype, (1, m) if self.layout[0] == "T" else None),
+            "B": ops.TensorSpec((k, n), self.dtype, (1, k) if self.layout[1] == "T" else None),
             "D": ops.TensorSpec((m, n // self.columns_per_output), torch.bfloat16),
             **{name: ops.TensorSpec(*spec) for name, spec in self.extras(m, n).items()},
         }
@@ -96,12 +98,19 @@ def _plain_suite(*shapes: Shape, **options: Any) -> Suite:
 
 
 _UNEVEN_WAVES = ((1280, 4096, 14336), (1152, 4096, 14336))
+_DENSE = (
+    *((size, size, size) for size in (1024, 2048, 4096, 8192)),
+    *((8192, 6144, 4096), (8192, 4096, 14336), (2048, 28672, 4096), (1280, 4096, 14336)),
+)
 
 SUITES = {
-    "dense": _plain_suite(
-        *((size, size, size) for size in (1024, 2048, 4096, 8192)),
-        *((8192, 6144, 4096), (8192, 4096, 14336), (2048, 28672, 4096), (1280, 4096, 14336)),
-    ),
+    "dense": _plain_suite(*_DENSE),
+    "dense_tuned": replace(_plain_suite(*_DENSE), is_tuned=True),
+    "fitted": _plain_suite(*drawn(FITTED, 40, seed=0)),
+    **{
+        f"unseen_{layout.lower()}": replace(_plain_suite(*drawn(UNSEEN, 40, seed=1)), layout=layout)
+        for layout in ("NT", "NN", "TN")
+    },
     "decode": _plain_suite((8, 4096, 4096), (16, 6144, 4096), (16, 4096, 14336), (16, 28672, 4096), (128, 4096, 14336)),
     "short_m": _plain_suite(
         *((2**i, n, k) for n, k in ((4096, 4096), (4096, 14336), (14336, 4096)) for i in range(10))

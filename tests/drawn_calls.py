@@ -5,7 +5,6 @@ batches, groups and geometries are drawn.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from hypothesis import strategies as st
 import cutlass_ops as ops
 from cutlass_ops import Tile
 from tests.convolutions import KINDS, Geometry, channels_last
-from tests.exports import swiglu
+from tests.exports import elastic, swiglu
 
 _GUARD = 256
 _EDGES = (0, 1, 2, 7, 8, 9, 31, 63, 64, 65, 127, 128, 129, 255, 256, 257)
@@ -104,11 +103,8 @@ def _stock(plan, layouts, d, most_k=400):
 
 
 def _elastic(tile, layouts, d):
-    """Only tuning chooses a width, so no keyword does."""
-    plan, step = ops.Gemm(api=3, tile=tile, scheduler="data_parallel"), 32 if layouts[2] == "N" else 16
-    width = d.among(*range(tile.n, tile.n // 4, -step))
-    plan._options = replace(plan._options, choices=replace(plan._options.choices, width=width, swaps=False))
-    return _stock(plan, layouts, d)
+    step = 32 if layouts[2] == "N" else 16
+    return _stock(elastic(tile, d.among(*range(tile.n, tile.n // 4, -step))), layouts, d)
 
 
 def _gated(plan, d):

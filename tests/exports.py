@@ -1,5 +1,7 @@
 """One call of every kind of plan, at any sizes, for the tests of exports."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 
@@ -28,6 +30,13 @@ def with_sums(accum, größe, **others):
 @ops.jit
 def layer(x: ops.Tensor[["M", "K"], "f32"], w, bias):  # noqa: F821
     return F.gelu(F.linear(x, w, bias))
+
+
+def elastic(tile, width):
+    """Only tuning chooses a width, so no keyword does."""
+    plan = ops.Gemm(api=3, tile=tile, scheduler="data_parallel")
+    plan._options = replace(plan._options, choices=replace(plan._options.choices, width=width, swaps=False))
+    return plan
 
 
 def _image(new, n, c, h, w):
@@ -83,6 +92,7 @@ _LONG = [(256, 256, 2048), (8, 128, 64), (1000, 2176, 1040), (16, 384, 8192), (2
 CASES = {
     "stock_3x": (ops.Gemm(activation="relu", api=3), _stock, _PRODUCTS),
     "stock_2x": (ops.Gemm(activation="relu", api=2), _stock, _PRODUCTS),
+    "elastic": (elastic(ops.Tile(128, 192, 64, cluster=(2, 1)), 96), _stock, _PRODUCTS),
     "fp8": (ops.Gemm(epilogue=scaled), lambda *a: _scaled(*a, E4M3), [(128, 128, 128), (3, 48, 16), (300, 16, 1024)]),
     "int8": (ops.Gemm(epilogue=scaled, api=2), lambda *a: _scaled(*a, torch.int8), [(16, 16, 16), (130, 48, 64)]),
     "batch": (
@@ -131,7 +141,7 @@ CASES = {
 """The plan, what makes its keywords from `new` and some sizes, and sizes. The first are those that are exported."""
 
 
-ON_HOPPER = {"stock_3x", "stream_k_3x", "conv_3x"}
+ON_HOPPER = {"stock_3x", "elastic", "stream_k_3x", "conv_3x"}
 
 
 def larger_sizes(case):

@@ -10,25 +10,13 @@ import torch
 
 import cutlass_ops as ops
 from cutlass_ops.cli.main import main
-from cutlass_ops.compiler.cache import Cache
 from cutlass_ops.plans.tuning import tuner
 from tests.gpu.support import assert_matches, launched, normal, product, quarters, require_hopper
 
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    """It starts with the usual cache's kernels, and keeps its records to itself."""
-    usual, own = Cache.current(), Cache(tmp_path / "cache")
-    own.folder.mkdir(mode=0o700)
-    for entry in usual.entries():
-        if entry.kind in ("cubin", "so"):
-            (own.folder / entry.path.name).symlink_to(entry.path)
-    monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", str(own.folder))
-    monkeypatch.setattr("cutlass_ops.planning.shortlist._MOST_KERNELS", 3)
-    return own
+pytestmark = pytest.mark.usefixtures("tuning_cache")
 
 
-def test_later_calls_use_the_winner_and_no_tensor_changes(cache, monkeypatch):
+def test_later_calls_use_the_winner_and_no_tensor_changes(tuning_cache, monkeypatch):
     A, B, D = quarters(520, 256), quarters(256, 384), normal(520, 384)
     plan, other, saved = ops.Gemm(api=2), ops.Gemm(api=2), [t.clone() for t in (A, B, D)]
     default = launched(lambda: other.run(A, B))
@@ -46,7 +34,7 @@ def test_later_calls_use_the_winner_and_no_tensor_changes(cache, monkeypatch):
     assert [kernel.tile for kernel in program.kernels] == [timings[0].tile]
     assert launched(lambda: other.run(A, B)) == list(timings[0].kernels) != default
     assert_matches(other.run(A, B), product(A, B))
-    assert len(list(cache.folder.glob("*.tuning"))) == 1
+    assert len(list(tuning_cache.folder.glob("*.tuning"))) == 1
 
 
 @pytest.mark.parametrize("rows", [64, 8200], ids=["against the reference", "against the default"])
@@ -85,14 +73,14 @@ def test_a_pack_runs_its_tuned_kernel_where_no_compiler_is(tmp_path, monkeypatch
     assert main(["tune", "-m", "520", "-n", "384", "-k", "256", "--dtype", "f16", "--layout", "NN", "--api", "2"]) == 0
     winner = capsys.readouterr().out.split()[2]
     assert main(["cache", "pack", str(tmp_path / "all.zip")]) == 0
-    monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", str(tmp_path / "elsewhere"))
-    assert main(["cache", "unpack", str(tmp_path / "all.zip")]) == 0
+    with monkeypatch.context() as patch:
+        patch.setenv("CUTLASS_OPS_CACHE_DIR", str(tmp_path / "elsewhere"))
+        assert main(["cache", "unpack", str(tmp_path / "all.zip")]) == 0
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     script = (
         "import numpy as np, cutlass_ops as ops; A, B = np.ones((520, 256), 'f2'), np.ones((256, 384), 'f2');"
         "plan = ops.Gemm(api=2); print(plan.lower(A, B).kernels[0].name, plan.run(A, B).mean())"
     )
-    environment = {**os.environ, "PATH": "", "CUTLASS_OPS_NO_COMPILE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == [
-        winner,
-        "256.0",
-    ]
+    environment |= {"PATH": "", "CUTLASS_OPS_NO_COMPILE": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.split() == [winner, "256.0"]

@@ -1,0 +1,57 @@
+"""The suites' shapes and the report. The timing itself needs a GPU."""
+
+import json
+
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import heuristics, layers
+from benchmarks.measuring import own_tuning_records
+from benchmarks.results import Row
+from benchmarks.suites import SUITES
+from cutlass_ops.compiler.cache import Cache
+
+
+@pytest.mark.parametrize("name", command.SHAPED)
+def test_every_shape_has_kernels(name):
+    suite = command.SHAPED[name]
+    assert all(suite.plan.lower(**suite.specs(shape)).kernels for shape in suite.shapes)
+
+
+def test_the_unseen_shapes_are_of_other_layers_than_the_fitted_ones():
+    shapes = SUITES["unseen_tn"].shapes
+    assert len(set(shapes)) == 40 and shapes[0][0] == 1 and 8192 < shapes[-1][0] <= 16384
+    seen = {shape[1:] for name in ("fitted", "dense", "decode", "short_m") for shape in SUITES[name].shapes}
+    assert not {shape[1:] for shape in shapes} & (seen | set(layers.FITTED))
+
+
+def test_nvidias_heuristics_have_a_suggestion_that_we_can_build():
+    pytest.importorskip("nvMatmulHeuristics")
+    suite = SUITES["unseen_nt"]
+    for shape in suite.shapes:
+        assert heuristics.advised(suite, shape).lower(**suite.specs(shape)).kernels[0].api == 3
+
+
+def test_the_report_and_its_chart(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", str(tmp_path / "cache"))
+    rows = [Row("wide", "a peer", "8x8", 1.0, 8.0), Row("wide", "a peer", "9x9", 4.0, 2.0)]
+    monkeypatch.setitem(command.EVERY, "compile", lambda: rows)
+    command.main(["compile", "-o", str(tmp_path)])
+    report = json.loads((tmp_path / "results.json").read_text())
+    (suite,) = report["suites"]
+    assert report["version"] == 1 and [case["ratio"] for case in suite["cases"]] == [8, 0.5]
+    assert (suite["geometric_mean"], suite["least"]) == pytest.approx((2, 0.5))
+    assert "wide, against a peer: 2.00" in (tmp_path / "chart.svg").read_text()
+    assert "2.000, at least 0.500" in capsys.readouterr().out
+
+
+def test_a_run_shares_kernels_but_no_tuning_records(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", str(tmp_path / "cache"))
+    usual, old, new = Cache.current(), "0" * 40, "1" * 40
+    usual.write(old, "cubin", b"kernel"), usual.write(old, "tuning", b"record")
+    with own_tuning_records():
+        own = Cache.current()
+        assert (own.read(old, "cubin"), own.read(old, "tuning")) == (b"kernel", None)
+        own.write(new, "cubin", b"built"), own.write(new, "tuning", b"won")
+    assert (usual.read(new, "cubin"), usual.read(new, "tuning")) == (b"built", None)
