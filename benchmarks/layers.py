@@ -29,7 +29,7 @@ FITTED = [
     *_bottlenecks(64, 128, 256, 512),  # ResNet-50
 ]
 UNSEEN = [
-    *_transformer(1024, 4096),  # BERT large
+    *_transformer(1152, 4304),  # SigLIP So400m
     *_transformer(1600, 6400),  # GPT-2 XL
     *_transformer(896, 4864, qkv=1152, is_gated=True),  # Qwen2 0.5B
     *_transformer(3584, 18944, qkv=4608, is_gated=True),  # Qwen2 7B

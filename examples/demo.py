@@ -44,5 +44,5 @@ def compile_only():
 
 
 if __name__ == "__main__":
-    print(f"gelu(x @ w.T + bias) at {M} x {N} x {K}. Compiling takes about a minute the first time.")
+    print(f"gelu(x @ w.T + bias) at {M} x {N} x {K}. The first run compiles it.")
     run() if torch.cuda.is_available() else compile_only()
