@@ -9,7 +9,7 @@ MOST_NODES = 24_000
 """Operations on values, in one trace. A slice or a transpose copies those that lead to it."""
 MOST_SIZE_TERMS = 256
 """In one size that a function computes from others, with each use of a shared part counted."""
-MOST_PORTS = 64
+MOST_PORTS = 128
 """A formula's inputs and outputs together."""
 MOST_GROUPS = 65_536
 MOST_LAUNCHES = 16_384
