@@ -5,8 +5,10 @@ from cutlass_ops.arguments.errors import UnsupportedError
 MOST_RANK = 16
 MOST_EXTENT = 2**31 - 2**14
 """Kernels count in int32, and round an extent up to whole tiles, clusters and swizzles."""
-MOST_NODES = 24_000
-"""Operations on values, in one trace. A slice or a transpose copies those that lead to it."""
+MOST_NODES = 10_000
+"""Operations on values, in one trace."""
+MOST_COPIED_NODES = 20_000
+"""A slice or a transpose copies the operations that lead to it."""
 MOST_SIZE_TERMS = 256
 """In one size that a function computes from others, with each use of a shared part counted."""
 MOST_PORTS = 128

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cutlass_ops.arguments.dtypes import DType, Kind
 from cutlass_ops.arguments.errors import EpilogueError, Error
-from cutlass_ops.arguments.limits import MOST_NODES
+from cutlass_ops.arguments.limits import MOST_COPIED_NODES, MOST_NODES
 from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.epilogues.diagnostics import current_line
 from cutlass_ops.epilogues.graph import (
@@ -50,6 +50,7 @@ def kind_of_number(value: bool | int | float) -> Kind:
 class Recorder(Builder):
     def __init__(self, shapes: Shapes, real: DType, torch: Any = None, axes: tuple[int, ...] | None = None) -> None:
         super().__init__()
+        self._copies, self._is_copying = 0, False
         self.shapes = shapes
         self.real = real
         """The type of float arithmetic, as far as the operands tell."""
@@ -79,13 +80,23 @@ class Recorder(Builder):
 
     def add(self, op: Op, inputs: Sequence[int], kind: Kind) -> int:
         index = super().add(op, inputs, kind)
-        if index >= MOST_NODES:
-            raise EpilogueError(
-                f"The function has over {MOST_NODES} operations, which is the limit. A slice or a transpose repeats"
-                " those that lead to it. Cut the function in parts."
-            )
+        if not self._is_copying and index - self._copies >= MOST_NODES:
+            raise EpilogueError(f"The function has over {MOST_NODES} operations, which is the limit. Cut it in parts.")
         if not isinstance(op, Access) and self.python_numbers.issuperset(inputs):
             self.python_numbers.add(index)
+        return index
+
+    def rewrite(self, root: int, key: object, change: Callable[[Node], Node]) -> int:
+        before, self._is_copying = len(self.nodes), True
+        try:
+            index = super().rewrite(root, key, change)
+        finally:
+            self._copies, self._is_copying = self._copies + len(self.nodes) - before, False
+        if self._copies > MOST_COPIED_NODES:
+            raise EpilogueError(
+                f"The function's slices and transposes repeat over {MOST_COPIED_NODES} operations, which is the limit."
+                " Apply them earlier, or cut the function in parts."
+            )
         return index
 
     def known_value(self, root: int) -> bool | int | float | None:

@@ -20,6 +20,10 @@ def chain(length):
     return lambda accum: functools.reduce(lambda x, _: F.relu(x) * x + 0.5, range(length // 3), accum)
 
 
+def rearranged(accum):
+    return functools.reduce(lambda x, _: x[..., None], range(10), chain(2400)(accum))
+
+
 def doubled_size(times):
     return lambda accum: accum * functools.reduce(lambda size, _: size + size, range(times), accum.shape[-1])
 
@@ -42,8 +46,9 @@ def unmergeable(side):
 
 
 PAST_A_LIMIT = {
-    "operations": (lambda: ops.Gemm(epilogue=chain(10**9)).lower(X, X), "over 24000 operations"),
-    "operations without a product": (lambda: ops.Elementwise(chain(10**9)).lower(X), "over 24000 operations"),
+    "operations": (lambda: ops.Gemm(epilogue=chain(10**9)).lower(X, X), "over 10000 operations"),
+    "operations without a product": (lambda: ops.Elementwise(chain(10**9)).lower(X), "over 10000 operations"),
+    "copied operations": (lambda: ops.Gemm(epilogue=rearranged).lower(X, X), "repeat over 20000 operations"),
     "a shared size": (lambda: ops.Gemm(epilogue=doubled_size(300)).lower(X, X), "over 256 terms"),
     "a long size": (lambda: ops.Gemm(epilogue=counted_size(10**9)).lower(X, X), "over 256 terms"),
     "operands": (lambda: summing(3000), "3001 tensors and numbers.*limit is 128"),
