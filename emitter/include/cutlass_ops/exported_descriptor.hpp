@@ -39,11 +39,12 @@ struct Descriptor {
 inline void check_sizes(Tensor const& tensor) {
   constexpr Size kMost = Size(1) << 48;  // more than a GPU can address
   Size count = 1;
-  for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
-    Size extent = tensor.shape[axis], stride = tensor.strides[axis];
+  for (Size extent : tensor.shape) {
     count *= max(extent, 1);
     if (extent < 0 || count > kMost) throw Refusal{kUnsupportedShape, " has a negative or an enormous extent", tensor.name};
-    if (extent > 1 && magnitude(stride) * extent > kMost) {
+  }
+  for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+    if (tensor.shape[axis] > 1 && magnitude(tensor.strides[axis]) * tensor.shape[axis] > kMost) {
       throw Refusal{kUnsupportedStrides, " has an enormous stride", tensor.name};
     }
   }
