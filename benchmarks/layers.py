@@ -34,7 +34,7 @@ UNSEEN = [
     *_transformer(896, 4864, qkv=1152, is_gated=True),  # Qwen2 0.5B
     *_transformer(3584, 18944, qkv=4608, is_gated=True),  # Qwen2 7B
     *_transformer(3072, 8192, is_gated=True, vocabulary=32064),  # Phi-3 mini
-    *_transformer(8192, 28672, qkv=10240),  # Llama 3 70B
+    *((10240, 8192), (28672, 8192), (8192, 28672)),  # Llama 3 70B, without the square layer that `dense` has
     *_bottlenecks(96, 192),  # ConvNeXt tiny's first stages
     (1280, 320),  # MobileNetV2
 ]
@@ -44,4 +44,7 @@ def drawn(layers: Layers, count: int, seed: int) -> tuple[Shape, ...]:
     """M is even on a logarithmic scale from 1 to 16384. Above 8 it is a multiple of 8, as servers pad it."""
     generator = random.Random(seed)
     rows = [round(2 ** (14 * (index + generator.random()) / count)) for index in range(count)]
-    return tuple((m if m <= 8 else -(-m // 8) * 8, *generator.choice(layers)) for m in rows)
+    shapes: list[Shape] = []
+    for m in (m if m <= 8 else -(-m // 8) * 8 for m in rows):
+        shapes.append(generator.choice([(m, *layer) for layer in layers if (m, *layer) not in shapes]))
+    return tuple(shapes)
