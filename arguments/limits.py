@@ -25,5 +25,13 @@ def check_limit(count: int, most: int, what: str, remedy: str) -> None:
         raise UnsupportedError(f"This needs {count} {what}, but the limit is {most}. {remedy}")
 
 
+def check_outputs(count: int) -> None:
+    check_limit(count, MOST_PORTS, "outputs", "Cut the function.")
+
+
+def check_groups(count: int) -> None:
+    check_limit(count, MOST_GROUPS, "groups", "Split the call.")
+
+
 def check_rank(rank: int, name: str) -> None:
     check_limit(rank, MOST_RANK, f"axes for {name}", "Merge some with `reshape`.")

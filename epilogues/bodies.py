@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
-from cutlass_ops.arguments.limits import MOST_PORTS, check_limit
+from cutlass_ops.arguments.limits import check_outputs
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.applying import as_traced
@@ -163,7 +163,7 @@ class Body:
     def _outputs(self, recorder: BodyRecorder, named: Mapping[str, Any]) -> tuple[list[Output], Pairing | None]:
         if recorder.product is not None:
             return read_outputs(recorder, named, self.traces.where)
-        check_limit(len(named), MOST_PORTS, "outputs", "Cut the function.")
+        check_outputs(len(named))
         outputs = []
         for name, value in named.items():
             if isinstance(value, Reduced):

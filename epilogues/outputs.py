@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
-from cutlass_ops.arguments.limits import MOST_PORTS, check_limit
+from cutlass_ops.arguments.limits import check_outputs
 from cutlass_ops.epilogues.applying import as_traced
 from cutlass_ops.epilogues.diagnostics import located
 from cutlass_ops.epilogues.graph import PARTS, Cast, Output, Pairing
@@ -23,7 +23,7 @@ def read_outputs(recorder: Recorder, returned: Any, where: str) -> tuple[list[Ou
         what = "None" if returned is None else f"a {type(returned).__name__} of {len(returned)} values"
         advice = 'Return one value, or a dict of named outputs such as `{"D": y, "pre": x}`.'
         raise EpilogueError(located(f"The epilogue returned {what}. {advice}", where))
-    check_limit(len(named), MOST_PORTS, "outputs", "Cut the function.")
+    check_outputs(len(named))
     outputs, pairings = [], set()
     for name, value in named.items():
         try:

@@ -49,7 +49,7 @@ def _tiles(kernel: GemmDescription) -> Iterator[tuple[Tile, bool, int]]:
         yield from ((Tile(m, n, steps * step, None, cluster, "pingpong"), swaps, w) for w in range(n, 0, -16))
 
 
-def setups(default: Schedule, asked: Choices) -> Iterator[Choices]:
+def _setups(default: Schedule, asked: Choices) -> Iterator[Choices]:
     """All that may be worth timing, including illegal ones. What the user has asked for stays."""
     if (kernel := _main_kernel(default)) is None:
         return
@@ -63,7 +63,7 @@ def setups(default: Schedule, asked: Choices) -> Iterator[Choices]:
             yield from (replace(whole, slices=slices) for slices in (2, 4, 8))
 
 
-def planned(plan: Callable[[Choices], Schedule], every: Iterable[Choices]) -> dict[Choices, Schedule]:
+def _planned(plan: Callable[[Choices], Schedule], every: Iterable[Choices]) -> dict[Choices, Schedule]:
     """The legal ones. A family without elastic tiles ignores a width, and such a setup is left out too."""
     schedules = {}
     for choices in every:
@@ -82,7 +82,7 @@ def shortlist(plan: Callable[[Choices], Schedule], asked: Choices) -> dict[Choic
     """The default, and then the other kernels that the cost model likes best."""
     default = plan(asked)
     found = {_likeness(default): (asked, default)}
-    for pair in sorted(planned(plan, setups(default, asked)).items(), key=lambda pair: pair[1].time):
+    for pair in sorted(_planned(plan, _setups(default, asked)).items(), key=lambda pair: pair[1].time):
         found.setdefault(_likeness(pair[1]), pair)
     first, *others = found.values()
     likely = (pair for pair in others if pair[1].time <= _WORST_ESTIMATE * others[0][1].time)
@@ -99,4 +99,4 @@ def variations(plan: Callable[[Choices], Schedule], choices: Choices) -> dict[Ch
     if isinstance(launch.kernel, Elastic3x):
         step = launch.kernel.widths.step
         others += [replace(choices, width=w) for w in (choices.width - step, choices.width + step) if w > 0]
-    return planned(plan, others)
+    return _planned(plan, others)

@@ -11,7 +11,7 @@ import numpy as np
 
 from cutlass_ops.arguments.dtypes import I32
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
-from cutlass_ops.arguments.limits import MOST_GROUPS, check_limit
+from cutlass_ops.arguments.limits import check_groups
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.cut_groups import Cut, schedule_cut
 from cutlass_ops.plans.binding import BindEpilogue
@@ -33,7 +33,7 @@ def bind_cut(operands: Operands, bind_epilogue: BindEpilogue, options: Options, 
         )
     check_extents(ends)
     (groups,) = ends.shape
-    check_limit(groups, MOST_GROUPS, "groups", "Split the call.")
+    check_groups(groups)
     if a.rank != 2 or b.rank not in (2, 3):
         raise OperandError(
             f"A has shape {a.shape} and B has shape {b.shape}. With `offsets` they are (T, K) and (G, K, N) to cut the"

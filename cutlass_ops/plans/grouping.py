@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.arguments.limits import MOST_GROUPS, check_limit
+from cutlass_ops.arguments.limits import check_groups
 from cutlass_ops.arguments.views import View
 from cutlass_ops.plans.operands import Gathered, Operands, PerGroup, is_output
 
@@ -50,7 +50,7 @@ def gather_groups(objects: dict[str, Any]) -> Gathered:
                 " group. Pass `list(tensor)` for a stack, or use Gemm if all sizes are equal."
             )
     count, spread = len(lists["A"]), {}
-    check_limit(count, MOST_GROUPS, "groups", "Split the call.")
+    check_groups(count)
     for name, item in objects.items():
         if name not in lists:
             spread[name] = item
