@@ -30,6 +30,7 @@ from cutlass_ops.planning.repacking import (
 from cutlass_ops.planning.routing import bind, kernel_workspace, reduction_workspace
 from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.slicing import best_slicing, possible_slicings, sliced
+from cutlass_ops.planning.tma import is_worth_aligning
 
 _FAMILIES = {3: choice_3x.candidate, 2: choice_2x.candidate}
 """The fastest first."""
@@ -52,6 +53,8 @@ def add_product(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu:
     problem = with_readable_operands(schedule, problem, gpu)
     if choices.api == 3 and problem.a.dtype is TF32 and layout_of(problem.a) == layout_of(problem.b) == "column":
         problem = replace(problem, b=k_major_copy(schedule, problem.b, gpu))
+    if choices.api is None and is_worth_aligning(problem, gpu):
+        problem = replace(problem, a=k_major_copy(schedule, problem.a, gpu))
 
     if choices.slices > 1:
         _add_slices(schedule, problem, choices, gpu)
