@@ -24,6 +24,8 @@ class Candidate:
     """The bytes that CUTLASS's kernel manages itself."""
     time: float = 0
     """In nanoseconds, if the family has a model of it."""
+    pinned: Choices | None = None
+    """What gives a problem of other sizes this same kernel, if the family can say."""
 
 
 Offer = Callable[[GemmProblem, Choices, Gpu], Candidate | str]

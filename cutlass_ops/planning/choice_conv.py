@@ -17,11 +17,11 @@ from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning import rules_2x, rules_3x
 from cutlass_ops.planning.batching import MOST_GRID_BATCHES
 from cutlass_ops.planning.candidate import Candidate, first_candidate
-from cutlass_ops.planning.choice_3x import step_of
 from cutlass_ops.planning.conv_pieces import FEW_CHANNELS
 from cutlass_ops.planning.conv_ports import Implicit
 from cutlass_ops.planning.conv_problem import PIXELS, ConvProblem, even_stride
 from cutlass_ops.planning.hardware import HOPPER, Gpu
+from cutlass_ops.planning.menu_3x import step_of
 from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor

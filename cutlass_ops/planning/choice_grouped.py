@@ -15,8 +15,8 @@ from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning import rules_2x, rules_3x
 from cutlass_ops.planning.candidate import Candidate, first_candidate
-from cutlass_ops.planning.choice_3x import step_of
 from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.menu_3x import step_of
 from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from cutlass_ops.arguments.limits import MOST_EXTENT
 from cutlass_ops.emitter.elastic import Elastic3x
 from cutlass_ops.planning.rounding import ceil_div
@@ -16,22 +14,29 @@ def _stretched(kernel: Elastic3x, width: int, n: int) -> int:
     return ceil_div(n, width) * kernel.tile.n
 
 
-def objection(kernel: Elastic3x, width: int, n: int) -> str | None:
+def _widths(kernel: Elastic3x) -> tuple[int, ...]:
+    return tuple(width for width in kernel.widths if width % (8 * kernel.tile.cluster[0]) == 0)
+
+
+def objection(kernel: Elastic3x) -> str | None:
     """Beside those to any 3.x kernel."""
     has_sums = any(port.reduction for port in kernel.visitor.ports)
     if kernel.producer != "elastic" or kernel.pairing or has_sums or kernel.tile.n not in _ONE_INSTRUCTION:
         return f"an elastic tile needs a plain mainloop, no pairs or reductions, and an n among {_ONE_INSTRUCTION}"
-    widths = tuple(each for each in kernel.widths if each % (8 * kernel.tile.cluster[0]) == 0)
-    if width not in widths:
+    return None
+
+
+def width_objection(kernel: Elastic3x, width: int, n: int) -> str | None:
+    if width not in (widths := _widths(kernel)):
         return f"this elastic tile's widths are {widths}, not {width}"
     if _stretched(kernel, width, n) > MOST_EXTENT:
         return f"{n} columns make more tiles of width {width} than the scheduler can count"
     return None
 
 
-def narrowed(kernel: Elastic3x, width: int) -> Elastic3x:
-    """What it amounts to in a model of its time."""
-    return replace(kernel, tile=replace(kernel.tile, n=width))
+def useful_widths(kernel: Elastic3x, n: int) -> list[int]:
+    """For each count of tiles, the narrowest that covers n."""
+    return list({ceil_div(n, width): width for width in reversed(_widths(kernel))}.values())
 
 
 def settings(kernel: Elastic3x, width: int, n: int) -> dict[str, int]:

@@ -10,7 +10,6 @@ from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.limits import MOST_EXTENT
 from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.emitter.family import Description
-from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.epilogues.graph import PARTS
 from cutlass_ops.planning import choice_2x, choice_3x
 from cutlass_ops.planning.batching import collapse, slices
@@ -110,12 +109,14 @@ def _add_gated_in_two(schedule: Schedule, problem: GemmProblem, choices: Choices
 
 def _add_slices(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: Gpu) -> None:
     equal, rest, has_rest, partials = sliced(schedule, problem, choices.slices)
-    _add_gemm(schedule, collapse(equal, MOST_EXTENT), choices.for_slices(), gpu)
+    equal, choices = collapse(equal, MOST_EXTENT), choices.for_slices()
+    found = first_candidate(_FAMILIES, equal, choices, gpu)
+    _add_found(schedule, found, equal, choices, gpu)
     if rest is not None:
-        kernel, count = schedule.launches[-1].kernel, len(schedule.launches)
-        if isinstance(kernel, Gemm3x):  # The rest would get a tile of its own, and so another compile.
-            choices = replace(choices, tile=kernel.tile)
-        _add_gemm(schedule, collapse(rest, MOST_EXTENT), choices.for_slices(), gpu)
+        count = len(schedule.launches)
+        if isinstance(found, Candidate):  # The rest would get a tile of its own, and so another compile.
+            choices = found.pinned or choices
+        _add_gemm(schedule, collapse(rest, MOST_EXTENT), choices, gpu)
         schedule.launches[count:] = [replace(launch, is_needed=has_rest) for launch in schedule.launches[count:]]
     add_reduce(schedule, partials, problem.fusion, gpu)
 

@@ -10,6 +10,8 @@ from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.fusion import Fusion
 
+ANY_WIDTH = -1
+
 
 @dataclass(frozen=True)
 class Choices:
@@ -23,11 +25,11 @@ class Choices:
     """Of parallel split-K."""
     is_deterministic: bool = True
     swaps: bool | None = None
-    """With a 3.x tile: whether it computes the transpose. Only tuning sets this and the next two."""
+    """With a 3.x tile: whether it computes the transpose. No keyword sets this or the next two."""
     order: tuple[int, int] | None = None
     """The swizzle and the raster order of whole 3.x tiles."""
     width: int = 0
-    """Unless it is 0, a whole 3.x tile is elastic, and is narrowed to this."""
+    """Unless it is 0, a whole 3.x tile is elastic, and is narrowed to this or, with `ANY_WIDTH`, as suits it."""
 
     @property
     def splits_k(self) -> bool:

@@ -26,8 +26,12 @@ _MOST_KERNELS, _WORST_ESTIMATE = 12, 1.6
 _PINGPONG = ((64, 64), (64, 128), (64, 256), (128, 64), (128, 96), (128, 128), (128, 160), (128, 192))
 _COOPERATIVE = ((128, 64), (128, 128), (128, 192), (128, 256), (256, 128))
 _SWAPPED = ((64, 16), (64, 32), (64, 64), (64, 96), (128, 64))
-_ELASTIC = (((64, 96), 2, (1, 1)), ((64, 256), 1, (2, 1)), ((128, 192), 1, (2, 1)))
-"""The sides, the steps along K that a stage holds, and the cluster."""
+_ELASTIC = (
+    *((64, n, steps, (1, 1), "pingpong") for n, steps in ((64, 2), (96, 2), (128, 1))),
+    *((128, 192, 1, cluster, "pingpong") for cluster in ((2, 1), (1, 1))),
+    (128, 256, 1, (2, 1), "cooperative"),
+)
+"""The sides, the steps along K that a stage holds, the cluster and the schedule."""
 
 
 def _main_kernel(schedule: Schedule) -> GemmDescription | None:
@@ -45,8 +49,8 @@ def _tiles(kernel: GemmDescription) -> Iterator[tuple[Tile, bool, int]]:
         for (m, n), cluster in itertools.product(shapes, ((2, 1), (1, 1), (1, 2))):
             yield Tile(m, n, step, None, cluster, schedule), False, 0
     yield from ((Tile(m, n, step * (2 if m * n <= 64 * 64 else 1)), True, 0) for m, n in _SWAPPED)
-    for ((m, n), steps, cluster), swaps in itertools.product(_ELASTIC, (True, False)):
-        yield from ((Tile(m, n, steps * step, None, cluster, "pingpong"), swaps, w) for w in range(n, 0, -16))
+    for (m, n, steps, cluster, schedule), swaps in itertools.product(_ELASTIC, (True, False)):
+        yield from ((Tile(m, n, steps * step, None, cluster, schedule), swaps, w) for w in range(n, 0, -16))
 
 
 def _setups(default: Schedule, asked: Choices) -> Iterator[Choices]:
@@ -81,7 +85,8 @@ def _likeness(schedule: Schedule) -> object:
 def shortlist(plan: Callable[[Choices], Schedule], asked: Choices) -> dict[Choices, Schedule]:
     """The default, and then the other kernels that the cost model likes best."""
     default = plan(asked)
-    found = {_likeness(default): (asked, default)}
+    # An elastic default's kernel comes again with its width spelt out, which `variations` can then change.
+    found = {None if isinstance(_main_kernel(default), Elastic3x) else _likeness(default): (asked, default)}
     for pair in sorted(_planned(plan, _setups(default, asked)).items(), key=lambda pair: pair[1].time):
         found.setdefault(_likeness(pair[1]), pair)
     first, *others = found.values()
@@ -96,7 +101,7 @@ def variations(plan: Callable[[Choices], Schedule], choices: Choices) -> dict[Ch
         return {}
     used = launch.bindings.settings["swizzle"], launch.bindings.settings["raster"]
     others = [replace(choices, order=order) for order in ORDERS if order != used]
-    if isinstance(launch.kernel, Elastic3x):
+    if isinstance(launch.kernel, Elastic3x) and choices.width:
         step = launch.kernel.widths.step
         others += [replace(choices, width=w) for w in (choices.width - step, choices.width + step) if w > 0]
     return _planned(plan, others)

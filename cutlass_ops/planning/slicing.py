@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from cutlass_ops.arguments.symbolic import heuristic, largest, may_hold, parts_within, select
 from cutlass_ops.arguments.views import View
-from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning import choice_3x
 from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.fusion import storing_accumulator
 from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.menu_3x import for_slicing, may_slice
 from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.rules_3x import form_of
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.planning.timing_3x import blocks_of, reduce_time
 
@@ -61,15 +62,16 @@ def sliced(schedule: Schedule, problem: GemmProblem, slices: int) -> Slices:
 def possible_slicings(
     problem: GemmProblem, choices: Choices, gpu: Gpu, *, is_dynamic: bool = False
 ) -> Iterator[Choices]:
-    """For each tile that the library may take: as many slices as fill the GPU, and as many as also divide K."""
-    if choices.api or choices.tile or choices.splits_k or not choice_3x.is_worth_splitting(problem, choices):
+    """As many slices as fill the GPU, and as many as also divide K."""
+    if not may_slice(problem, choices) or isinstance(form := form_of(problem, gpu), str):
         return
-    k = choice_3x.step_of(problem)
-    for tile in (Tile(64, 128, k, schedule="pingpong"), Tile(128, 128, k, cluster=(1, 2))):
-        most = gpu.sm_count // (2 if is_dynamic else blocks_of(tile, problem))
-        most = int(min(most, max(problem.k // (_LEAST_STEPS * k), 2)))
-        even = next((n for n in range(most, 1, -1) if problem.k == n * _length(problem.k, n)), most)
-        yield from (replace(choices, api=3, tile=tile, slices=n) for n in dict.fromkeys((even, most)) if n > 1)
+    option = for_slicing(problem, form, choices)
+    assert option.tile is not None
+    seen = replace(problem, a=problem.b, b=problem.a) if option.swaps else problem
+    most = gpu.sm_count // (2 if is_dynamic else blocks_of(option.tile, seen))
+    most = int(min(most, max(problem.k // (_LEAST_STEPS * option.tile.k), 2)))
+    even = next((n for n in range(most, 1, -1) if problem.k == n * _length(problem.k, n)), most)
+    yield from (replace(option, slices=n) for n in dict.fromkeys((even, most)) if n > 1)
 
 
 @heuristic()

@@ -43,7 +43,7 @@ def tma_objection(view: View) -> str | None:
 @heuristic()
 def is_worth_aligning(problem: GemmProblem, gpu: Gpu) -> bool:
     """Whether only a small A keeps large weights from TMA, as a column-major one with an odd M does."""
-    is_small = _LEAST_WEIGHTS <= problem.n * problem.k and _LEAST_RATIO * problem.m <= problem.n
+    is_small = problem.n * problem.k >= _LEAST_WEIGHTS and _LEAST_RATIO * problem.m <= problem.n
     if not is_small or gpu.arch != HOPPER or problem.a.dtype not in (F16, BF16) or problem.k % 8:
         return False
     main = main_output(problem.fusion)

@@ -137,5 +137,7 @@ def test_a_torch_export(tmp_path, monkeypatch, case):
     torch.library.opcheck(operator, (*args, *shape))
     expected = operator(*args, *shape)
     torch.testing.assert_close(torch.compile(operator, fullgraph=True, backend="aot_eager")(*args, *shape), expected)
+    second = len(tree_leaves(next(iter(given.values()))))
+    args[second] = args[second][:-1]
     with pytest.raises(ValueError, match="it needs"):
-        operator(args[0], args[1][:-1], *args[2:], *shape)
+        operator(*args, *shape)

@@ -101,18 +101,37 @@ def test_sizes_and_numbers_are_run_time_values(api):
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"api": 2}, {"activation": "gelu"}, {"epilogue": F.glu}])
-def test_a_dynamic_size_lists_every_kernel_that_it_can_select(options):
+def with_sums(accum):
+    return {"D": accum, "rows": accum.sum(-1)}
+
+
+@pytest.mark.parametrize("layer", [(256, 64), (4096, 1024), (4096, 4096), (1152, 4304), (4096, 14336), (28672, 8192)])
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        *((options, "bf16") for options in ({}, {"activation": "gelu"}, {"epilogue": F.glu}, {"epilogue": with_sums})),
+        *(({"api": api}, "bf16") for api in (2, 3)),
+        *(({"fast_accum": is_fast}, "e4m3") for is_fast in (False, True)),
+    ],
+)
+def test_a_dynamic_m_lists_five_kernels_at_most_and_every_one_that_it_can_select(options, dtype, layer):
     plan = ops.Gemm(**options)
-    listed = {kernel.source for kernel in plan.lower(*linear("M", 4096, 1024)).kernels}
-    chosen = {plan.lower(*linear(m, 4096, 1024)).source for m in (1, 2, 7, 64, 100, 513, 2000, 8192, 16384)}
-    assert chosen <= listed
+    listed = {kernel.source for kernel in plan.lower(*linear("M", *layer, dtype)).kernels}
+    for m in (1, 2, 7, 40, 64, 100, 256, 513, 2000, 8192, 16384):
+        assert {kernel.source for kernel in plan.lower(*linear(m, *layer, dtype)).kernels} <= listed
     assert len(listed) <= 5
+
+
+@pytest.mark.parametrize(("m", "width", "waves"), [(1280, 160, 2), (384, 96, 1), (512, 128, 1), (8192, 192, 11)])
+def test_a_tile_is_narrowed_to_fill_whole_waves(m, width, waves):
+    (launch,) = launches(ops.Gemm(scheduler="data_parallel"), **dict(zip("AB", linear(m, 4096, 4096), strict=True)))
+    assert (launch.kernel.tile.m, launch.bindings.settings["width"]) == (128, width)
+    assert 0.9 * waves * 132 < 4096 // 128 * -(-m // width) <= waves * 132
 
 
 def test_a_batch_over_one_weight_is_one_tall_product():
     (launch,) = launches(ops.Gemm(), A=TensorSpec((32, 3, 64), "f16"), B=TensorSpec((64, 64), "f16"))
-    assert (launch.bindings.settings["m"], launch.bindings.settings["batches"]) == (96, 1)
+    assert [launch.bindings.settings[name] for name in ("m", "n", "batches")] == [64, 96, 1]  # Swapped
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"])
@@ -149,7 +168,7 @@ def test_emitted_source_is_the_golden_copy(api):
 def test_formulas_over_the_same_operands_share_their_signature():
     operands = {"s": 2.0, "bias": TensorSpec((256,), "bf16")}
     first, second = (
-        ops.Gemm(epilogue=function).lower(*linear(), **operands).kernels[0]._description
+        ops.Gemm(epilogue=function, tile=Tile(64, 128, 64)).lower(*linear(), **operands).kernels[0]._description
         for function in (lambda x, s, bias: x * s + bias, lambda x, s, bias: F.relu(bias - s) / x)
     )
     assert host_source(first) == host_source(second)

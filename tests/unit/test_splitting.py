@@ -26,9 +26,11 @@ def test_the_scheduler_that_is_asked_for(api):
     assert not streams({"api": api, "scheduler": "data_parallel"}, 128, 128, 65536)
 
 
-@pytest.mark.parametrize("options", [{}, {"arch": "sm_80"}, {"tile": Tile(128, 256, 64)}], ids=str)
-def test_auto_streams_where_the_last_wave_is_mostly_empty_and_k_is_long(options):
-    assert streams(options, *((256, 256) if "arch" in options else (2176, 1024 if not options else 2048)), 16384)
+@pytest.mark.parametrize(
+    ("options", "m", "n"), [({}, 256, 4096), ({"arch": "sm_80"}, 256, 256), ({"tile": Tile(128, 256, 64)}, 2176, 2048)]
+)
+def test_auto_streams_where_the_last_wave_is_mostly_empty_and_k_is_long(options, m, n):
+    assert streams(options, m, n, 16384)
     assert not streams(options, 256, 256, 256)
     assert not streams(options, 8192, 8192, 8192)
 

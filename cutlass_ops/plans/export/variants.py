@@ -25,7 +25,7 @@ def with_buffers(request: Request) -> Request:
 
 
 def size_ranges(request: Request) -> Iterator[tuple[Request, General]]:
-    """One for each choice of kernels as the first dynamic size grows. The last has no upper limit."""
+    """One for each choice of kernels and tile widths as the first dynamic size grows. The last has no upper limit."""
     objects, views = request.operands.objects, request.operands.views
     named = ((Symbol(label, "shape", axis), size) for label in views for axis, size in enumerate(views[label].shape))
     first = next((item for item in named if hasattr(item[1], "name") and objects.get(item[0].owner)), None)
@@ -37,7 +37,8 @@ def size_ranges(request: Request) -> Iterator[tuple[Request, General]]:
     choices = {}
     for size in _LADDER:
         with contextlib.suppress(Error):
-            kernels = [launch.kernel for launch in request.at({name: size}).schedule().launches]
+            launches = request.at({name: size}).schedule().launches
+            kernels = [(launch.kernel, launch.bindings.settings.get("width")) for launch in launches]
             if len(kernels) <= most:  # Otherwise it is cut in pieces, whose number suits few other sizes.
                 choices[size] = tuple(dict.fromkeys(kernels))
     limits = [[*sizes][-1] for _, sizes in itertools.groupby(choices, choices.get)] or [

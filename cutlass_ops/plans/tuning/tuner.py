@@ -17,6 +17,7 @@ from tqdm import tqdm
 from cutlass_ops.arguments.errors import DeviceError, OperandError
 from cutlass_ops.compiler.build import jobs_for
 from cutlass_ops.compiler.pool import build_until
+from cutlass_ops.emitter.elastic import Elastic3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.schedule import Schedule
@@ -86,9 +87,8 @@ def _right_ones(calls: Mapping[Choices, Call], request: Request, bound: Bound, s
 def _timing(microseconds: float, choices: Choices, schedule: Schedule, is_default: bool) -> Timing:
     tiles = (getattr(launch.kernel, "tile", None) for launch in schedule.launches)
     names = tuple(launch.kernel.name for launch in schedule.launches)
-    return Timing(
-        microseconds, next(filter(None, tiles), None), names, choices.order, choices.width or None, is_default
-    )
+    widths = (launch.bindings.settings["width"] for launch in schedule.launches if isinstance(launch.kernel, Elastic3x))
+    return Timing(microseconds, next(filter(None, tiles), None), names, choices.order, next(widths, None), is_default)
 
 
 def _built(schedules: Mapping[Choices, Schedule], device: driver.Device, deadline: float, bar: Any) -> list[Choices]:

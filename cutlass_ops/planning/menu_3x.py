@@ -1,0 +1,133 @@
+"""The 3.x kernels among which the library chooses for a layer.
+
+Each takes seconds to compile, so a layer has five at most, whatever its M. Which five depends on its N and K.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from cutlass_ops.arguments.dtypes import FP8
+from cutlass_ops.arguments.symbolic import example
+from cutlass_ops.arguments.views import Dynamic
+from cutlass_ops.emitter.elastic import Elastic3x
+from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.stream_k import StreamK3x
+from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.planning.problem import ANY_WIDTH, Choices, GemmProblem
+from cutlass_ops.planning.rules_3x import Form
+
+LEAST_ROWS = 64
+"""Of a WGMMA instruction. Its columns go down to 8, so a short M belongs there."""
+
+_MOST_KERNELS = 5
+_STEPS_TO_SWAP, _STEPS_TO_PAIR, _STEPS_TO_SLICE, _STEPS_TO_STREAM = 8, 32, 64, 96
+"""Along K. In a shorter product these gain too little to be worth another compile."""
+_NARROW, _WIDE = 2048, 8192
+"""Of N. With a short M, a narrow layer needs parallel slices to fill the GPU, and a wide one needs no split."""
+
+
+class Option(NamedTuple):
+    tile: Tile
+    kind: type[Gemm3x] = Gemm3x
+    swaps: bool = False
+
+
+def step_of(problem: GemmProblem) -> int:
+    """The usual tile.k: one line of shared memory."""
+    return 128 // max(problem.a.dtype.bytes, problem.b.dtype.bytes)
+
+
+def _may_be(extent: int, least: int = 0, most: float = math.inf) -> bool:
+    return isinstance(extent, Dynamic) or least <= example(extent) <= most
+
+
+def _has_steps(problem: GemmProblem, steps: int) -> bool:
+    return _may_be(problem.k, steps * step_of(problem))
+
+
+def may_slice(problem: GemmProblem, choices: Choices) -> bool:
+    """Whether the library may take parallel split-K, which adds two kernels."""
+    is_free = choices.scheduler == "auto" and not (choices.api or choices.tile or choices.splits_k)
+    return is_free and _has_steps(problem, _STEPS_TO_SLICE) and _may_be(problem.n, most=_NARROW)
+
+
+def _may_stream(problem: GemmProblem, choices: Choices) -> bool:
+    is_needed = bool(choices.api or choices.tile) or _may_be(problem.n, _NARROW + 1, _WIDE)
+    return choices.scheduler == "auto" and _has_steps(problem, _STEPS_TO_STREAM) and is_needed
+
+
+def _has_plain_mainloop(problem: GemmProblem, choices: Choices) -> bool:
+    return not problem.is_mixed and (choices.fast_accum or problem.a.dtype not in FP8)
+
+
+def _short_tile(problem: GemmProblem, n: int) -> Tile:
+    """Longer steps make up for its small stages. Exact fp8 cannot take them."""
+    k = step_of(problem)
+    return Tile(64, n, k if problem.a.dtype.bytes == problem.b.dtype.bytes == 1 else 2 * k, schedule="pingpong")
+
+
+def _elastic_tiles(problem: GemmProblem) -> Iterator[Option]:
+    """M becomes the side whose width each launch chooses. The most useful come first."""
+    k = step_of(problem)
+
+    def elastic(tile: Tile) -> Option:
+        return Option(tile, Elastic3x, swaps=True)
+
+    yield Option(_short_tile(problem, 32), swaps=True)
+    yield elastic(Tile(64, 128, k, schedule="pingpong"))
+    if _may_be(problem.n, most=_NARROW - 1):  # A cluster would pad an odd count of few tiles.
+        yield elastic(Tile(128, 192, k, schedule="pingpong"))
+    if is_broad := _may_be(problem.n, _NARROW):
+        yield elastic(Tile(128, 192, k, None, (2, 1), "pingpong"))
+    yield elastic(_short_tile(problem, 64))
+    if is_broad and _has_steps(problem, _STEPS_TO_PAIR):
+        yield elastic(Tile(128, 256, k, None, (2, 1), "cooperative"))
+
+
+def _fixed_tiles(form: Form) -> Iterator[Option]:
+    """The most useful come first. Ping-pong hides an epilogue behind the next tile."""
+    problem, k = form.whole, step_of(form.whole)
+    yield Option(Tile(64, 128, k, schedule="pingpong"))
+    if form.pairing is None and _has_steps(problem, _STEPS_TO_SWAP):
+        yield Option(_short_tile(problem, 32), swaps=form.can_transpose)  # Narrow weights go first in any case.
+    if form.uses_registers:
+        yield Option(Tile(128, 128, k, cluster=(2, 1), schedule="cooperative"))
+        return
+    yield Option(Tile(128, 128, k, cluster=(2, 1)))  # Cooperative where ping-pong has too few registers.
+    yield Option(Tile(128, 192, k, None, (2, 1), "pingpong"))
+    if form.pairing is None:
+        yield Option(Tile(128, 160, k, None, (2, 1), "pingpong"))
+    elif _has_steps(problem, _STEPS_TO_PAIR):
+        yield Option(Tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
+
+
+def _whole_tiles(problem: GemmProblem, form: Form, choices: Choices) -> list[Option]:
+    has_sums = any(sink.reduction for sink in problem.fusion.sinks)
+    is_elastic = form.can_transpose and _has_plain_mainloop(problem, choices) and not has_sums
+    tiles = list(_elastic_tiles(problem) if is_elastic else _fixed_tiles(form))
+    if isinstance(problem.n, Dynamic) or isinstance(problem.k, Dynamic):  # That is many layers.
+        return tiles
+    return tiles[: _MOST_KERNELS - 2 * may_slice(problem, choices) - _may_stream(problem, choices)]
+
+
+def options(problem: GemmProblem, form: Form, choices: Choices) -> Iterator[Option]:
+    """Within what the user has asked for. Some may be illegal."""
+    whole, tile = form.whole, choices.tile
+    swaps = tile is not None and tile.n < LEAST_ROWS and example(whole.m) < example(whole.n)
+    swaps = form.can_transpose and (swaps if choices.swaps is None else choices.swaps)
+    if not choices.splits_k:
+        kind = Elastic3x if choices.width else Gemm3x
+        yield from [Option(tile, kind, swaps)] if tile else _whole_tiles(problem, form, choices)
+    if choices.splits_k or _may_stream(problem, choices):
+        yield Option(tile or Tile(128, 128, step_of(problem), cluster=(1, 2)), StreamK3x, swaps)
+
+
+def for_slicing(problem: GemmProblem, form: Form, choices: Choices) -> Choices:
+    """The one kernel of the library's own parallel slices. They store bare sums, so any epilogue can have it."""
+    is_elastic = not form.uses_registers and _has_plain_mainloop(problem, choices)
+    tile = Tile(64, 128, step_of(problem), schedule="pingpong")
+    return replace(choices, api=3, tile=tile, swaps=is_elastic, width=ANY_WIDTH if is_elastic else 0)
