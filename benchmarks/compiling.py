@@ -36,7 +36,8 @@ _IMAGES = ops.TensorSpec((128, 14, 14, 256), "bf16"), ops.TensorSpec((3072, 3, 3
 _EXPERTS = ops.TensorSpec((8192, 768), "bf16"), ops.TensorSpec((8, 768, 3072), "bf16", (768 * 3072, 1, 768))
 
 CASES: dict[str, Callable[[Any], ops.Program]] = {
-    "3.x GEMM": lambda f: ops.Gemm(epilogue=f, tile=_TILE).lower(*_product(8192, 3072, 768), bias=_BIAS),
+    "3.x GEMM": lambda f: ops.Gemm(epilogue=f).lower(*_product(8192, 3072, 768), bias=_BIAS),
+    "3.x GEMM, fixed tile": lambda f: ops.Gemm(epilogue=f, tile=_TILE).lower(*_product(8192, 3072, 768), bias=_BIAS),
     "3.x GEMM, dynamic M": lambda f: ops.Gemm(epilogue=f).lower(*_product("M", 3072, 768), bias=_BIAS),
     "3.x GEMM, int8 weights": lambda f: ops.Gemm(epilogue=f).lower(*_product(8192, 3072, 768, "int8"), bias=_BIAS),
     "3.x convolution": lambda f: ops.Conv2d("fprop", "NHWC", epilogue=f).lower(*_IMAGES, bias=_BIAS),

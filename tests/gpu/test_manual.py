@@ -1,0 +1,115 @@
+"""Every Python block of the manual, run in its page's order on operands that the page takes for granted."""
+
+import re
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cutlass_ops as ops
+from tests.convolutions import channels_last
+from tests.exports import swiglu
+from tests.gpu.support import DEVICE, assert_matches, product, quarters
+
+BF16 = torch.bfloat16
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
+
+
+def followed(page, which=slice(None), **given):
+    scope = {"ops": ops, "torch": torch, "F": F, "np": np, **given}
+    for block in blocks(page)[which]:
+        exec(block, scope)
+    return types.SimpleNamespace(**scope)
+
+
+def test_every_page_with_code_has_a_test():
+    pages = {page.stem for page in DOCS.glob("*.md") if blocks(page.stem)} - {
+        "export"
+    }  # tests/compile builds that one.
+    assert {f"test_{page}" for page in pages} <= globals().keys()
+
+
+def test_api():
+    A, B, C, b, partials = quarters(64, 32), quarters(32, 48), quarters(64, 48), quarters(48), quarters(3, 64, 48)
+    assert_matches(followed("api", slice(1), A=A, B=B, C=C, D=C * 0, b=b).D, (2 * product(A, B) + C + b).relu())
+    assert_matches(followed("api", slice(1, None), partials=partials, b=b).D, (partials.sum(0) + b).relu())
+
+
+def test_conv():
+    x, w, r = (channels_last(quarters(*shape)) for shape in ((2, 16, 9, 9), (32, 16, 3, 3), (2, 32, 9, 9)))
+    g, b = quarters(32), quarters(32)
+    page = followed("conv", x=x, w=w, r=r, g=g, b=b)
+    assert_matches(
+        page.y, page.block(F.conv2d(x.double(), w.double(), padding=1), g[:, None, None], b[:, None, None], r)
+    )
+
+
+def test_elementwise():
+    x, bias = quarters(40, 64), quarters(64)
+    expected = F.gelu(x.double() * 0.5 + bias)
+    assert_matches(followed("elementwise", x=x, bias=bias).y, expected)
+    assert_matches(x, expected)
+
+
+def test_epilogues():
+    x, w, hidden, b = quarters(64, 32), quarters(48, 32), quarters(64, 48), quarters(48)
+    page, exact = followed("epilogues", x=x, w=w, hidden=hidden, b=b), product(x, w.T)
+    for name, expected in page.residual(exact, b, hidden).items():
+        assert_matches(page.out[name], expected)
+    assert_matches(page.plan.run(x, w.T, bias=b), F.softsign(exact + b))
+    gated = ops.Gemm(epilogue=page.clamped_swiglu).run(x, w.T, bias=b)
+    assert_matches(gated["D"], page.clamped_swiglu(exact, b)["D"], slack=1e-3)
+
+
+def test_grouped():
+    sizes, x, w = [5, 0, 70], quarters(75, 64), quarters(3, 128, 64)
+    page = followed("grouped", sizes=torch.tensor(sizes, device=DEVICE), x=x, w=w, swiglu=swiglu)
+    expected = torch.cat([swiglu(product(rows, each.T)) for rows, each in zip(x.split(sizes), w, strict=True)])
+    assert_matches(page.h, expected, slack=1e-3)
+
+
+@pytest.mark.parametrize("which", [slice(2), pytest.param(slice(None), marks=pytest.mark.sweep)])
+def test_jit(which):
+    x, w, bias = (quarters(*shape, dtype=BF16) for shape in ((64, 32), (48, 32), (48,)))
+    page, C = followed("jit", which, x=x, w=w, bias=bias), quarters(64, 48, dtype=BF16)
+    assert_matches(page.y, F.gelu(product(x, w.T) + bias), slack=1e-3)
+    page.gemm(x, w.T, C)
+    assert_matches(C, product(x, w.T))
+
+
+def test_migrating(tmp_path):
+    A, B, C, D, bias = (quarters(*shape) for shape in ((64, 32), (32, 48), (64, 48), (64, 48), (64, 1)))
+    page = followed("migrating", slice(1), A=A, B=B, C=C, D=D)
+    assert_matches(D, (2 * product(A, B) + C).relu())
+    tensors = {"C": C, "bias": bias, "D": D, "F_max": torch.zeros(1, device=DEVICE)}
+    examples = {"accum": product(A, B).float(), "alpha": 0.5, **tensors}
+    (file := tmp_path / "page.py").write_text(blocks("migrating")[1])  # `trace` reads a function's source.
+    page.plan.activation = page.cutlass_cppgen.epilogue.identity
+    exec(compile(file.read_text(), file, "exec"), {**vars(page), **tensors, "example_tensors": examples})
+    assert_matches(D, (0.5 * product(A, B) + C + bias).relu())
+    assert tensors["F_max"].item() == (0.5 * product(A, B) + C).max().item()
+
+
+@pytest.mark.sweep
+def test_pytorch():
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    theirs = llama.LlamaMLP(llama.LlamaConfig(hidden_size=4096, intermediate_size=14336)).to(DEVICE, BF16)
+    x, gradient = (quarters(4, 2048, 4096, dtype=BF16) for _ in range(2))
+    layer, x = types.SimpleNamespace(mlp=theirs), x.requires_grad_()
+    followed("pytorch", llama_layer=layer, x=x, gradient=gradient)
+    (expected,) = torch.autograd.grad(theirs(x), x, gradient)
+    assert (x.grad - expected).float().norm() < 2e-2 * expected.float().norm()
+
+
+def test_tuning(tuning_cache, capsys):
+    x, w = quarters(520, 256), quarters(384, 256)
+    page = followed("tuning", plan=ops.Gemm(api=2), x=x, w=w)
+    assert "True" in capsys.readouterr().out
+    assert_matches(page.plan.run(x, w.T), product(x, w.T))
