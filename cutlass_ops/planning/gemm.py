@@ -12,6 +12,7 @@ from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.emitter.family import Description
 from cutlass_ops.epilogues.graph import PARTS
 from cutlass_ops.planning import choice_2x, choice_3x
+from cutlass_ops.planning.aligning import is_worth_aligning
 from cutlass_ops.planning.batching import collapse, slices
 from cutlass_ops.planning.candidate import Candidate, first_candidate, refusal
 from cutlass_ops.planning.fusion import storing_accumulator
@@ -29,7 +30,6 @@ from cutlass_ops.planning.repacking import (
 from cutlass_ops.planning.routing import bind, kernel_workspace, reduction_workspace
 from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.slicing import best_slicing, possible_slicings, sliced
-from cutlass_ops.planning.tma import is_worth_aligning
 
 _FAMILIES = {3: choice_3x.candidate, 2: choice_2x.candidate}
 """The fastest first."""
@@ -52,9 +52,17 @@ def add_product(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu:
     problem = with_readable_operands(schedule, problem, gpu)
     if choices.api == 3 and problem.a.dtype is TF32 and layout_of(problem.a) == layout_of(problem.b) == "column":
         problem = replace(problem, b=k_major_copy(schedule, problem.b, gpu))
-    if choices.api is None and is_worth_aligning(problem, gpu):
-        problem = replace(problem, a=k_major_copy(schedule, problem.a, gpu))
+    if choices.api != 2 and is_worth_aligning(problem, gpu):
+        aligned = Schedule() if is_dynamic else schedule
+        copied = replace(problem, a=k_major_copy(aligned, problem.a, gpu))
+        _add_readable(aligned, copied, choices, gpu, is_dynamic)
+        if not is_dynamic:
+            return
+        schedule.spares += aligned.selectable()
+    _add_readable(schedule, problem, choices, gpu, is_dynamic)
 
+
+def _add_readable(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: Gpu, is_dynamic: bool) -> None:
     if choices.slices > 1:
         _add_slices(schedule, problem, choices, gpu)
         return

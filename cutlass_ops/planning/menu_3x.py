@@ -18,6 +18,7 @@ from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.emitter.stream_k import StreamK3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.problem import ANY_WIDTH, Choices, GemmProblem
+from cutlass_ops.planning.repacking import layout_of
 from cutlass_ops.planning.rules_3x import Form
 
 LEAST_ROWS = 64
@@ -55,11 +56,6 @@ def may_slice(problem: GemmProblem, choices: Choices) -> bool:
     return is_free and _has_steps(problem, _STEPS_TO_SLICE) and _may_be(problem.n, most=_NARROW)
 
 
-def _may_stream(problem: GemmProblem, choices: Choices) -> bool:
-    is_needed = bool(choices.api or choices.tile) or _may_be(problem.n, _NARROW + 1, _WIDE)
-    return choices.scheduler == "auto" and _has_steps(problem, _STEPS_TO_STREAM) and is_needed
-
-
 def _has_plain_mainloop(problem: GemmProblem, choices: Choices) -> bool:
     return not problem.is_mixed and (choices.fast_accum or problem.a.dtype not in FP8)
 
@@ -73,19 +69,18 @@ def _short_tile(problem: GemmProblem, n: int) -> Tile:
 def _elastic_tiles(problem: GemmProblem) -> Iterator[Option]:
     """M becomes the side whose width each launch chooses. The most useful come first."""
     k = step_of(problem)
-
-    def elastic(tile: Tile) -> Option:
-        return Option(tile, Elastic3x, swaps=True)
-
+    # A cluster would pad an odd count of few tiles, but it halves the slow loads of a column-major A.
+    is_column_major = layout_of(problem.a) == "column"
+    clusters = [(1, 1)] * (_may_be(problem.n, most=_NARROW - 1) and not is_column_major)
+    clusters += [(2, 1)] * (_may_be(problem.n, _NARROW) or is_column_major)
+    tiles = [
+        *(Tile(128, 192, k, None, cluster, "pingpong") for cluster in clusters),  # For many waves
+        Tile(128, 128, k, schedule="cooperative"),  # For one
+        Tile(64, 128, k, schedule="pingpong"),
+        _short_tile(problem, 64),
+    ]
     yield Option(_short_tile(problem, 32), swaps=True)
-    yield elastic(Tile(64, 128, k, schedule="pingpong"))
-    if _may_be(problem.n, most=_NARROW - 1):  # A cluster would pad an odd count of few tiles.
-        yield elastic(Tile(128, 192, k, schedule="pingpong"))
-    if is_broad := _may_be(problem.n, _NARROW):
-        yield elastic(Tile(128, 192, k, None, (2, 1), "pingpong"))
-    yield elastic(_short_tile(problem, 64))
-    if is_broad and _has_steps(problem, _STEPS_TO_PAIR):
-        yield elastic(Tile(128, 256, k, None, (2, 1), "cooperative"))
+    yield from (Option(tile, Elastic3x, swaps=True) for tile in tiles)
 
 
 def _fixed_tiles(form: Form) -> Iterator[Option]:
@@ -105,13 +100,25 @@ def _fixed_tiles(form: Form) -> Iterator[Option]:
         yield Option(Tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
 
 
-def _whole_tiles(problem: GemmProblem, form: Form, choices: Choices) -> list[Option]:
+def _is_elastic(problem: GemmProblem, form: Form, choices: Choices) -> bool:
     has_sums = any(sink.reduction for sink in problem.fusion.sinks)
-    is_elastic = form.can_transpose and _has_plain_mainloop(problem, choices) and not has_sums
-    tiles = list(_elastic_tiles(problem) if is_elastic else _fixed_tiles(form))
+    return form.can_transpose and _has_plain_mainloop(problem, choices) and not has_sums
+
+
+def _may_stream(problem: GemmProblem, form: Form, choices: Choices) -> bool:
+    """Elastic tiles fill the waves without it, unless the layer is narrow and may not be sliced."""
+    if choices.scheduler != "auto" or not _has_steps(problem, _STEPS_TO_STREAM):
+        return False
+    if choices.tile or (choices.api and _may_be(problem.n, most=_NARROW)):
+        return True
+    return _may_be(problem.n, _NARROW + 1, _WIDE) and not _is_elastic(problem, form, choices)
+
+
+def _whole_tiles(problem: GemmProblem, form: Form, choices: Choices) -> list[Option]:
+    tiles = list(_elastic_tiles(problem) if _is_elastic(problem, form, choices) else _fixed_tiles(form))
     if isinstance(problem.n, Dynamic) or isinstance(problem.k, Dynamic):  # That is many layers.
         return tiles
-    return tiles[: _MOST_KERNELS - 2 * may_slice(problem, choices) - _may_stream(problem, choices)]
+    return tiles[: _MOST_KERNELS - 2 * may_slice(problem, choices) - _may_stream(problem, form, choices)]
 
 
 def options(problem: GemmProblem, form: Form, choices: Choices) -> Iterator[Option]:
@@ -122,7 +129,7 @@ def options(problem: GemmProblem, form: Form, choices: Choices) -> Iterator[Opti
     if not choices.splits_k:
         kind = Elastic3x if choices.width else Gemm3x
         yield from [Option(tile, kind, swaps)] if tile else _whole_tiles(problem, form, choices)
-    if choices.splits_k or _may_stream(problem, choices):
+    if choices.splits_k or _may_stream(problem, form, choices):
         yield Option(tile or Tile(128, 128, step_of(problem), cluster=(1, 2)), StreamK3x, swaps)
 
 

@@ -40,6 +40,10 @@ class Schedule:
     takes_empty_groups: bool = False
     """Whether the same launches would do if any extent were 0."""
 
+    def selectable(self) -> list[Description]:
+        """Every kernel that it may launch at other sizes."""
+        return [*(kernel for each in self.launches for kernel in each.alternatives or (each.kernel,)), *self.spares]
+
     def reserve(self, part: str, dtype: DType, shape: Sequence[int]) -> View:
         start = self.workspace[part]
         self.workspace[part] += round_up(math.prod(shape) * dtype.bytes, _GRANULE)

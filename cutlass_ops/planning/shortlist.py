@@ -29,6 +29,8 @@ _SWAPPED = ((64, 16), (64, 32), (64, 64), (64, 96), (128, 64))
 _ELASTIC = (
     *((64, n, steps, (1, 1), "pingpong") for n, steps in ((64, 2), (96, 2), (128, 1))),
     *((128, 192, 1, cluster, "pingpong") for cluster in ((2, 1), (1, 1))),
+    (128, 96, 1, (2, 1), "pingpong"),
+    (128, 128, 1, (1, 1), "cooperative"),
     (128, 256, 1, (2, 1), "cooperative"),
 )
 """The sides, the steps along K that a stage holds, the cluster and the schedule."""

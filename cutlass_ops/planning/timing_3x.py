@@ -26,18 +26,20 @@ _EXTRA_COLUMNS = 10
 """What it costs to read A once for each tile, in columns of that tile. It favours wide ones."""
 _LEAST_AREA = 64 * 63
 """A smaller tile is no faster, as each WGMMA waits for the one before."""
-_SUSTAINED = {"pingpong": 1.12, "cooperative": 1.23}
+_SUSTAINED = 1.09
 """How much longer a GEMM's mainloop takes than its instructions."""
-_LATENCY = 1180
+_LATENCY, _CLUSTER_LATENCY = 1060, 1320
 """Of a stage's load. The stages hide it between them."""
-_READ_RATE, _WRITE_RATE, _L2_RATE = 4400, 2700, 15700
+_LINE_TIME, _STRADDLING, _FILLING = 0.6, 1.8, 0.4
+"""For TMA to load 128 bytes, and the shares of it that a line adds if it starts unaligned or ends past the matrix."""
+_READ_RATE, _WRITE_RATE, _L2_RATE = 4480, 2300, 15400
 """In bytes."""
 _REREADING = 1.12
 """Blocks that stream the same rows of the first operand do not always find them in L2."""
-_START, _CLUSTER_START, _ELASTIC_START = 1430, 260, 150
+_START, _CLUSTER_START, _ELASTIC_START = 1550, 60, 150
 _STREAM_K_START, _HANDOVER_RATE = 4600, 48
 """Clearing and waiting for barriers, and the bytes of sums that one block hands to the next."""
-_REDUCE_START, _REDUCE_RATE = 1670, 3000
+_REDUCE_START, _REDUCE_RATE = 1520, 3200
 _RESIDENT_BYTES = 24 * 2**20
 """What stays in L2 while the other operand streams past."""
 _NARROW_SWIZZLE_SLOWDOWN = {4: 1.0, 2: 1.005, 1: 1.015}
@@ -92,8 +94,19 @@ class _Work:
         self.m, self.n, self.k = map(example, (problem.m, problem.n, problem.k))
         self.batches = math.prod(map(example, problem.batch))
         multiplying, self.epilogue = _tile_times(kernel, width, self.k)
-        waiting = ceil_div(self.k, tile.k) * _LATENCY / (tile.stages or 1)
-        self.mainloop = _slowest(4, multiplying * _SUSTAINED[tile.schedule or "pingpong"], waiting)
+        latency = _LATENCY if tile.cluster == (1, 1) else _CLUSTER_LATENCY
+        waiting = ceil_div(self.k, tile.k) * latency / (tile.stages or 1)
+        self.mainloop = _slowest(4, multiplying * _SUSTAINED, waiting, self._loading())
+
+    def _loading(self) -> float:
+        """TMA limits the mainloop only if the second operand's lines run across the tile."""
+        tile, line = self.kernel.tile, 128 // self.kernel.b.dtype.bytes
+        if self.kernel.b.layout == "row":
+            return 0
+        box = min(tile.n, line)
+        is_straddling = self.n % line > 0 or (self.width % box > 0 and self.n > self.width)
+        lines = ceil_div(min(self.width, self.n), box) * (1 + _STRADDLING * is_straddling + _FILLING * (self.n < box))
+        return round_up(self.k, tile.k) * (tile.m / line + lines / tile.cluster[0]) * _LINE_TIME
 
     def blocks(self, swizzle: int) -> int:
         return self.batches * _padded_blocks(self.kernel.tile, self.width, self.m, self.n, swizzle)
@@ -120,7 +133,7 @@ def _whole_tiles(work: _Work, gpu: Gpu) -> Iterator[Estimate]:
         blocks = work.blocks(swizzle)
         time = work.time((ceil_div(blocks, example(gpu.sm_count)) - 1) * wave + work.mainloop)
         # Padding that adds no wave still draws power, and large products run at the power limit.
-        time *= slowdown * (blocks / work.blocks(1)) ** 0.5
+        time *= slowdown * blocks / work.blocks(1)
         yield Estimate(time, {"swizzle": swizzle, "raster": RASTER_ALONG_M if is_along_m else RASTER_ALONG_N})
 
 

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cutlass_ops.arguments.dtypes import BF16, BOOL, F16, F64, I16, I64
+from cutlass_ops.arguments.dtypes import BOOL, F64, I16, I64
 from cutlass_ops.arguments.ports import Port, Route
-from cutlass_ops.arguments.symbolic import heuristic
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning.fusion import Fusion
-from cutlass_ops.planning.hardware import HOPPER, Gpu
-from cutlass_ops.planning.problem import GemmProblem
 from cutlass_ops.planning.repacking import layout_of, readable_layout
-from cutlass_ops.planning.routing import direct_visitor, main_output, port_views
+from cutlass_ops.planning.routing import direct_visitor, port_views
 
 _TMA_BUDGET = 14
 """Bytes of staging for each element of a subtile, beyond C's and D's. Further matrices bypass TMA."""
 _NOT_FOR_TMA = (BOOL, I16, I64, F64)
-_LEAST_WEIGHTS, _LEAST_RATIO = 2**18, 8
-"""The elements of B, and N over M, from which a copy of A costs less than a 2.x kernel loses."""
 
 
 def tma_objection(view: View) -> str | None:
@@ -38,16 +33,6 @@ def tma_objection(view: View) -> str | None:
     ):
         return "a stride is past TMA's limit of 2^40 bytes"
     return None
-
-
-@heuristic()
-def is_worth_aligning(problem: GemmProblem, gpu: Gpu) -> bool:
-    """Whether only a small A keeps large weights from TMA, as a column-major one with an odd M does."""
-    is_small = problem.n * problem.k >= _LEAST_WEIGHTS and _LEAST_RATIO * problem.m <= problem.n
-    if not is_small or gpu.arch != HOPPER or problem.a.dtype not in (F16, BF16) or problem.k % 8:
-        return False
-    main = main_output(problem.fusion)
-    return bool(tma_objection(problem.a)) and not tma_objection(problem.b) and not (main and tma_objection(main.view))
 
 
 def tma_visitor(fusion: Fusion, *, only_slots: bool = False) -> Visitor:

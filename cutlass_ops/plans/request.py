@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -47,9 +46,7 @@ class Request:
     def kernels(self, bound: Bound) -> list[Description]:
         """Those that the call launches or, with dynamic sizes, can select."""
         schedule = self.plan._schedule(self.operands, bound, self.gpu)
-        offered = [launch.alternatives if self.operands.dynamic else () for launch in schedule.launches]
-        each = (kernels or (launch.kernel,) for kernels, launch in zip(offered, schedule.launches, strict=True))
-        return [*itertools.chain.from_iterable(each), *schedule.spares]
+        return schedule.selectable() if self.operands.dynamic else [launch.kernel for launch in schedule.launches]
 
     def with_views(self, views: Mapping[str, View]) -> Request:
         return replace(self, operands=replace(self.operands, views=self.operands.views | dict(views)))

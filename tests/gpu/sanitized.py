@@ -6,13 +6,14 @@ import torch
 
 import cutlass_ops as ops
 from tests.exports import CASES, called
-from tests.gpu.support import DEVICE, normal, ones
+from tests.gpu.support import normal, ones
 
 
 def overrun():
-    """D is said to have 64 rows more than were allocated."""
-    D = torch.empty(1024, 1024, dtype=torch.float16, device=DEVICE)
-    ops.Gemm(api=2).run(ones(1088, 8), ones(8, 1024), D=ops.from_pointer(D.data_ptr(), (1088, 1024), "f16"))
+    """D is said to have 64 rows more than were allocated. A and B lie before it, so that it overlaps neither."""
+    a, b, D = ones(1088 * 8 + 8 * 1024 + 1024 * 1024).split((1088 * 8, 8 * 1024, 1024 * 1024))
+    A, B = a.view(1088, 8), b.view(8, 1024)
+    ops.Gemm(api=2).run(A, B, D=ops.from_pointer(D.data_ptr(), (1088, 1024), "f16"))
     torch.cuda.synchronize()
 
 

@@ -14,7 +14,7 @@ SELECTING = {
     "64x64x128_pingpong_elastic": (45, 6152, 1032),
     "64x128x64_pingpong_elastic": (205, 2312, 1032),
     "128x192x64_pingpong_elastic": (2711, 2312, 1032),
-    "128x256x64_cooperative_elastic": (251, 14344, 4104),
+    "128x128x64_cooperative_elastic": (365, 4104, 4104),
 }
 
 
@@ -78,7 +78,7 @@ def test_a_narrow_layer_with_a_long_k_is_sliced(m, k, kernels):
     check(ops.Gemm(), stock, A, B, kernels=[3] * (kernels - 1) + ["reduce"], types={"D": torch.float16}, bias=bias)
 
 
-@pytest.mark.parametrize("m", [2, 7, 61])
-def test_a_small_unaligned_a_is_copied_for_a_3x_kernel(m):
-    A, B = laid_out(quarters(m, 520), "column"), quarters(520, 1032)
+@pytest.mark.parametrize(("m", "n", "k"), [(2, 1032, 520), (7, 1032, 520), (61, 1032, 520), (24, 4104, 2056)])
+def test_a_small_column_major_a_is_copied(m, n, k):
+    A, B = laid_out(quarters(m, k), "column"), quarters(k, n)
     check(ops.Gemm(), stock, A, B, kernels=[3, "copy"], types={"D": torch.float16})

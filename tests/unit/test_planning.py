@@ -41,6 +41,8 @@ def launches(plan, **operands):
         ({}, linear(5, 1024, 512, strides=(1, 5)), [None, 3]),
         ({}, linear(5, 1020, 512, strides=(1, 5)), [2]),
         ({}, linear(1001, 1024, 512, strides=(1, 1001)), [2]),
+        ({}, linear(72, 4096, 4096, strides=(1, 72)), [None, 3]),
+        ({}, linear(128, 4096, 4096, strides=(1, 128)), [3]),
         ({"api": 2}, linear(5, 1024, 512, strides=(1, 5)), [2]),
         ({}, linear(dtype="f32"), [2]),
         ({"allow_tf32": True}, linear(dtype="f32"), [3]),
@@ -120,6 +122,12 @@ def test_a_dynamic_m_lists_five_kernels_at_most_and_every_one_that_it_can_select
     for m in (1, 2, 7, 40, 64, 100, 256, 513, 2000, 8192, 16384):
         assert {kernel.source for kernel in plan.lower(*linear(m, *layer, dtype)).kernels} <= listed
     assert len(listed) <= 5
+
+
+def test_a_dynamic_m_of_a_column_major_a_lists_the_kernels_for_its_copy_too():
+    listed = {kernel.source for kernel in ops.Gemm().lower(*linear("M", 4096, 4096, strides=(1, "M"))).kernels}
+    for m in (8, 64, 72, 200, 256, 1000, 8192):
+        assert {kernel.source for kernel in ops.Gemm().lower(*linear(m, 4096, 4096, strides=(1, m))).kernels} <= listed
 
 
 @pytest.mark.parametrize(("m", "width", "waves"), [(1280, 160, 2), (384, 96, 1), (512, 128, 1), (8192, 192, 11)])

@@ -27,7 +27,8 @@ def test_the_scheduler_that_is_asked_for(api):
 
 
 @pytest.mark.parametrize(
-    ("options", "m", "n"), [({}, 256, 4096), ({"arch": "sm_80"}, 256, 256), ({"tile": Tile(128, 256, 64)}, 2176, 2048)]
+    ("options", "m", "n"),
+    [({"epilogue": F.glu}, 256, 4096), ({"arch": "sm_80"}, 256, 256), ({"tile": Tile(128, 256, 64)}, 2176, 2048)],
 )
 def test_auto_streams_where_the_last_wave_is_mostly_empty_and_k_is_long(options, m, n):
     assert streams(options, m, n, 16384)
