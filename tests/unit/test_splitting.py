@@ -28,7 +28,12 @@ def test_the_scheduler_that_is_asked_for(api):
 
 @pytest.mark.parametrize(
     ("options", "m", "n"),
-    [({"epilogue": F.glu}, 256, 4096), ({"arch": "sm_80"}, 256, 256), ({"tile": Tile(128, 256, 64)}, 2176, 2048)],
+    [
+        ({"epilogue": F.glu}, 640, 4096),
+        ({"api": 3}, 512, 512),
+        ({"arch": "sm_80"}, 256, 256),
+        ({"tile": Tile(128, 256, 64)}, 2176, 2048),
+    ],
 )
 def test_auto_streams_where_the_last_wave_is_mostly_empty_and_k_is_long(options, m, n):
     assert streams(options, m, n, 16384)
