@@ -40,7 +40,8 @@ def last_launch(plan, **operands):
 
 
 def planned(api, operands):
-    return last_launch(ops.Gemm(api=api), **operands)
+    """The library's own choice on Hopper would swap A and B."""
+    return last_launch(ops.Gemm(api=api, tile=ops.Tile(64, 128, 64) if api == 3 else None), **operands)
 
 
 UNIVERSAL_2X = {
