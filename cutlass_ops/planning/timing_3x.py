@@ -57,8 +57,8 @@ def _padded_blocks(tile: Tile, width: int, m: int, n: int, swizzle: int) -> int:
     return round_up(ceil_div(m, tile.m), down) * round_up(ceil_div(n, width), across)
 
 
-def blocks_of(tile: Tile, problem: GemmProblem, swizzle: int = 1) -> int:
-    return math.prod(problem.batch) * _padded_blocks(tile, tile.n, problem.m, problem.n, swizzle)
+def blocks_of(tile: Tile, problem: GemmProblem) -> int:
+    return math.prod(problem.batch) * _padded_blocks(tile, tile.n, problem.m, problem.n, swizzle=1)
 
 
 def _tile_times(kernel: Gemm3x, width: int, k: int) -> tuple[float, float]:
