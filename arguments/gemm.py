@@ -113,12 +113,14 @@ def in_halves(strides: Tuple) -> Tuple:
 
 
 def _columns(producer: Producer) -> dict[str, Member]:
-    """An elastic kernel's "n" counts whole tiles, and these are the real N and the real width of a tile."""
-    return (
-        {"columns": struct("Columns", count=setting("columns"), width=setting("width"))}
-        if producer == "elastic"
-        else {}
-    )
+    """An elastic kernel's "n" counts whole tiles, and these are the real N and how it is cut."""
+    cut = {name: setting(name) for name in ("width", "wide", "tail_width")}
+    return {"columns": struct("Columns", count=setting("columns"), **cut)} if producer == "elastic" else {}
+
+
+def _stripes(producer: Producer) -> Struct:
+    tail = setting("tail") if producer == "elastic" else Field(c_int32, Constant())
+    return struct("Stripes", **dict(TILE_ORDER.members), tail=tail)
 
 
 def _mainloop(layout_a: Layout, layout_b: Layout, producer: Producer, halves: bool) -> Struct:
@@ -166,7 +168,7 @@ def universal_3x(
         mainloop=_mainloop(layout_a, layout_b, producer, halves),
         epilogue=_collective_epilogue(ports, producer),
         hw_info=HARDWARE,
-        scheduler=TILE_ORDER,
+        scheduler=_stripes(producer),
     )
 
 

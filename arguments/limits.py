@@ -4,7 +4,7 @@ from cutlass_ops.arguments.errors import UnsupportedError
 
 MOST_RANK = 16
 MOST_EXTENT = 2**31 - 2**14
-"""Kernels count in int32, and round an extent up to whole tiles, clusters and swizzles."""
+"""Kernels count in int32, and round an extent up to whole tiles and clusters."""
 MOST_NODES = 10_000
 """Operations on values, in one trace."""
 MOST_COPIED_NODES = 20_000

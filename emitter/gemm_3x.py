@@ -105,15 +105,15 @@ using Layout{route} = {layout_tag(port.layout if port else "row")};"""
             return "Loading<Mainloop>"
         return "WithSpareTiles<Mainloop>" if self.pairing == "halves" else "Mainloop"
 
-    def _universal(self, *scheduler: str) -> str:
+    def _universal(self, scheduler: str) -> str:
         is_halved = self.pairing == "halves"
         shape = f"cute::Shape<int, {'cute::Shape<int, cute::_2>' if is_halved else 'int'}, int, int>"
-        arguments = (shape, self._mainloop(), "Epilogue", *scheduler)
+        arguments = (shape, self._mainloop(), "Epilogue", scheduler)
         return f"using Kernel = {template('cutlass::gemm::kernel::GemmUniversal', arguments)};"
 
     def _launcher(self) -> list[str]:
         """The declarations from `Epilogue` to `Launcher`."""
-        return [self._epilogue(), self._universal(), "using Launcher = LauncherOf<Kernel>;"]
+        return [self._epilogue(), self._universal("Stripes"), "using Launcher = LauncherOf<Kernel>;"]
 
     def types(self) -> str:
         a, b, tile, (layout_a, layout_b) = self.a, self.b, self.tile, self._layouts()

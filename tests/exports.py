@@ -87,12 +87,13 @@ def _in_place(new, rows, d):
 
 
 _PRODUCTS = [(256, 128, 64), (1, 8, 8), (77, 264, 520), (0, 8, 8), (16, 0, 8), (24, 16, 0)]
+_WITH_TAILS = [(1032, 1448, 520), (2312, 648, 72), (17000, 104, 64)]
 _LONG = [(256, 256, 2048), (8, 128, 64), (1000, 2176, 1040), (16, 384, 8192), (2048, 1536, 1024), (8, 8, 0)]
 
 CASES = {
     "stock_3x": (ops.Gemm(activation="relu", api=3), _stock, _PRODUCTS),
     "stock_2x": (ops.Gemm(activation="relu", api=2), _stock, _PRODUCTS),
-    "elastic": (elastic(ops.Tile(128, 192, 64, cluster=(2, 1)), 96), _stock, _PRODUCTS),
+    "elastic": (elastic(ops.Tile(128, 192, 64, cluster=(2, 1)), 96), _stock, [*_WITH_TAILS, *_PRODUCTS]),
     "fp8": (ops.Gemm(epilogue=scaled), lambda *a: _scaled(*a, E4M3), [(128, 128, 128), (3, 48, 16), (300, 16, 1024)]),
     "int8": (ops.Gemm(epilogue=scaled, api=2), lambda *a: _scaled(*a, torch.int8), [(16, 16, 16), (130, 48, 64)]),
     "batch": (

@@ -80,7 +80,7 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     _size_objection(kernel, width, form.whole)  # An export has to require this of the winner, and of no other.
     settings = {**form.settings, **hardware(gpu), **_cache_hints(width, form.whole), **best.settings}
     if isinstance(kernel, Elastic3x):
-        settings |= elastic.settings(kernel, width, form.problem.n)
+        settings |= elastic.settings(kernel, width, form.problem, gpu, best.has_tail)
     legal = tuple(dict.fromkeys(entry.kernel for _, entry in estimates))
     pinned = replace(choices, tile=kernel.tile, swaps=swaps, width=ANY_WIDTH if isinstance(kernel, Elastic3x) else 0)
     return Candidate(kernel, form.problem, legal, _MOST_BATCHES, settings, best.workspace, best.time, pinned)

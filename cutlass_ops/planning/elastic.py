@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
 from cutlass_ops.arguments.limits import MOST_EXTENT
+from cutlass_ops.arguments.symbolic import largest, select, smallest
 from cutlass_ops.emitter.elastic import Elastic3x
-from cutlass_ops.planning.rounding import ceil_div
+from cutlass_ops.planning.hardware import Gpu
+from cutlass_ops.planning.problem import GemmProblem
+from cutlass_ops.planning.rounding import ceil_div, round_up
 
 _ONE_INSTRUCTION = (64, 96, 128, 192, 256)
+_MOST_TAIL = 256
+"""A tail adds at most one column of tiles for each SM."""
 
 
-def _stretched(kernel: Elastic3x, width: int, n: int) -> int:
-    """The N that the scheduler is shown."""
-    return ceil_div(n, width) * kernel.tile.n
+class Cut(NamedTuple):
+    """Of N into columns of tiles: `wide` of them have `width`, and a `tail` of others has `tail_width`."""
+
+    width: int
+    wide: int
+    tail_width: int
+    tail: int
 
 
-def _widths(kernel: Elastic3x) -> tuple[int, ...]:
-    return tuple(width for width in kernel.widths if width % (8 * kernel.tile.cluster[0]) == 0)
+def _widths(kernel: Elastic3x) -> range:
+    """The blocks of a cluster share a tile in eights."""
+    step = max(kernel.widths.step, 8 * kernel.tile.cluster[0])
+    return range(round_up(kernel.widths.start, step), kernel.widths.stop, step)
 
 
 def objection(kernel: Elastic3x) -> str | None:
@@ -28,8 +42,8 @@ def objection(kernel: Elastic3x) -> str | None:
 
 def width_objection(kernel: Elastic3x, width: int, n: int) -> str | None:
     if width not in (widths := _widths(kernel)):
-        return f"this elastic tile's widths are {widths}, not {width}"
-    if _stretched(kernel, width, n) > MOST_EXTENT:
+        return f"this elastic tile's widths are {tuple(widths)}, not {width}"
+    if (ceil_div(n, width) + _MOST_TAIL) * kernel.tile.n > MOST_EXTENT:
         return f"{n} columns make more tiles of width {width} than the scheduler can count"
     return None
 
@@ -39,5 +53,31 @@ def useful_widths(kernel: Elastic3x, n: int) -> list[int]:
     return list({ceil_div(n, width): width for width in reversed(_widths(kernel))}.values())
 
 
-def settings(kernel: Elastic3x, width: int, n: int) -> dict[str, int]:
-    return {"columns": n, "width": width, "n": _stretched(kernel, width, n)}
+def may_have_tail(kernel: Elastic3x, problem: GemmProblem) -> bool:
+    return kernel.tile.cluster[1] == 1 and math.prod(problem.batch) == 1
+
+
+def cut_with_tail(kernel: Elastic3x, width: int, m: int, n: int, sm_count: int) -> Cut:
+    """Wide tiles fill all waves but the last, and what is left is spread over the remaining places.
+
+    It takes no branch on a size, so that an export cuts every size in the same way.
+    """
+    tile, widths, columns = kernel.tile, _widths(kernel), ceil_div(n, width)
+    down, clusters = ceil_div(m, tile.m * tile.cluster[0]), largest(sm_count // tile.cluster[0], 1)
+    places = round_up(down * columns, clusters)
+    full = (places - clusters) // down
+    wide = select(full >= 1, full, columns)
+    rest = largest(n - wide * width, 0)
+    narrowest = round_up(ceil_div(rest, largest(places // down - wide, 1)), widths.step)
+    tail_width = smallest(largest(narrowest, widths.start), width)
+    return Cut(width, wide, tail_width, ceil_div(rest, tail_width))
+
+
+def settings(kernel: Elastic3x, width: int, problem: GemmProblem, gpu: Gpu, has_tail: bool) -> dict[str, int]:
+    """The scheduler is shown an N of as many full tiles."""
+    n = problem.n
+    if has_tail and may_have_tail(kernel, problem):  # An export has to require that too.
+        cut = cut_with_tail(kernel, width, problem.m, n, gpu.sm_count)
+    else:
+        cut = Cut(width, ceil_div(n, width), width, 0)
+    return {"columns": n, **cut._asdict(), "n": (cut.wide + cut.tail) * kernel.tile.n}

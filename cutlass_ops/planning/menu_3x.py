@@ -27,6 +27,8 @@ LEAST_ROWS = 64
 _MOST_KERNELS = 5
 _STEPS_TO_SWAP, _STEPS_TO_PAIR, _STEPS_TO_SLICE, _STEPS_TO_STREAM = 8, 32, 64, 96
 """Along K. In a shorter product these gain too little to be worth another compile."""
+_STEPS_TO_COOPERATE = 192
+"""From here on an exposed epilogue costs less than the widest tile saves in loads."""
 _NARROW, _WIDE = 2048, 8192
 """Of N. With a short M, a narrow layer needs parallel slices to fill the GPU, and a wide one needs no split."""
 
@@ -66,6 +68,19 @@ def _short_tile(problem: GemmProblem, n: int) -> Tile:
     return Tile(64, n, k if problem.a.dtype.bytes == problem.b.dtype.bytes == 1 else 2 * k, schedule="pingpong")
 
 
+def _suits_widest_tile(problem: GemmProblem) -> bool:
+    """The product is long, and its epilogue leaves shared memory for four stages."""
+    if isinstance(problem.k, Dynamic) or example(problem.k) < _STEPS_TO_COOPERATE * step_of(problem):
+        return False
+    return sum(all(map(example, view.strides[-2:])) for view in problem.fusion.views) <= 1  # No matrix but the result.
+
+
+def _large_tile(problem: GemmProblem, cluster: tuple[int, int]) -> Tile:
+    if cluster != (1, 1) and _suits_widest_tile(problem):
+        return Tile(128, 256, step_of(problem), None, cluster, "cooperative")
+    return Tile(128, 192, step_of(problem), None, cluster, "pingpong")
+
+
 def _elastic_tiles(problem: GemmProblem) -> Iterator[Option]:
     """M becomes the side whose width each launch chooses. The most useful come first."""
     k = step_of(problem)
@@ -74,7 +89,7 @@ def _elastic_tiles(problem: GemmProblem) -> Iterator[Option]:
     clusters = [(1, 1)] * (_may_be(problem.n, most=_NARROW - 1) and not is_column_major)
     clusters += [(2, 1)] * (_may_be(problem.n, _NARROW) or is_column_major)
     tiles = [
-        *(Tile(128, 192, k, None, cluster, "pingpong") for cluster in clusters),  # For many waves
+        *(_large_tile(problem, cluster) for cluster in clusters),  # For many waves
         Tile(128, 128, k, schedule="cooperative"),  # For one
         Tile(64, 128, k, schedule="pingpong"),
         _short_tile(problem, 64),

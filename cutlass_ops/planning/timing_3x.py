@@ -12,9 +12,11 @@ from typing import NamedTuple
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.ports import TMA_ROUTES
 from cutlass_ops.arguments.symbolic import example
+from cutlass_ops.emitter.elastic import Elastic3x
 from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.emitter.stream_k import StreamK3x
 from cutlass_ops.emitter.tile import Tile
+from cutlass_ops.planning import elastic
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div, round_up
@@ -42,23 +44,27 @@ _STREAM_K_START, _HANDOVER_RATE = 4600, 48
 _REDUCE_START, _REDUCE_RATE = 1520, 3200
 _RESIDENT_BYTES = 24 * 2**20
 """What stays in L2 while the other operand streams past."""
-_NARROW_SWIZZLE_SLOWDOWN = {4: 1.0, 2: 1.005, 1: 1.015}
+_STRIPE = 8
+"""Clusters across. A wave is then nearly square, which reads the least from device memory."""
+_TAIL_MARGIN = 1.01
+"""A tail upsets the order of the tiles, so it has to gain at least this."""
 
 
 class Estimate(NamedTuple):
     time: float
     settings: Mapping[str, int]
     workspace: int = 0
+    has_tail: bool = False
 
 
-def _padded_blocks(tile: Tile, width: int, m: int, n: int, swizzle: int) -> int:
-    """CUTLASS rounds both sides of the grid up to whole swizzles of clusters, and computes the padding too."""
-    down, across = (cluster * swizzle for cluster in tile.cluster)
+def _padded_blocks(tile: Tile, width: int, m: int, n: int) -> int:
+    """Both sides of the grid are rounded up to whole clusters."""
+    down, across = tile.cluster
     return round_up(ceil_div(m, tile.m), down) * round_up(ceil_div(n, width), across)
 
 
 def blocks_of(tile: Tile, problem: GemmProblem) -> int:
-    return math.prod(problem.batch) * _padded_blocks(tile, tile.n, problem.m, problem.n, swizzle=1)
+    return math.prod(problem.batch) * _padded_blocks(tile, tile.n, problem.m, problem.n)
 
 
 def _tile_times(kernel: Gemm3x, width: int, k: int) -> tuple[float, float]:
@@ -108,8 +114,10 @@ class _Work:
         lines = ceil_div(min(self.width, self.n), box) * (1 + _STRADDLING * is_straddling + _FILLING * (self.n < box))
         return round_up(self.k, tile.k) * (tile.m / line + lines / tile.cluster[0]) * _LINE_TIME
 
-    def blocks(self, swizzle: int) -> int:
-        return self.batches * _padded_blocks(self.kernel.tile, self.width, self.m, self.n, swizzle)
+    def waves(self, gpu: Gpu, columns: int | None = None) -> int:
+        """For so many columns of tiles, or else for all."""
+        n = self.n if columns is None else columns * self.width
+        return ceil_div(self.batches * _padded_blocks(self.kernel.tile, self.width, self.m, n), example(gpu.sm_count))
 
     def time(self, busy: float) -> float:
         """The whole kernel, if the busiest SM computes for this long before its last epilogue."""
@@ -124,23 +132,32 @@ class _Work:
         return start + _slowest(3, busy, self.batches * dram, self.batches * l2) + self.epilogue
 
 
-def _whole_tiles(work: _Work, gpu: Gpu) -> Iterator[Estimate]:
-    # Consecutive blocks walk along one operand, which is read again for each stripe of the other.
+def _order(work: _Work) -> tuple[int, int]:
+    """Consecutive blocks walk along one operand, which is read again for each stripe of the other."""
     is_along_m = work.n > 2 * work.m
-    is_resident = (work.m if is_along_m else work.n) * work.k * work.kernel.b.dtype.bytes <= _RESIDENT_BYTES
-    wave = _overlapped(work.kernel.tile, work.mainloop, work.epilogue)
-    for swizzle, slowdown in ({1: 1.0} if is_resident else _NARROW_SWIZZLE_SLOWDOWN).items():
-        blocks = work.blocks(swizzle)
-        time = work.time((ceil_div(blocks, example(gpu.sm_count)) - 1) * wave + work.mainloop)
-        # Padding that adds no wave still draws power, and large products run at the power limit.
-        time *= slowdown * blocks / work.blocks(1)
-        yield Estimate(time, {"swizzle": swizzle, "raster": RASTER_ALONG_M if is_along_m else RASTER_ALONG_N})
+    walked = (work.m if is_along_m else work.n) * work.k * work.kernel.b.dtype.bytes
+    # The results pass through L2 too.
+    return 1 if 2 * walked <= _RESIDENT_BYTES else _STRIPE, RASTER_ALONG_M if is_along_m else RASTER_ALONG_N
+
+
+def _whole_tiles(work: _Work, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Iterator[Estimate]:
+    kernel, settings = work.kernel, dict(zip(("swizzle", "raster"), choices.order or _order(work), strict=True))
+    wave, waves = _overlapped(kernel.tile, work.mainloop, work.epilogue), work.waves(gpu)
+    yield Estimate(work.time((waves - 1) * wave + work.mainloop), settings)
+    if waves == 1 or not (isinstance(kernel, Elastic3x) and elastic.may_have_tail(kernel, problem)):
+        return
+    cut = elastic.cut_with_tail(kernel, work.width, work.m, work.n, example(gpu.sm_count))
+    if cut.tail and cut.tail_width < cut.width:
+        wide_waves, narrow = work.waves(gpu, cut.wide), _Work(kernel, cut.tail_width, problem)
+        reading = work.m * work.k * kernel.a.dtype.bytes / _READ_RATE  # The tail reads all of the first operand.
+        tail = max((work.waves(gpu, cut.wide + cut.tail) - wide_waves) * narrow.mainloop, reading)
+        yield Estimate(work.time(wide_waves * wave + tail) * _TAIL_MARGIN, settings, has_tail=True)
 
 
 def _shared_tiles(work: _Work, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Iterator[Estimate]:
     kernel, tile = work.kernel, work.kernel.tile
     step = work.mainloop / ceil_div(work.k, tile.k)
-    epilogues = (ceil_div(work.blocks(1), example(gpu.sm_count)) - 1) * work.epilogue
+    epilogues = (work.waves(gpu) - 1) * work.epilogue
     handover = tile.m * tile.n * kernel.accumulator.bytes / _HANDOVER_RATE
     # Blocks at different K share less in L2, and none of these kernels is swizzled.
     slowdown = 1.03 if min(work.m, work.n) * work.k * kernel.b.dtype.bytes > _RESIDENT_BYTES else 1
@@ -150,13 +167,9 @@ def _shared_tiles(work: _Work, problem: GemmProblem, choices: Choices, gpu: Gpu)
 
 
 def estimate(kernel: Gemm3x, width: int, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Estimate:
-    """The kernel's time with tiles of this width, under the best order or division of them."""
-    work, is_shared = _Work(kernel, width, problem), isinstance(kernel, StreamK3x)
-    options = _shared_tiles(work, problem, choices, gpu) if is_shared else _whole_tiles(work, gpu)
-    best = min(options, key=lambda option: option.time)
-    if choices.order and not is_shared:
-        return best._replace(settings=dict(zip(("swizzle", "raster"), choices.order, strict=True)))
-    return best
+    """The kernel's time with tiles of this width, under the best cut or division of them."""
+    options = _shared_tiles if isinstance(kernel, StreamK3x) else _whole_tiles
+    return min(options(_Work(kernel, width, problem), problem, choices, gpu), key=lambda option: option.time)
 
 
 def reduce_time(size: int) -> float:

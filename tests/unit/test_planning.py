@@ -10,6 +10,8 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec, Tile
 from cutlass_ops.emitter.source import host_source
+from cutlass_ops.planning.elastic import Cut, cut_with_tail
+from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.plans.operands import read_operands
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
@@ -135,6 +137,44 @@ def test_a_tile_is_narrowed_to_fill_whole_waves(m, width, waves):
     (launch,) = launches(ops.Gemm(scheduler="data_parallel"), **dict(zip("AB", linear(m, 4096, 4096), strict=True)))
     assert (launch.kernel.tile.m, launch.bindings.settings["width"]) == (128, width)
     assert 0.9 * waves * 132 < 4096 // 128 * -(-m // width) <= waves * 132
+
+
+@pytest.mark.parametrize(
+    ("shape", "cut"),
+    [
+        ((8192, 4096, 4096), [192, 41, 80, 4]),
+        ((8192, 4096, 14336), [256, 28, 208, 5]),
+        ((1280, 4096, 4096), [160, 8, 160, 0]),  # Its waves are full.
+        ((2048, 28672, 4096), [192, 11, 192, 0]),  # A tail would wait for the weights.
+    ],
+)
+def test_a_tail_spreads_the_last_wave_over_the_gpu(shape, cut):
+    (launch,) = launches(ops.Gemm(), **dict(zip("AB", linear(*shape), strict=True)))
+    assert [launch.bindings.settings[name] for name in Cut._fields] == cut
+
+
+@pytest.mark.parametrize("sm_count", [2, 114, 132])
+def test_a_tail_covers_the_rest_in_legal_tiles_and_adds_no_wave(sm_count):
+    (launch,) = launches(ops.Gemm(), **dict(zip("AB", linear(8192, 4096, 4096), strict=True)))
+    for width, m, n in itertools.product((48, 176, 192), (1, 257, 4096, 40_000), range(1, 9000, 37)):
+        cut, down = cut_with_tail(launch.kernel, width, m, n, sm_count), ceil_div(m, 256)
+        assert cut.wide >= 1 and cut.tail_width in launch.kernel.widths and cut.tail_width <= width
+        assert 0 <= cut.wide * width + cut.tail * cut.tail_width - n < (cut.tail_width if cut.tail else width)
+        waves = [ceil_div(down * columns, sm_count // 2) for columns in (cut.wide + cut.tail, ceil_div(n, width))]
+        assert waves[0] <= waves[1]
+
+
+def test_batches_have_no_tail():
+    (launch,) = launches(ops.Gemm(), A=TensorSpec((2, 4096, 4096), "f16"), B=TensorSpec((2, 4096, 4096), "f16"))
+    assert launch.bindings.settings["tail"] == 0
+
+
+def test_only_a_long_product_without_further_matrices_takes_the_widest_tile():
+    def width(k, **operands):
+        return ops.Gemm().lower(*linear(8192, 4096, k), **operands).kernels[0].tile.n
+
+    assert width(14336) == width(14336, bias=TensorSpec((4096,), "bf16")) == 256
+    assert width(8192) == width(14336, C=TensorSpec((8192, 4096), "bf16"), beta=1.0) == 192
 
 
 def test_a_batch_over_one_weight_is_one_tall_product():

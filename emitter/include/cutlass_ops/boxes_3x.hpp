@@ -4,9 +4,12 @@
 
 namespace cutlass_ops::gemm_3x {
 
-// Of the product, and of one of its tiles.
+// How an elastic kernel cuts the product's `count` columns: into `wide` tiles of `width`, and then a tail of narrow ones.
 struct Columns {
-  int count, width;
+  int count, width, wide, tail_width;
+
+  CUTLASS_HOST_DEVICE int width_of(int tile) const { return tile < wide ? width : tail_width; }
+  CUTLASS_HOST_DEVICE int start_of(int tile) const { return tile < wide ? tile * width : wide * width + (tile - wide) * tail_width; }
 };
 
 // Where byte `offset` of a box lies in shared memory, if its lines have kLineBytes and it starts on 1 KiB.

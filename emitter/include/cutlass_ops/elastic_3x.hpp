@@ -2,6 +2,7 @@
 //
 // With a width that makes the tiles fill whole waves, one kernel does the work of a dozen. The scheduler is shown an
 // N that is stretched to as many full tiles. Shared memory and registers keep the full tile's layout.
+// The last columns may be a tail of narrower tiles, so that what is left for the last wave is spread over every SM.
 #pragma once
 #ifdef __CUDACC__
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
@@ -21,16 +22,41 @@ template <class Stock, int kLeast, int kGranule> struct Elastic : Loading<Stock>
   struct Arguments : Base::Arguments {
     Columns columns;
   };
-  template <class Shape> static bool can_implement(Shape const&, Arguments const& arguments) {
-    int width = arguments.columns.width;
-    return width >= kLeast && width <= kFull && width % kGranule == 0;
+  struct Params : Base::Params {
+    typename Base::B::Params tail;  // B from the tail's first column on
+    int wide;                       // tiles before that column
+    int64_t wide_steps;             // of all clusters together, before the tail
+  };
+
+  static bool is_width(int width) { return width >= kLeast && width <= kFull && width % kGranule == 0; }
+  template <class Shape> static bool can_implement(Shape const& shape, Arguments const& arguments) {
+    Columns columns = arguments.columns;
+    bool has_tail = columns.start_of(columns.wide) < columns.count, may_have_tail = Base::kClusterN == 1 && cute::get<3>(shape) == 1;
+    return is_width(columns.width) && is_width(columns.tail_width) && (may_have_tail || !has_tail);
   }
 #ifndef __CUDACC_RTC__
-  template <class Shape> static auto to_underlying_arguments(Shape shape, Arguments const& arguments, void*) {
-    cute::get<1>(shape) = arguments.columns.count;
-    return Base::params(shape, arguments, arguments.columns.width);
+  template <class Shape> static Params to_underlying_arguments(Shape shape, Arguments const& arguments, void*) {
+    Columns columns = arguments.columns;
+    cute::get<1>(shape) = columns.count;
+    Params params{Base::params(shape, arguments, columns.width), {}, INT_MAX, INT64_MAX};
+    if (int first = columns.start_of(columns.wide); first < columns.count) {
+      auto [m, n, k, batches] = shape;
+      params.tail = Base::B::params(arguments.ptr_B + first * int64_t(cute::get<0>(arguments.dB)), n - first, k, batches, arguments.dB,
+                                    arguments.hint_B, columns.tail_width);
+      params.wide = columns.wide;
+      params.wide_steps = int64_t(cute::ceil_div(m, Base::A::kRows * Base::kClusterM)) * columns.wide * cute::ceil_div(k, Base::kDepth);
+    }
+    return params;
   }
 #endif
+
+  template <class Inputs, class Coord, class Iterator>
+  CUTLASS_DEVICE void load(Params const& params, typename Stock::MainloopPipeline pipeline, State state, Inputs const&, Coord const& tile,
+                           Iterator, int steps, int, uint32_t rank, typename Stock::TensorStorage& shared) {
+    bool is_wide = cute::get<1>(tile) < params.wide;
+    Base::load_tile(params.a, is_wide ? params.b : params.tail, pipeline, state, cute::get<0>(tile),
+                    cute::get<1>(tile) - (is_wide ? 0 : params.wide), cute::get<3>(tile), 0, steps, rank, shared);
+  }
 
   template <class Operation, class Register, int... kIndices>
   CUTLASS_DEVICE static void issue(uint64_t a, uint64_t b, Register* sums, bool adds, cute::int_sequence<kIndices...>) {
@@ -74,12 +100,14 @@ template <class Stock, int kLeast, int kGranule> struct Elastic : Loading<Stock>
   // As the stock one, it leaves the last step to mma_tail.
   template <class Pipe, class Accumulators>
   CUTLASS_DEVICE void mma(Pipe pipeline, State state, Accumulators& accumulators, int steps, int thread,
-                          typename Stock::TensorStorage& shared, typename Base::Params const& params) {
+                          typename Stock::TensorStorage& shared, Params const& params) {
     auto group = Mma{}.get_slice(__shfl_sync(~0u, thread / 128, 0) * 128);
     auto a = group.make_fragment_A(group.partition_A(cute::make_tensor(cute::make_smem_ptr(shared.smem_A.data()), typename Stock::SmemLayoutA{})));
     auto b = group.make_fragment_B(group.partition_B(cute::make_tensor(cute::make_smem_ptr(shared.smem_B.data()), typename Stock::SmemLayoutB{})));
+    // The kernel does not say which tile this is. But they are dealt out in turn, and the state counts this block's steps.
+    bool is_wide = int64_t(state.count()) * gridDim.y + int64_t(blockIdx.y) * steps < params.wide_steps;
     cute::warpgroup_fence_operand(accumulators);
-    multiply<kFull>(params.b.width, pipeline, state, accumulators, steps, a, b);
+    multiply<kFull>(is_wide ? params.b.width : params.tail.width, pipeline, state, accumulators, steps, a, b);
     cute::warpgroup_fence_operand(accumulators);
   }
 };

@@ -72,16 +72,21 @@ struct EpilogueOf : Subtiles<TileMap> {
   }
   CUTLASS_DEVICE bool is_producer_load_needed() const { return visitor.is_producer_load_needed(); }
 
-  CUTLASS_DEVICE auto tile_shape() const {
-    if constexpr (TileMap::kGranule != 0) return cute::make_shape(0, params.columns.width);
+  // A tile's shape and coordinate, as the callbacks get them.
+  template <class Coord> CUTLASS_DEVICE auto shape_of(Coord tile) const {
+    if constexpr (TileMap::kGranule != 0) return cute::make_shape(0, params.columns.width_of(cute::get<1>(tile)));
     else return CtaTileMNK{};
+  }
+  template <class Coord> CUTLASS_DEVICE Coord place_of(Coord tile) const {
+    if constexpr (TileMap::kGranule != 0) cute::get<1>(tile) = params.columns.start_of(cute::get<1>(tile));
+    return tile;
   }
 
   // The producer warp's part.
   template <class Shape, class Tile, class Coord, class Mma>
   CUTLASS_DEVICE LoadPipelineState load(LoadPipeline pipeline, LoadPipelineState state, Shape shape, Tile, Coord tile, Mma,
                                         int thread, TensorStorage& shared, int = -1) {
-    fusion::detail::ProducerLoadArgs context(shape, tile_shape(), tile, 0, 0, thread);
+    fusion::detail::ProducerLoadArgs context(shape, shape_of(tile), place_of(tile), 0, 0, thread);
     auto callbacks = visitor.get_producer_load_callbacks(context);
     bool is_elected = cute::elect_one_sync();
     CUTLASS_PRAGMA_NO_UNROLL
@@ -118,10 +123,10 @@ struct EpilogueOf : Subtiles<TileMap> {
                               Shape shape, Tile, Coord tile, Accumulators const& accumulators, Mma, int thread,
                               TensorStorage& shared, int = -1) {
     auto source = cute::make_tensor<typename C::Values::Element>(cute::Int<Base::kFragment>{});
-    int width = cute::get<1>(tile_shape());
+    int width = cute::get<1>(shape_of(tile));
     // To the nodes, the product ends where a narrowed tile does.
-    if constexpr (TileMap::kGranule != 0) cute::get<1>(shape) = min(params.columns.count, (cute::get<1>(tile) + 1) * width);
-    fusion::detail::ConsumerStoreArgs context(shape, tile_shape(), tile, 0, 0, 0, 0, 0, 0, 0, source, thread);
+    if constexpr (TileMap::kGranule != 0) cute::get<1>(shape) = min(params.columns.count, cute::get<1>(place_of(tile)) + width);
+    fusion::detail::ConsumerStoreArgs context(shape, shape_of(tile), place_of(tile), 0, 0, 0, 0, 0, 0, 0, source, thread);
     auto callbacks = visitor.template get_consumer_store_callbacks<true>(context);
     bool const has_loads = is_producer_load_needed(), reads_c = kHasC && visitor.is_C_load_needed();
     callbacks.begin();

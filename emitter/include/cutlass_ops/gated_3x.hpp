@@ -30,11 +30,11 @@ struct Halves {
 using HalvesKMajor = cute::Stride<cute::Stride<int64_t, int64_t>, cute::_1, int64_t>;
 using HalvesNMajor = cute::Stride<cute::Stride<cute::_1, int64_t>, int64_t, int64_t>;
 
-// The scheduler pads the grid to whole swizzles of clusters. A tile index past the end of a two-level N
-// would wrap round to the first tiles, and repeat their epilogue, so the coordinates get room to spare.
+// The scheduler pads the grid to whole clusters. A tile index past the end of a two-level N would wrap
+// round to the first tiles, and repeat their epilogue, so the coordinates get room to spare.
 // The TMA descriptor keeps the true extent, and reads zeros there.
 template <class Base> struct WithSpareTiles : Base {
-  static constexpr int kSpareColumns = 8 * 4 * 128;  // the widest swizzle, cluster and half tile
+  static constexpr int kSpareColumns = 4 * 128;  // the widest cluster and half tile
 
   template <class Shape> CUTLASS_DEVICE auto load_init(Shape shape, typename Base::Params const& params) const {
     cute::get<1, 0>(shape) += kSpareColumns;

@@ -2,6 +2,7 @@
 #pragma once
 #include "cutlass_ops/epilogue_3x.hpp"
 #include "cutlass_ops/loading_3x.hpp"
+#include "cutlass_ops/stripes_3x.hpp"
 
 #include "cutlass/gemm/kernel/gemm_universal.hpp"
 

@@ -128,16 +128,22 @@ template <class Base> struct Loading : WithOwnLoads<Base> {
   CUTLASS_DEVICE void load(Params const& params, typename Base::MainloopPipeline pipeline, typename Base::PipelineState state,
                            Inputs const&, Coord const& tile, Iterator first, int steps, int, uint32_t rank,
                            typename Base::TensorStorage& shared) {
+    load_tile(params.a, params.b, pipeline, state, cute::get<0>(tile), cute::get<1>(tile), cute::get<3>(tile), *first, steps, rank, shared);
+  }
+
+  CUTLASS_DEVICE static void load_tile(typename A::Params const& from_a, typename B::Params const& from_b,
+                                       typename Base::MainloopPipeline& pipeline, typename Base::PipelineState state, int m, int n,
+                                       int batch, int step, int steps, uint32_t rank, typename Base::TensorStorage& shared) {
     if (!cute::elect_one_sync()) return;
     // Ranks run along M first. A's tile is shared along N, and B's along M.
-    int x = rank % kClusterM, y = rank / kClusterM, batch = cute::get<3>(tile);
+    int x = rank % kClusterM, y = rank / kClusterM;
     uint16_t along_n = ((1 << kClusterM * kClusterN) - 1) / ((1 << kClusterM) - 1) << x;
     uint16_t along_m = ((1 << kClusterM) - 1) << y * kClusterM;
-    auto a = A::share(params.a, cute::get<0>(tile), y, along_n);
-    auto b = B::share(params.b, cute::get<1>(tile), x, along_m);
+    auto a = A::share(from_a, m, y, along_n);
+    auto b = B::share(from_b, n, x, along_m);
     int unread = a.unread_bytes + b.unread_bytes;
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int step = *first; steps > 0; --steps, ++step, ++state) {
+    for (; steps > 0; --steps, ++step, ++state) {
       pipeline.producer_acquire(state);
       uint64_t* barrier = pipeline.producer_get_barrier(state);
       A::load(a, barrier, shared.smem_A.data(), state.index(), step, batch);

@@ -18,7 +18,7 @@ template <class TileMap> struct Subtiles {
   template <class Context> CUTLASS_DEVICE static Place place(Context const& context) {
     auto const& tile = context.tile_coord_mnkl;
     int width = cute::get<1>(context.tile_shape_mnk);
-    return {cute::get<0>(tile) * TileMap::kTileM, cute::get<1>(tile) * width, cute::get<3>(tile), width};
+    return {cute::get<0>(tile) * TileMap::kTileM, TileMap::first_column(context), cute::get<3>(tile), width};
   }
 };
 

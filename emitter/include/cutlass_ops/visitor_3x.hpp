@@ -27,6 +27,10 @@ template <int kTileM_, int kTileN_, int kThreads_, int kSubtileN, int kGranule_ 
   CUTLASS_DEVICE static constexpr int row(int i) { return 8 * i; }
   CUTLASS_DEVICE static constexpr int column(int j) { return j / 2 * 8 + j % 2; }
   CUTLASS_DEVICE static constexpr int slot(int i, int j) { return j / 2 * 4 + 2 * i + j % 2; }
+  // Elastic tiles differ in width, so the epilogue gives its callbacks their first column for a coordinate.
+  template <class Context> CUTLASS_DEVICE static int first_column(Context const& context) {
+    return cute::get<1>(context.tile_coord_mnkl) * (kGranule ? 1 : kTileN);
+  }
   CUTLASS_DEVICE static void sync() {
     cutlass::arch::NamedBarrier::sync(kThreads, cutlass::arch::ReservedNamedBarriers::EpilogueBarrier);
   }
@@ -72,7 +76,7 @@ template <class NodeType> struct Input : ConsumerOp<typename NodeType::Arguments
     auto const& shape = context.problem_shape_mnkl;
     auto const& tile = context.tile_coord_mnkl;
     Site site{cute::get<0>(shape), cute::get<1>(shape), cute::get<0>(tile) * TileMap::kTileM,
-              cute::get<1>(tile) * cute::get<1>(context.tile_shape_mnk), cute::get<3>(tile), context.thread_idx};
+              TileMap::first_column(context), cute::get<3>(tile), context.thread_idx};
     return Callbacks(NodeType(*this->params, this->storage, site));
   }
 };

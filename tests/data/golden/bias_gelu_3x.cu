@@ -42,7 +42,8 @@ using Epilogue = EpilogueOf<TileMap, 64, ElementC, LayoutC, ElementD, LayoutD, E
 using Kernel = cutlass::gemm::kernel::GemmUniversal<
     cute::Shape<int, int, int, int>,
     Loading<Mainloop>,
-    Epilogue>;
+    Epilogue,
+    Stripes>;
 using Launcher = LauncherOf<Kernel>;
 
 CUTLASS_OPS_FORMULA void formula(float in_accum, float in_alpha, float in_bias, float& out_D) {

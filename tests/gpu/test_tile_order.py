@@ -1,0 +1,78 @@
+"""Whole 3.x tiles cover the product once in every order, and with a tail of narrower ones."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import cutlass_ops as ops
+from cutlass_ops.planning.shortlist import ORDERS
+from tests.exports import elastic
+from tests.gpu.support import E4M3, assert_matches, check, laid_out, product, quarters, require_hopper, stock
+from tests.gpu.test_menu import everything
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def hopper(gpu):
+    require_hopper()
+
+
+def check_with_tail(plan, function, A, B, types=None, **operands):
+    out = check(plan, function, A, B, kernels=[3], types=types, **operands)
+    (launch,) = plan.lower(A, B, out=out, **operands)._request.schedule().launches
+    settings = launch.bindings.settings
+    assert settings["tail"] > 0 and settings["tail_width"] < settings["width"]
+    return launch.kernel.tile
+
+
+@pytest.mark.parametrize(
+    "tile", [ops.Tile(128, 128, 64, cluster=(2, 1)), ops.Tile(128, 128, 64, cluster=(2, 2), schedule="cooperative")]
+)
+@pytest.mark.parametrize("shape", [(1, 8), (130, 4104), (4700, 2952), (3, 1300, 1416)])
+def test_every_order_adds_each_tile_once(tile, shape):
+    *rows, n = shape
+    A, B, C = quarters(*rows, 72), quarters(*rows[:-1], 72, n), quarters(*rows, n)
+    expected = product(A, B) + C
+    for order in (*ORDERS, (3, 1), (5, 2), (100, 1), (100, 2)):
+        plan, D = ops.Gemm(tile=tile, scheduler="data_parallel"), C.clone()
+        plan._options = replace(plan._options, choices=replace(plan._options.choices, order=order))
+        assert_matches(plan.run(A, B, D, D, beta=1.0), expected)
+
+
+@pytest.mark.parametrize(("m", "n"), [(2811, 2312), (4301, 2312), (4133, 1544)])
+def test_every_kind_of_operand_in_a_tail(m, n):
+    A, B = quarters(m, 4104), quarters(n, 4104).T
+    operands = {"bias": quarters(n), "scale": quarters(m, 1), "C": quarters(m, n), "other": quarters(m, n, dtype=BF16)}
+    operands["strided"] = quarters(m, 2 * n)[:, ::2]
+    check_with_tail(ops.Gemm(epilogue=everything), everything, A, B, {"half": torch.float16}, **operands)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(torch.int8, {}), (E4M3, {"fast_accum": True}), (torch.float32, {"allow_tf32": True})]
+)
+def test_other_types_in_a_tail(dtype, options):
+    def halved(accum):
+        return accum * 0.5
+
+    A, B = quarters(2811, 1040, dtype=dtype), quarters(2320, 1040, dtype=dtype).T
+    check_with_tail(ops.Gemm(epilogue=halved, **options), halved, A, B)
+
+
+@pytest.mark.parametrize("m", [2816, 3416, 5504])
+def test_a_tail_of_a_column_major_a(m):
+    A, B = laid_out(quarters(m, 1032), "column"), quarters(1032, 2312)
+    check_with_tail(ops.Gemm(), stock, A, B, {"D": torch.float16})
+
+
+@pytest.mark.parametrize("m", [2711, 3411])
+def test_a_long_k_takes_the_widest_tile(m):
+    A, B = quarters(m, 12296, dtype=BF16), quarters(2312, 12296, dtype=BF16).T
+    assert check_with_tail(ops.Gemm(), stock, A, B, {"D": BF16}).n == 256
+
+
+@pytest.mark.parametrize(("m", "n"), [(1032, 1448), (2312, 648)])
+def test_a_tail_along_the_rows_of_c_and_d(m, n):
+    A, B, plan = quarters(m, 520), quarters(n, 520).T, elastic(ops.Tile(128, 192, 64, cluster=(2, 1)), 96)
+    check_with_tail(plan, stock, A, B, {"D": torch.float16}, C=quarters(m, n), beta=2.0)
