@@ -151,7 +151,7 @@ def test_a_graph_replays_with_new_offsets(api):
 
 def test_nothing_waits_for_the_offsets(api):
     plan, A, B, offsets = grouped(api), ones(16, 32), staircase(2), totals(0, 9, 0, 9)[::2]
-    plan.run(A, B, offsets=offsets)
+    plan.run(A, B, offsets=offsets.add_(0))  # Loading a kernel for the first time would wait for the device.
     torch.cuda.synchronize()
     torch.cuda._sleep(400_000_000)
     offsets += 16
