@@ -12,6 +12,7 @@ import cutlass_ops as ops
 from cutlass_ops import Tile
 from tests.convolutions import KINDS, Geometry, channels_last, random_geometry
 from tests.gpu.conv_support import check_conv, families, fixed, guarded, tensor
+from tests.gpu.marks import sweep
 from tests.gpu.support import DEVICE, assert_matches, normal, ones, quarters, require_hopper
 
 pytestmark = pytest.mark.timeout(600, method="thread")
@@ -85,12 +86,12 @@ def test_wgrad_fills_the_gpu_with_slices(api):
     ("kind", "geometry"),
     [
         ("fprop", Geometry(40, 64, 56, (28, 27))),
-        pytest.param("fprop", Geometry(83, 136, 264, (14, 14)), marks=pytest.mark.sweep),
-        pytest.param("dgrad", Geometry(40, 56, 64, (28, 27)), marks=pytest.mark.sweep),
-        pytest.param("dgrad", Geometry(83, 264, 136, (14, 14)), marks=pytest.mark.sweep),
-        pytest.param("dgrad", Geometry(83, 128, 136, (29, 28), stride=(2, 2)), marks=pytest.mark.sweep),
-        pytest.param("wgrad", Geometry(40, 64, 56, (28, 27)), marks=pytest.mark.sweep),
-        pytest.param("wgrad", Geometry(83, 256, 264, (14, 14)), marks=pytest.mark.sweep),
+        sweep("fprop", Geometry(83, 136, 264, (14, 14))),
+        sweep("dgrad", Geometry(40, 56, 64, (28, 27))),
+        sweep("dgrad", Geometry(83, 264, 136, (14, 14))),
+        sweep("dgrad", Geometry(83, 128, 136, (29, 28), stride=(2, 2))),
+        sweep("wgrad", Geometry(40, 64, 56, (28, 27))),
+        sweep("wgrad", Geometry(83, 256, 264, (14, 14))),
     ],
 )
 def test_the_librarys_own_tiles_over_several_waves(kind, geometry):
@@ -109,7 +110,7 @@ def test_clusters(kind):
 
 
 @each_kind
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, sweep(torch.float32)])
 def test_types(kind, dtype):
     for geometry in geometries(10, (16, 40), (8, 72)):
         assert "conv_2x" in check_conv(ops.Conv2d(kind, api=2), kind, geometry, dtype=dtype)
@@ -134,10 +135,10 @@ def test_f32_is_exact_unless_tf32_is_allowed(kind):
     [
         (2, torch.int8, (16, 80)),
         (2, torch.int8, (1, 3, 5)),
-        pytest.param(2, torch.int8, (17, 67), marks=pytest.mark.sweep),
-        pytest.param(3, torch.int8, (16, 80, 144), marks=pytest.mark.sweep),
-        pytest.param(3, torch.bfloat16, ALIGNED, marks=pytest.mark.sweep),
-        pytest.param(3, torch.float32, ALIGNED, marks=pytest.mark.sweep),
+        sweep(2, torch.int8, (17, 67)),
+        sweep(3, torch.int8, (16, 80, 144)),
+        sweep(3, torch.bfloat16, ALIGNED),
+        sweep(3, torch.float32, ALIGNED),
     ],
 )
 def test_fprop_types(api, dtype, channels):

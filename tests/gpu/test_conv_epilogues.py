@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from cutlass_ops import Tile
 from tests.convolutions import KINDS, Geometry
 from tests.gpu.conv_support import check_conv, fixed, tensor
+from tests.gpu.marks import hopper_in_sweep
 from tests.gpu.support import assert_matches, quarters, require_hopper
 
 pytestmark = pytest.mark.timeout(600, method="thread")
@@ -54,7 +55,7 @@ def test_bias_lies_along_the_channels():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("api", [2, pytest.param(3, marks=pytest.mark.sweep)], indirect=True)
+@hopper_in_sweep
 def test_alpha_beta_and_c(api, kind):
     for geometry in GEOMETRIES:
         C = tensor(geometry.shapes(kind)[2])
@@ -70,7 +71,7 @@ def test_a_mask_for_the_gradient_of_relu(api):
         assert check_conv(fixed("dgrad", api, epilogue=masked), "dgrad", geometry, masked, y=y) == {f"conv_{api}x"}
 
 
-@pytest.mark.parametrize("api", [2, pytest.param(3, marks=pytest.mark.sweep)], indirect=True)
+@hopper_in_sweep
 def test_operands_that_vary_with_some_axes(api):
     def varied(accum, image, pixel, line, crop):
         return accum * image + pixel * line + crop + torch.arange(accum.shape[-1], device=accum.device)
@@ -84,7 +85,7 @@ def test_operands_that_vary_with_some_axes(api):
         }
 
 
-@pytest.mark.parametrize("api", [2, pytest.param(3, marks=pytest.mark.sweep)], indirect=True)
+@hopper_in_sweep
 def test_statistics_for_batch_norm(api):
     def statistics(accum):
         return {"D": accum, "sums": accum.sum((0, 2, 3)), "largest": accum.amax(1)}

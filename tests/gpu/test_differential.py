@@ -10,6 +10,7 @@ from tests import building
 from tests.building import Exported, build, needs_nvcc
 from tests.drawn_calls import FAMILIES, Call, Drawing, seeded
 from tests.exports import called, export
+from tests.gpu.marks import sweep
 from tests.gpu.support import DEVICE, require_hopper
 
 pytestmark = pytest.mark.timeout(600, method="thread")
@@ -59,7 +60,7 @@ def test_compat():
 
 
 @needs_nvcc
-@pytest.mark.parametrize("case", ["stock_3x", "stock_2x"])
+@pytest.mark.parametrize("case", [sweep("stock_3x"), "stock_2x"])
 def test_exports(tmp_path, case):
     if case == "stock_3x":
         require_hopper()

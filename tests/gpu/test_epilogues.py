@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops.epilogues import column_index, row_index
+from tests.gpu.marks import only
 from tests.gpu.support import (
     DEVICE,
     E4M3,
@@ -195,7 +196,7 @@ def test_residual_with_statistics_in_place_at_full_size():
     assert torch.equal(in_place["squares"], out["squares"])
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 14))])
+@pytest.mark.parametrize("seed", only([0], range(14)))
 def test_random_graphs(api, seed):
     for batch, m, n in (((), 72, 200), ((2,), 136, 40)):
         A, B = quarters(*batch, m, 48), quarters(*batch, 48, n)

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.gpu.marks import sweep
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -17,7 +19,7 @@ def run_example(name):
 SMALL = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"demo", "resnet50", "llama_mlp"})
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", [sweep(name) if name == "moe" else name for name in SMALL])
 def test_example(name, capsys):
     run_example(name)
     assert capsys.readouterr().out

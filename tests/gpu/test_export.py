@@ -12,8 +12,22 @@ from tests import building
 from tests.building import Exported, as_members, build, needs_nvcc, run, with_outputs
 from tests.exports import CASES, ON_HOPPER, called, export, scaled
 from tests.gpu import support
+from tests.gpu.marks import only, sweep
 
 pytestmark = needs_nvcc
+ONE_OF_EVERY_PLAN = (
+    "elastic",
+    "fp8",
+    "batch",
+    "gated",
+    "stream_k_2x",
+    "parallel",
+    "lists",
+    "conv_2x",
+    "reduce",
+    "in_place",
+    "layer",
+)
 
 
 def new(*shape, dtype=torch.float16):
@@ -32,7 +46,7 @@ def twice(operands, make, sizes):
         yield operands(make, *sizes)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", only(ONE_OF_EVERY_PLAN, CASES))
 def test_an_export_gives_the_bits_of_run(tmp_path, case):
     if case in ON_HOPPER:
         support.require_hopper()
@@ -107,7 +121,7 @@ def test_the_ramp_with_a_dynamic_m(tmp_path):
         assert D[1].tolist() == [0, 0, 0, 3, 6, 9, 12, 15]
 
 
-@pytest.mark.parametrize("case", ["sums", "in_place", "dgrad", "lists"])
+@pytest.mark.parametrize("case", ["sums", "in_place", sweep("dgrad"), sweep("lists")])
 def test_a_torch_export(tmp_path, monkeypatch, case):
     plan, operands, every = CASES[case]
     building.install(export(case, tmp_path / "project", new, target="torch"), tmp_path / "site")

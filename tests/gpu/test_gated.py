@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops.epilogues import column_index
+from tests.gpu.marks import hopper_in_sweep, sweep
 from tests.gpu.support import DEVICE, E4M3, check_epilogue, laid_out, normal, ones, quarters, require_hopper
 
 BF16 = torch.bfloat16
@@ -81,7 +82,7 @@ def test_wide_outputs_and_reductions_beside_a_gate(api, pair):
     check_epilogue(training, api, quarters(75, 40), quarters(272, 40).T, kernels=launches(api), **operands)
 
 
-@pytest.mark.parametrize("dtype", [E4M3, torch.int8])
+@pytest.mark.parametrize("dtype", [E4M3, sweep(torch.int8)])
 def test_gate_on_8_bit_products_with_scales(api, dtype):
     def scaled(accum, row_scale, column_scale):
         return swiglu(accum * row_scale * column_scale)
@@ -94,6 +95,7 @@ def test_gate_on_8_bit_products_with_scales(api, dtype):
     check_epilogue(scaled, api, A, B, kernels=launches(api), **scales)
 
 
+@hopper_in_sweep
 def test_gate_on_int8_weights(api):
     A, B = quarters(40, 96), quarters(272, 96, dtype=torch.int8).T
     check_epilogue(swiglu, api, A, B, kernels=[api, api])

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from cutlass_ops import Tile
 from cutlass_ops.epilogues import row_index
+from tests.gpu.marks import hopper_in_sweep
 from tests.gpu.support import (
     Guarded,
     assert_matches,
@@ -90,6 +91,7 @@ def rich(accum, gain, bias, scale, residual):
     return {"D": y, "saved": accum, "rows": y.amax(-1), "columns": y.sum(0), "total": y.sum()}
 
 
+@hopper_in_sweep
 def test_a_gated_epilogue_with_operands_and_reductions_for_each_group(api):
     sizes = [(70, 144, 64), (1, 16, 8), (300, 1040, 200), (0, 32, 16), (9, 48, 0)]
     operands = {

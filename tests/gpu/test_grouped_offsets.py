@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from cutlass_ops import Tile
 from cutlass_ops.epilogues import row_index
+from tests.gpu.marks import hopper_in_sweep, sweep
 from tests.gpu.support import (
     DEVICE,
     E4M3,
@@ -175,9 +176,9 @@ def interleaved_expert(accum, gain, bias, weight, residual):
     ("function", "layout"),
     [
         (expert, "column"),
-        pytest.param(expert, "row", marks=pytest.mark.sweep),
-        pytest.param(interleaved_expert, "column", marks=pytest.mark.sweep),
-        pytest.param(interleaved_expert, "row", marks=pytest.mark.sweep),
+        sweep(expert, "row"),
+        sweep(interleaved_expert, "column"),
+        sweep(interleaved_expert, "row"),
     ],
 )
 def test_a_gated_expert(api, function, layout):
@@ -190,7 +191,8 @@ def test_a_gated_expert(api, function, layout):
         assert [kind for kind in kinds if kind != "copy"] == ([3] if api == 3 else [2, 2])
 
 
-@pytest.mark.parametrize("fast_accum", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@hopper_in_sweep
+@pytest.mark.parametrize("fast_accum", [False, sweep(True)])
 def test_fp8_with_scales(api, fast_accum):
     def scaled(accum, token_scale, channel_scale):
         return accum * token_scale * channel_scale
@@ -227,13 +229,11 @@ def test_a_weight_gradient_reads_its_operands_in_place(api):
     D.assert_intact()
 
 
-@pytest.mark.parametrize("api", [2, pytest.param(3, marks=pytest.mark.sweep)])
+@hopper_in_sweep
 def test_an_epilogue_on_cuts_of_the_shared_dimension(api):
     def update(accum, C, rate, shift):
         return {"D": C - rate * accum + shift, "norms": (accum * accum).sum((-2, -1)), "largest": accum.amax()}
 
-    if api == 3:
-        require_hopper()
     A, B, ends = quarters(200, 136).T, quarters(200, 72), [50, 50, 199]
     C, rate, shift = normal(3, 136, 72), normal(3), normal(3, 72)
     products = torch.stack([product(A[:, span], B[span]) for span in spans(ends)])

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from tests.convolutions import channels_last
 from tests.exports import swiglu
+from tests.gpu.marks import sweep
 from tests.gpu.support import DEVICE, assert_matches, product, quarters
 
 BF16 = torch.bfloat16
@@ -68,6 +69,7 @@ def test_epilogues():
     assert_matches(gated["D"], page.clamped_swiglu(exact, b)["D"], slack=1e-3)
 
 
+@pytest.mark.sweep
 def test_grouped():
     sizes, x, w = [5, 0, 70], quarters(75, 64), quarters(3, 128, 64)
     page = followed("grouped", sizes=torch.tensor(sizes, device=DEVICE), x=x, w=w, swiglu=swiglu)
@@ -75,7 +77,7 @@ def test_grouped():
     assert_matches(page.h, expected, slack=1e-3)
 
 
-@pytest.mark.parametrize("which", [slice(2), pytest.param(slice(None), marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("which", [slice(2), sweep(slice(None))])
 def test_jit(which):
     x, w, bias = (quarters(*shape, dtype=BF16) for shape in ((64, 32), (48, 32), (48,)))
     page, C = followed("jit", which, x=x, w=w, bias=bias), quarters(64, 48, dtype=BF16)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops.epilogues import column_index, row_index
+from tests.gpu.marks import sweep
 from tests.gpu.support import E4M3, check, check_epilogue, laid_out, normal, quarters, require_hopper, stock
 
 BF16 = torch.bfloat16
@@ -52,13 +53,13 @@ def test_every_kind_of_operand_in_narrowed_tiles(m, n):
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
-        (torch.int8, {}),
+        sweep(torch.int8, {}),
         (E4M3, {"fast_accum": True}),
-        (torch.float32, {"allow_tf32": True}),
-        (torch.float16, {"element_accumulator": "f16"}),
+        sweep(torch.float32, {"allow_tf32": True}),
+        sweep(torch.float16, {"element_accumulator": "f16"}),
     ],
 )
-@pytest.mark.parametrize("m", [pytest.param(333, marks=pytest.mark.sweep), 2711])
+@pytest.mark.parametrize("m", [sweep(333), 2711])
 def test_other_types_in_narrowed_tiles(m, dtype, options):
     A, B = quarters(m, 112, dtype=dtype), quarters(2320, 112, dtype=dtype).T
     assert_chosen("elastic", ops.Gemm(epilogue=lambda accum: accum * 0.5, element_D="f32", **options), A, B)

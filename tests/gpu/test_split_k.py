@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from cutlass_ops import Tile
 from cutlass_ops.epilogues import row_index
+from tests.gpu.marks import sweep
 from tests.gpu.support import (
     DEVICE,
     E4M3,
@@ -100,7 +101,7 @@ def test_a_gated_epilogue_with_reductions_sees_finished_sums(api, way, m, n, k):
     check(plan, everything, quarters(m, k), weights(k, n), kernels=kernels, slack=1e-5, **operands)
 
 
-@pytest.mark.parametrize("cluster", [(1, 1), (1, 2), pytest.param((2, 1), marks=pytest.mark.sweep)], ids=str)
+@pytest.mark.parametrize("cluster", [(1, 1), (1, 2), sweep((2, 1))], ids=str)
 def test_short_and_thin_products_do_not_hang(cluster):
     require_hopper()
     for options in (STREAM_K, {"split_k": 3}):

@@ -8,6 +8,7 @@ import torch
 import cutlass_ops as ops
 from cutlass_ops.planning.shortlist import ORDERS
 from tests.exports import elastic
+from tests.gpu.marks import sweep
 from tests.gpu.support import E4M3, assert_matches, check, laid_out, product, quarters, require_hopper, stock
 from tests.gpu.test_menu import everything
 
@@ -50,7 +51,8 @@ def test_every_kind_of_operand_in_a_tail(m, n):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options"), [(torch.int8, {}), (E4M3, {"fast_accum": True}), (torch.float32, {"allow_tf32": True})]
+    ("dtype", "options"),
+    [sweep(torch.int8, {}), (E4M3, {"fast_accum": True}), sweep(torch.float32, {"allow_tf32": True})],
 )
 def test_other_types_in_a_tail(dtype, options):
     def halved(accum):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops import Tile
+from tests.gpu.marks import sweep
 from tests.gpu.support import (
     E4M3,
     assert_matches,
@@ -24,7 +25,7 @@ from tests.gpu.support import (
 BF16 = torch.bfloat16
 
 
-@pytest.mark.parametrize("n", [128, 160, 192])
+@pytest.mark.parametrize("n", [128, sweep(160), sweep(192)])
 def test_large_default_tiles(n):
     require_hopper()
     plan = ops.Gemm(tile=Tile(128, n, 64, cluster=(2, 1)))
@@ -48,10 +49,6 @@ def mixture(accum, bias, C, scale):
 
 def gated_mixture(accum, bias, C, scale):
     return mixture(F.glu(accum), bias, C, scale)
-
-
-def sweep(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +77,7 @@ def test_chosen_tiles(api, tile, function, layout):
     check_epilogue(function, api, A, B, options={"tile": tile}, kernels=kernels, types=types, **operands)
 
 
-@pytest.mark.parametrize("pairing", ["halves", pytest.param("interleaved", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("pairing", ["halves", sweep("interleaved")])
 def test_tiles_that_pad_a_gated_grid_do_nothing(pairing):
     """17 tiles across become 20. An epilogue that ran twice would show in place, and in the sums."""
     require_hopper()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cutlass_ops as ops
+from tests.gpu.marks import sweep
 from tests.gpu.support import (
     DEVICE,
     E4M3,
@@ -58,7 +59,7 @@ def test_a_real_layer_is_one_hopper_kernel_by_default():
     assert_matches(D, torch.nn.functional.gelu(product(A, B) + bias.double(), approximate="tanh"))
 
 
-@pytest.mark.parametrize(("a", "b"), PAIRS)
+@pytest.mark.parametrize(("a", "b"), [sweep(a, b) if a == b else (a, b) for a, b in PAIRS])
 @pytest.mark.parametrize(("dtype", "slack"), [(torch.float32, 2e-6), (torch.float64, 1e-14)])
 def test_exact_floats(dtype, slack, a, b):
     for shape, d in (((131, 77, 45), a), ((1700, 1500, 19), "row")):
