@@ -78,6 +78,22 @@ def arithmetic_type(kind: Kind, real: DType) -> DType:
     return {"bool": BOOL, "int": I64, "float": real}[kind]
 
 
+def rounded(values: Any, dtype: DType) -> Any:
+    """What `.to(dtype)` gives in a kernel, as an array of that type."""
+    values = np.asarray(values)
+    with np.errstate(all="ignore"):
+        if dtype.kind == "float" and dtype.bytes < 4:  # By way of f32, as in PyTorch.
+            largest = float(ml_dtypes.finfo(dtype.numpy).max) if dtype in FP8 else np.inf
+            values = np.clip(values.astype(np.float32), -largest, largest)
+        elif dtype.kind == "int" and values.dtype.kind == "f":
+            limits, values = np.iinfo(dtype.numpy), np.where(np.isnan(values), 0, values.astype(np.float64))
+            inside = np.clip(values, limits.min, np.nextafter(float(limits.max) + 1, 0)).astype(np.int64)
+            values = np.where(values >= limits.max, limits.max, inside)
+        elif dtype.kind == "int" and dtype.bytes == 1:
+            values = np.clip(values.astype(np.int64), np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+        return np.asarray(values).astype(dtype.numpy)
+
+
 def as_dtype(value: Any, what: str = "dtype") -> DType:
     """Reads a torch or NumPy dtype, a `cutlass_library.DataType` or a name. `what` is for the error."""
     if isinstance(value, DType):

@@ -5,12 +5,16 @@ from cutlass_ops.arguments.errors import UnsupportedError
 MOST_RANK = 16
 MOST_EXTENT = 2**31 - 2**14
 """Kernels count in int32, and round an extent up to whole tiles and clusters."""
-MOST_NODES = 10_000
-"""Operations on values, in one trace."""
+MOST_OPERATIONS = 10_000
+"""In one trace."""
+MOST_NODES = 40_000
+"""Also counts the constants, the casts and the views."""
 MOST_COPIED_NODES = 20_000
-"""A slice or a transpose copies the operations that lead to it."""
+"""An operation that is used through several slices or transposes is computed once for each."""
 MOST_SIZE_TERMS = 256
-"""In one size that a function computes from others, with each use of a shared part counted."""
+"""In one number that a function computes from sizes and other numbers, with each use of a shared part counted."""
+MOST_VARIANTS = 16
+"""Different formulas that one function gives for the same operands, as the globals and attributes that it reads change."""
 MOST_PORTS = 128
 """A formula's inputs and outputs together."""
 MOST_GROUPS = 65_536

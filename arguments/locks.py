@@ -21,6 +21,9 @@ class Lock:
         self._lock = threading.RLock()
         _every.add(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lock, ()
+
     def __enter__(self) -> None:
         self._lock.acquire()
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.expressions import Computed, arguments_in, as_python
 from cutlass_ops.arguments.mirror import Field, Member, Struct, ctype_of, placed_fields
 from cutlass_ops.arguments.sources import Bindings, Entries, Entry, Late
 from cutlass_ops.arguments.tuples import check_range
@@ -46,7 +47,7 @@ class Template:
         """`slots` gives the position of each buffer's address, and of each number, in `pack`'s list."""
         arguments, holes = ctype_of(mirror)(), []
         for offset, ctype, value in entries_of(mirror, bindings):
-            if isinstance(value, Late):
+            if isinstance(value, Late | Computed):
                 holes.append((offset, ctype, value))
             elif value:
                 ctype.from_buffer(arguments, offset).value = value
@@ -55,10 +56,15 @@ class Template:
         fixed, end, layout = bytes(arguments), 0, "="
         self._parts: list[Any] = []
         self._holes: list[tuple[int, int, int]] = []
+        self._computed: list[tuple[int, Computed, dict[str, int]]] = []
         self._late = [(ctype, late) for _, ctype, late in holes]
         for offset, ctype, late in holes:
             layout += f"{offset - end}s{_FORMATS[ctype]}"
-            self._holes.append((len(self._parts) + 1, slots[late.name], late.offset))
+            if isinstance(late, Late):
+                self._holes.append((len(self._parts) + 1, slots[late.name], late.offset))
+            else:
+                used = {argument.name: slots[argument.name] for argument in arguments_in(late.expression)}
+                self._computed.append((len(self._parts) + 1, late, used))
             self._parts += [fixed[end:offset], None]
             end = offset + ctypes.sizeof(ctype)
         self._parts.append(fixed[end:])
@@ -68,11 +74,14 @@ class Template:
         parts = self._parts.copy()
         for position, slot, offset in self._holes:
             parts[position] = values[slot] + offset if offset else values[slot]
+        for position, computed, used in self._computed:
+            parts[position] = computed.value({name: values[slot] for name, slot in used.items()})
         try:
             return self._pack(*parts)
         except (OverflowError, struct.error):
-            for (position, _, _), (ctype, late) in zip(self._holes, self._late, strict=True):
-                parts[position] = _fitted(parts[position], ctype, late.name)
+            for index, (ctype, late) in enumerate(self._late):
+                name = late.name if isinstance(late, Late) else as_python(late.expression)
+                parts[2 * index + 1] = _fitted(parts[2 * index + 1], ctype, name)
             return self._pack(*parts)
 
 

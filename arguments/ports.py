@@ -43,6 +43,8 @@ Grouping = Literal["listed", "stacked", "pixels"]
 
 STARTS, WORKSPACE = "starts", "workspace"
 """The names of two views: each group's first row, and the memory that CUTLASS's kernel manages itself."""
+SWITCHED = "in_C"
+"""The port of the stock formula's C, which a beta of 0 leaves unread."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from cutlass_ops.arguments.expressions import Computed
 from cutlass_ops.arguments.symbolic import may_hold
 from cutlass_ops.arguments.views import View
 
@@ -18,7 +19,8 @@ class Late:
     offset: int = 0
 
 
-Entry = tuple[int, Any, Late | float]
+Value = Late | Computed | float
+Entry = tuple[int, Any, Value]
 """A byte offset, the ctypes type that lies there, and its value."""
 
 
@@ -29,7 +31,7 @@ class Bindings:
     settings: Mapping[str, int]
     """Extents, and run-time choices such as the raster order."""
     views: Mapping[str, View]
-    scalars: Mapping[str, Late | float] = field(default_factory=dict)
+    scalars: Mapping[str, Value] = field(default_factory=dict)
     unread: frozenset[str] = frozenset()
     """Input ports that yield zeros without touching memory."""
     entries: Sequence[Entry] = ()
@@ -55,7 +57,7 @@ class Setting:
 class Scalar:
     port: str
 
-    def read(self, bindings: Bindings) -> Late | float:
+    def read(self, bindings: Bindings) -> Value:
         return bindings.scalars[self.port]
 
 

@@ -15,6 +15,8 @@ from cutlass_ops.arguments.symbolic import Symbolic, common_divisor, largest, sm
 Layout = Literal["row", "column"]
 Part = Literal["first", "second", "even", "odd"]
 
+COMPLEMENTS: dict[Part, Part] = {"first": "second", "second": "first", "even": "odd", "odd": "even"}
+
 MAX_ALIGNMENT = 16
 """No kernel asks for more, in bytes."""
 

@@ -53,7 +53,7 @@ def _gelu_tanh(x: Any) -> Any:
 _SILU_AND_MUL = Elementwise(lambda x: _gated(x, _silu))
 _GELU_AND_MUL = Elementwise(lambda x: _gated(x, _gelu))
 _GELU_TANH_AND_MUL = Elementwise(lambda x: _gated(x, _gelu_tanh))
-_FATRELU_AND_MUL = Elementwise(lambda x, threshold: _gated(x, lambda g: epilogues.threshold(g, threshold.to(x.dtype))))
+_FATRELU_AND_MUL = Elementwise(lambda x, threshold: _gated(x, lambda g: epilogues.threshold(g, threshold)))
 _GELU_TANH = Elementwise(lambda x: epilogues.gelu_tanh(_floats(x)))
 _GELU_QUICK = Elementwise(lambda x: epilogues.gelu_quick(_floats(x)))
 _SWIGLU = Elementwise(lambda up, gate: _floats(up) * epilogues.silu(_floats(gate)))

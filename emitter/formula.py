@@ -13,9 +13,12 @@ from cutlass_ops.arguments import dtypes
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.ports import Port
 from cutlass_ops.emitter.cpp import literal, value_type
-from cutlass_ops.epilogues.graph import Cast, Constant, Node, Parameter, reachable
+from cutlass_ops.epilogues.graph import Cast, Constant, Node, Op, reachable
 from cutlass_ops.epilogues.operations import Operation
+from cutlass_ops.epilogues.promotion import promoted
 
+_MOST_INLINED_COST = 400
+"""A kernel has dozens of copies of an inlined formula, so a longer one would take minutes to compile. It is called."""
 _INTEGERS = {
     dtypes.U8: "unsigned char",
     dtypes.I8: "signed char",
@@ -23,6 +26,13 @@ _INTEGERS = {
     dtypes.I32: "int",
     dtypes.I64: "long long",
 }
+
+
+@dataclass(frozen=True)
+class Parameter(Op):
+    """An argument of a formula."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -58,20 +68,40 @@ def _result_type(port: Port) -> str:
     return value_type(dtype.kind, dtype)
 
 
-def declaration(formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> str:
+def declaration(
+    formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port, ...], head: str = "CUTLASS_OPS_FORMULA void formula"
+) -> str:
     parameters = [f"{value_type(port.dtype.kind, formula.real)} {port.name}" for port in inputs]
     parameters += [f"{_result_type(port)}& {port.name}" for port in outputs]
     line = ", ".join(parameters)
-    return (
-        "CUTLASS_OPS_FORMULA void formula(" + (line if len(line) < 80 else "\n    " + ",\n    ".join(parameters)) + ")"
-    )
+    return f"{head}(" + (line if len(line) < 80 else "\n    " + ",\n    ".join(parameters)) + ")"
 
 
 def _stored_node(formula: Formula, index: int, port: Port) -> int:
     """A final cast to a float is skipped, because the store rounds in the same way."""
-    node = formula.nodes[index]
-    is_repeated = node.op == Cast(port.dtype) and port.dtype.kind == "float" and port.reduction is None
-    return node.inputs[0] if is_repeated else index
+    nodes = formula.nodes
+    is_rounded = port.dtype.kind == "float" and port.reduction is None
+    while is_rounded and isinstance(nodes[index].op, Cast) and nodes[index].dtype is port.dtype:
+        (index,) = nodes[index].inputs
+    return index
+
+
+def _is_idle(cast: Node, source: Node, real: DType) -> bool:
+    """Whether a cast cannot change a value."""
+    if cast.dtype.kind == "float":
+        return source.dtype.kind == "float" and cast.dtype.bytes >= real.bytes
+    return cast.dtype.kind == source.dtype.kind and promoted(cast.dtype, source.dtype) is cast.dtype
+
+
+def _expression(formula: Formula, node: Node, arguments: list[str]) -> str:
+    op, dtype = node.op, node.dtype
+    if isinstance(op, Cast):
+        return _cast(arguments[0], dtype)
+    text = arguments[0]
+    if isinstance(op, Operation):
+        form = op.integer if dtype.kind == "int" else op.fast if formula.is_fast else None
+        text = _filled(form or op.cuda, arguments)
+    return f"static_cast<{_INTEGERS[dtype]}>({text})" if dtype.kind == "int" and dtype.bytes < 8 else text
 
 
 def definition(formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> str:
@@ -79,22 +109,25 @@ def definition(formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port, 
     names: dict[int, str] = {}
     lines: list[str] = []
     for index in reachable(formula.nodes, results):
-        op, sources, kind = formula.nodes[index]
+        op, sources, _, dtype = node = formula.nodes[index]
         if isinstance(op, Parameter | Constant):
             names[index] = op.name if isinstance(op, Parameter) else literal(op.value, formula.real)
-            continue
-        arguments = [names[source] for source in sources]
-        if isinstance(op, Cast):
-            text = _cast(arguments[0], op.dtype)
+        elif isinstance(op, Cast) and _is_idle(node, formula.nodes[sources[0]], formula.real):
+            names[index] = names[sources[0]]
         else:
-            assert isinstance(op, Operation)
-            text = _filled(op.fast if formula.is_fast and op.fast else op.cuda, arguments)
-        names[index] = f"v{len(lines)}"
-        lines.append(f"  {value_type(kind, formula.real)} const {names[index]} = {text};")
+            text = _expression(formula, node, [names[source] for source in sources])
+            names[index] = f"v{len(lines)}"
+            lines.append(f"  {value_type(dtype.kind, formula.real)} const {names[index]} = {text};")
     for index, port in zip(results, outputs, strict=True):
-        needs_cast = port.dtype.kind == "int" and port.reduction is None and formula.nodes[index].op != Cast(port.dtype)
+        needs_cast = (
+            port.dtype.kind == "int" and port.reduction is None and formula.nodes[index].dtype is not port.dtype
+        )
         lines.append(f"  {port.name} = {_cast(names[index], port.dtype) if needs_cast else names[index]};")
-    return "\n".join([declaration(formula, inputs, outputs) + " {", *lines, "}"])
+    if max(formula.cost, len(lines)) <= _MOST_INLINED_COST:
+        return "\n".join([declaration(formula, inputs, outputs) + " {", *lines, "}"])
+    called = declaration(formula, inputs, outputs, "static __device__ __noinline__ void long_formula")
+    call = f"  long_formula({', '.join(port.name for port in inputs + outputs)});"
+    return "\n".join([called + " {", *lines, "}", "", declaration(formula, inputs, outputs) + " {", call, "}"])
 
 
 def _filled(expression: str, arguments: list[str]) -> str:

@@ -9,7 +9,7 @@ from cutlass_ops.arguments.gemm import Producer, universal_3x
 from cutlass_ops.arguments.mirror import Struct
 from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag, template
 from cutlass_ops.emitter.gemm import GemmDescription
-from cutlass_ops.epilogues.graph import Pairing
+from cutlass_ops.epilogues.epilogue import Pairing
 
 _LIGHT_ROUTES = ("accumulator", "number", "scalar", "row", "column", "D")
 _USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})

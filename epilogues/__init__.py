@@ -33,6 +33,7 @@ isnan = _FUNCTIONS["isnan"]
 leaky_relu = _FUNCTIONS["leaky_relu"]
 log = _FUNCTIONS["log"]
 log1p = _FUNCTIONS["log1p"]
+log10 = _FUNCTIONS["log10"]
 log2 = _FUNCTIONS["log2"]
 logical_and = _FUNCTIONS["logical_and"]
 logical_not = _FUNCTIONS["logical_not"]
@@ -90,6 +91,7 @@ __all__ = [
     "log",
     "log1p",
     "log2",
+    "log10",
     "logical_and",
     "logical_not",
     "logical_or",

@@ -1,4 +1,4 @@
-"""Draws a graph as SVG, top to bottom, without needing Graphviz."""
+"""Draws an epilogue as SVG, top to bottom, without needing Graphviz."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import html
 from collections import defaultdict
 from dataclasses import dataclass
 
-from cutlass_ops.epilogues.graph import Constant, Graph
+from cutlass_ops.epilogues.epilogue import Epilogue
+from cutlass_ops.epilogues.graph import Constant
 from cutlass_ops.epilogues.printing import label, output_suffix
 
 _HEIGHT, _ROW, _GAP, _LETTER = 26, 58, 18, 7.4
@@ -50,15 +51,17 @@ def _arrange(boxes: list[_Box]) -> None:
             edge = box.x + box.width / 2
 
 
-def as_svg(graph: Graph) -> str:
+def as_svg(epilogue: Epilogue) -> str:
     boxes = [
         _Box(
-            label(n, graph), n.inputs, _OPERATION if n.inputs else _CONSTANT if isinstance(n.op, Constant) else _OPERAND
+            label(n, epilogue),
+            n.inputs,
+            _OPERATION if n.inputs else _CONSTANT if isinstance(n.op, Constant) else _OPERAND,
         )
-        for n in graph.nodes
+        for n in epilogue.nodes
     ]
-    for output in graph.outputs:
-        suffix = output_suffix(output, graph.rank)
+    for output in epilogue.outputs:
+        suffix = output_suffix(output, epilogue.rank)
         boxes.append(_Box(f"{output.name}: {suffix[1:]}" if suffix else output.name, (output.node,), _OUTPUT))
     _arrange(boxes)
     shapes = []

@@ -1,15 +1,16 @@
-"""Holds a graph against the shapes of one call, and lays its operands along the accumulator's axes."""
+"""Holds an epilogue against the shapes of one call, and lays its operands along the accumulator's axes."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from cutlass_ops.arguments.dtypes import I64
-from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError
+from cutlass_ops.arguments.expressions import evaluate
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.diagnostics import located
-from cutlass_ops.epilogues.graph import Access, Counting, Graph, Output
-from cutlass_ops.epilogues.sizes import ACCUMULATOR, evaluate_size, shapes_of
+from cutlass_ops.epilogues.epilogue import Access, Epilogue, Output
+from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange
 
 INDEX_BUFFER = "<index>"
 """The name of a view whose offsets are themselves the values."""
@@ -17,14 +18,15 @@ INDEX_BUFFER = "<index>"
 
 def place(access: Access, rank: int, views: Mapping[str, View]) -> View:
     """The view that an access reads, with the accumulator's rank but not yet broadcast."""
-    if isinstance(access.source, Counting):
-        view = View(INDEX_BUFFER, I64, (max(evaluate_size(access.source.length, shapes_of(views)), 0),), (1,))
+    if isinstance(access.source, Arange):
+        view = View(INDEX_BUFFER, I64, (max(evaluate(access.source.length, views), 0),), (1,))
     else:
         view = views[access.source]
-    for axis in filter(None, access.axes):
+    for dim, axis in enumerate(access.axes):
         for part in axis.parts:
-            view = view if view.shape[axis.dim] == 1 else view.part(axis.dim, part)
-    return view.arranged([None if axis is None else axis.dim for axis in access.padded(rank)])
+            view = view if view.shape[dim] == 1 else view.part(dim, part)
+    dims = {axis.target: dim for dim, axis in enumerate(access.axes)}
+    return view.arranged([dims.get(target) for target in range(rank)])
 
 
 def value_shape(output: Output, product: tuple[int, ...]) -> tuple[int, ...]:
@@ -37,21 +39,28 @@ def buffer_shape(output: Output, product: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(1 if dim is None else shape[dim] for dim in output.dims)
 
 
-def check_shapes(graph: Graph, views: Mapping[str, View]) -> None:
-    shapes, product = shapes_of(views), views[ACCUMULATOR].shape
-    for requirement in graph.requirements:
-        left, right = evaluate_size(requirement.left, shapes), evaluate_size(requirement.right, shapes)
-        if left != right:
-            raise requirement.error(located(requirement.message.format(left=left, right=right), requirement.where))
+def check_requirements(epilogue: Epilogue, views: Mapping[str, View], error: type[Error] = Error) -> None:
+    """Those whose failure is this kind of error."""
+    for each in epilogue.requirements:
+        if issubclass(each.error, error) and (left := evaluate(each.left, views)) != (
+            right := evaluate(each.right, views)
+        ):
+            raise each.error(located(each.message.format(left=left, right=right), each.line))
 
-    for output, accesses in zip(graph.outputs, graph.accesses, strict=True):
+
+def check_shapes(epilogue: Epilogue, views: Mapping[str, View]) -> None:
+    """An operand that does not fit comes before the broadcasts that fail because of it, as it explains more."""
+    product = views[ACCUMULATOR].shape
+    check_requirements(epilogue, views, EpilogueError)
+    for output, accesses in zip(epilogue.outputs, epilogue.accesses, strict=True):
         shape = value_shape(output, product)
         for access in accesses:
             if any(
-                have not in (1, want) for have, want in zip(place(access, graph.rank, views).shape, shape, strict=True)
+                have not in (1, want)
+                for have, want in zip(place(access, epilogue.rank, views).shape, shape, strict=True)
             ):
-                raise _misfit(access, graph, views, shape)
-        found = tuple(evaluate_size(size, shapes) for size in output.extents)
+                raise _misfit(access, epilogue, views, shape)
+        found = tuple(evaluate(size, views) for size in output.extents)
         if found != shape:
             raise OperandError(
                 f"The output {output.name!r} has shape {found}, but a fused output must have the shape {shape} of the"
@@ -62,21 +71,28 @@ def check_shapes(graph: Graph, views: Mapping[str, View]) -> None:
                 f"The output {output.name!r} is the {output.reduction}imum over an empty axis of {shape}, which has"
                 " no value. Skip the call when the problem is empty."
             )
+    check_requirements(epilogue, views, OperandError)
 
 
-def _misfit(access: Access, graph: Graph, views: Mapping[str, View], shape: tuple[int, ...]) -> OperandError:
-    used = place(access, graph.rank, views).shape
+def _misfit(access: Access, epilogue: Epilogue, views: Mapping[str, View], shape: tuple[int, ...]) -> OperandError:
+    used = place(access, epilogue.rank, views).shape
     if not isinstance(access.source, str):
         return OperandError(
             f"An index of shape {used} does not broadcast against {shape}. Take it from the value it masks."
         )
     given = views[access.source].shape
+    for extent, (target, parts) in zip(given, access.axes, strict=True):
+        if parts and target is not None and used[target] not in (1, shape[target]):
+            whole = shape[target] * 2 ** len(parts)
+            return OperandError(
+                f"{access.source} has an extent of {extent} along an axis of {whole}. Give it that, or 1."
+            )
     against = "the accumulator's" if shape == views[ACCUMULATOR].shape else "the gated value's"
     as_used = "" if used[len(used) - len(given) :] == given else f" and is used as {used}"
-    if not graph.parameters[0]:
+    if not epilogue.parameters[0]:
         return OperandError(f"{access.source} has shape {given}{as_used}, which does not broadcast against {shape}.")
-    if graph.axes is not None:
-        seen, channel = (tuple(sizes[dim] for dim in graph.axes) for sizes in (shape, (1, 1, 1, shape[-1])))
+    if epilogue.axes is not None:
+        seen, channel = (tuple(sizes[dim] for dim in epilogue.axes) for sizes in (shape, (1, 1, 1, shape[-1])))
         return OperandError(
             f"{access.source} has shape {given}, which does not broadcast to {against} {seen}. Use a shape such as"
             f" (), {channel[1:]} or {seen}."

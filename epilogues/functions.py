@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from cutlass_ops.arguments.dtypes import BOOL, I64
 from cutlass_ops.arguments.errors import EpilogueError
-from cutlass_ops.epilogues.applying import apply, as_number, torch_of
-from cutlass_ops.epilogues.graph import Access, Axis, Counting
+from cutlass_ops.arguments.expressions import Expression
+from cutlass_ops.epilogues.applying import apply, check_fits, converted, filler, promoted, torch_of
+from cutlass_ops.epilogues.graph import Arange, Arrange
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
-from cutlass_ops.epilogues.values import Size, Symbolic, Traced
+from cutlass_ops.epilogues.recording import Recording, dynamic_size
+from cutlass_ops.epilogues.values import Number, Traced, as_number, as_scalar, computed, is_traced, kind_of
 
 
 def _function_for(operation: Operation) -> Callable[..., Any]:
@@ -48,16 +51,28 @@ def define_operation(
     return _function_for(Operation(name, arity or max(used) + 1, cuda, numpy, cost=cost))
 
 
-def _is_float(x: Any) -> bool:
-    return not isinstance(x, Size | Traced) or (isinstance(x, Traced) and x.kind == "float")
+def _is_whole(x: Any) -> bool:
+    """Whether it is a traced tensor of integers or bools."""
+    return is_traced(x) and x.element.kind != "float"
+
+
+def _floats(x: Any) -> Any:
+    return promoted(x, to_float=True)[0]
+
+
+def _copy(x: Traced) -> Traced:
+    return Traced.of(x.recording, x.node)
 
 
 def _rounding(name: str) -> Callable[[Any], Any]:
     def function(x: Any, decimals: int = 0) -> Any:
-        if decimals:
+        if decimals > 0:
             return apply("div", apply(name, apply("mul", x, 10.0**decimals)), 10.0**decimals)
-        return apply(name, x) if _is_float(x) else apply("add", x, 0)
+        if decimals < 0:
+            return apply("mul", apply(name, apply("div", x, 10.0**-decimals)), 10.0**-decimals)
+        return _copy(x) if _is_whole(x) else apply(name, x)
 
+    function.__name__ = function.__qualname__ = name
     return function
 
 
@@ -66,25 +81,33 @@ PRIMITIVES = {name: _function_for(operation) for name, operation in OPERATIONS.i
 }
 
 
+def _with_scaled(name: str, x: Any, other: Any, factor: Any) -> Any:
+    if factor is None:
+        return apply(name, x, other)
+    x, other = promoted(x, other)
+    if _is_whole(other) and other.element is not BOOL and kind_of(as_scalar(factor)) == "float":
+        raise EpilogueError(f"The factor is a float, but the tensors are {other.element}. Convert them to floats.")
+    return apply(name, x, apply("mul", filler(other, factor) if _is_whole(other) else factor, other))
+
+
 def add(x: Any, other: Any, *, alpha: Any = None) -> Any:
-    return apply("add", x, other if alpha is None else apply("mul", alpha, other))
+    return _with_scaled("add", x, other, alpha)
 
 
 def sub(x: Any, other: Any, *, alpha: Any = None) -> Any:
-    return apply("sub", x, other if alpha is None else apply("mul", alpha, other))
+    return _with_scaled("sub", x, other, alpha)
 
 
 def div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
-    if rounding_mode == "floor":
-        return apply("floor_divide", x, other)
-    if rounding_mode == "trunc":
-        return apply("floor_divide", apply("sub", x, apply("fmod", x, other)), other)
-    if rounding_mode is not None:
+    if rounding_mode not in (None, "floor", "trunc"):
         raise EpilogueError(f'rounding_mode is {rounding_mode!r}. Use None, "floor" or "trunc".')
-    divisor = as_number(other)
-    if divisor and abs(math.frexp(divisor)[0]) == 0.5 and 2**-100 < abs(divisor) < 2**100:
-        return apply("mul", x, 1 / divisor)  # Exact for a power of two, and ten times cheaper.
-    return apply("div", x, other)
+    if rounding_mode != "trunc":
+        return apply("floor_divide" if rounding_mode else "div", x, other)
+    by_tensor, (x, other) = is_traced(other), promoted(x, other)
+    if _is_whole(x):
+        return apply("floor_divide", apply("sub", x, apply("fmod", x, other)), other)
+    quotient = apply("div", x, other)
+    return apply("trunc", filler(quotient, quotient) if by_tensor else quotient)  # PyTorch rounds that one first.
 
 
 def reciprocal(x: Any) -> Any:
@@ -92,22 +115,36 @@ def reciprocal(x: Any) -> Any:
 
 
 def square(x: Any) -> Any:
-    return apply("mul", x, x)
+    return pow(x, 2)
 
 
 def pow(x: Any, exponent: Any) -> Any:
     """The exponents that PyTorch treats specially cost a multiplication or a root here too."""
-    power = as_number(exponent)
-    if power is not None and isinstance(x, Symbolic):
-        if power in (2, 3, 4):
-            base = x if _is_float(x) or isinstance(power, int) else apply("mul", x, 1.0)
-            squared = square(base)
-            return squared if power == 2 else apply("mul", squared, base if power == 3 else squared)
-        if power in (0.5, -0.5):
-            return apply("sqrt" if power > 0 else "rsqrt", x)
-        if power < 0 and (power in (-1, -2) or not _is_float(x)):
-            return reciprocal(x if power == -1 else pow(x, float(-power)))
-    return apply("pow", x, exponent)
+    power = as_scalar(exponent)
+    if power is None or not is_traced(x):
+        return apply("pow", x, exponent)
+    base, passed = promoted(x, power)
+    if base.element is BOOL:
+        return apply("logical_or", base, apply("logical_not", passed))
+    is_known = type(power) is not Number or dynamic_size(power.expression, x.recording.operands) is None
+    if _is_whole(base) and is_known and power < 0:
+        raise EpilogueError("PyTorch does not raise integers to a negative power. Convert them with `.float()`.")
+    if _is_whole(base):
+        check_fits(power, base.element)
+    if type(power) is Number:
+        result = apply("pow", base, passed)
+        if kind_of(power) == "float":  # The roots differ from `pow` at minus infinity.
+            for root, name in ((0.5, "sqrt"), (-0.5, "rsqrt")):
+                result = where(computed("eq", power, root), apply(name, base), result)
+        return result
+    if power in (2, 3, 4, -2):
+        squared = apply("mul", base, base)
+        if power in (2, -2):
+            return squared if power == 2 else reciprocal(squared)
+        return apply("mul", squared, base if power == 3 else squared)
+    if power in (0.5, -0.5):
+        return apply("sqrt" if power > 0 else "rsqrt", base)
+    return reciprocal(base) if power == -1 else apply("pow", base, passed)
 
 
 def where(condition: Any, input: Any, other: Any) -> Any:
@@ -115,34 +152,52 @@ def where(condition: Any, input: Any, other: Any) -> Any:
 
 
 def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    if min is None and max is None:
+    bounds = {name: bound for name, bound in (("maximum", min), ("minimum", max)) if bound is not None}
+    if not bounds:
         raise EpilogueError("`clamp` needs `min`, `max` or both.")
-    x = x if min is None else apply("maximum", x, min)
-    return x if max is None else apply("minimum", x, max)
+    x, *limits = promoted(x, *bounds.values())
+    for (name, bound), limit in zip(bounds.items(), limits, strict=True):
+        if _is_whole(x):
+            check_fits(bound, x.element)
+        x = apply(name, x, limit)
+    return x
 
 
 def masked_fill(x: Any, mask: Any, value: Any) -> Any:
-    return where(mask, value, x)
+    return where(mask, filler(x, value), x)
 
 
 def isnan(x: Any) -> Any:
-    return apply("ne", x, x)
+    return apply("ne", x, x, rounds=False)
 
 
 def isinf(x: Any) -> Any:
-    return apply("eq", apply("abs", x), math.inf)
+    return apply("eq", apply("abs", _floats(x)), math.inf)
 
 
 def isfinite(x: Any) -> Any:
-    return apply("lt", apply("abs", x), math.inf)
+    return apply("lt", apply("abs", _floats(x)), math.inf)
 
 
 def lerp(start: Any, end: Any, weight: Any) -> Any:
-    return apply("add", start, apply("mul", weight, apply("sub", end, start)))
+    """From the nearer end, so that a weight of 0 or 1 gives that end exactly."""
+    start, end, *_ = promoted(start, end, weight, to_float=True)
+    if is_traced(start) and is_traced(weight):
+        weight = converted(start.recording, weight, start.element)
+    span = apply("sub", end, start)
+    from_start = apply("add", start, apply("mul", weight, span))
+    from_end = apply("sub", end, apply("mul", span, apply("sub", 1, weight)))
+    if (known := as_number(weight)) is not None:
+        return from_start if abs(known) < 0.5 else from_end
+    return where(apply("lt", apply("abs", weight), 0.5, rounds=False), from_start, from_end)
 
 
 def addcmul(x: Any, tensor1: Any, tensor2: Any, *, value: Any = None) -> Any:
-    return add(x, apply("mul", tensor1, tensor2), alpha=value)
+    x, tensor1, tensor2 = promoted(x, tensor1, tensor2)
+    product = apply("mul", tensor1, tensor2)
+    if value is not None:
+        product = apply("mul", filler(product, value) if _is_whole(product) else value, product)
+    return apply("add", x, product)
 
 
 def relu(x: Any) -> Any:
@@ -154,14 +209,16 @@ def relu6(x: Any) -> Any:
 
 
 def hardtanh(x: Any, min_val: Any = -1.0, max_val: Any = 1.0) -> Any:
-    return clamp(x, min_val, max_val)
+    return clamp(x, filler(x, min_val), filler(x, max_val)) if _is_whole(x) else clamp(x, min_val, max_val)
 
 
 def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
+    x = _floats(x)
     return where(apply("gt", x, 0), x, apply("mul", x, negative_slope))
 
 
 def elu(x: Any, alpha: Any = 1.0) -> Any:
+    x = _floats(x)
     return where(apply("gt", x, 0), x, apply("mul", apply("expm1", x), alpha))
 
 
@@ -176,7 +233,7 @@ def gelu_quick(x: Any) -> Any:
 
 
 def hardsigmoid(x: Any) -> Any:
-    return apply("mul", relu6(apply("add", x, 3)), 1 / 6)
+    return apply("mul", relu6(apply("add", _floats(x), 3)), 1 / 6)
 
 
 def hardswish(x: Any) -> Any:
@@ -184,8 +241,8 @@ def hardswish(x: Any) -> Any:
 
 
 def softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
-    scaled = apply("mul", x, beta)
-    return where(apply("gt", scaled, threshold), x, div(apply("log1p", apply("exp", scaled)), beta))
+    scaled = apply("mul", x := _floats(x), beta)
+    return where(apply("gt", scaled, threshold, rounds=False), x, div(apply("log1p", apply("exp", scaled)), beta))
 
 
 def mish(x: Any) -> Any:
@@ -193,20 +250,21 @@ def mish(x: Any) -> Any:
 
 
 def threshold(x: Any, threshold: Any, value: Any = 0.0) -> Any:
-    return where(apply("le", x, threshold), value, x)
+    is_checked = _is_whole(x) or as_number(threshold) is not None
+    return where(apply("le", x, filler(x, threshold) if is_checked else threshold), filler(x, value), x)
 
 
-def counting(like: Symbolic, length: Any, trailing_axes: int = 0) -> Traced:
-    """The traced vector 0, 1, ... of this length, followed by axes of extent 1."""
-    node = like.recorder.add(Access(Counting(length), (Axis(0), *[None] * trailing_axes)), (), "int")
-    return Traced(like.recorder, node, (length, *[1] * trailing_axes))
+def counting(recording: Recording, length: Expression) -> Traced:
+    """The traced vector 0, 1, ... of this length."""
+    return Traced.of(recording, recording.add(Arange(length), (), (length,), I64))
 
 
 def _positions(x: Any, dim: int) -> Any:
     if len(getattr(x, "shape", ())) < -dim:
         raise EpilogueError(f"Row and column indices need a matrix, such as the accumulator, but got {x!r}.")
-    if isinstance(x, Traced):
-        return counting(x, x.sizes[dim], -1 - dim)
+    if is_traced(x):
+        vector = counting(x.recording, x.sizes[dim])
+        return vector.viewed(Arrange((0, None)), (x.sizes[dim], 1)) if dim == -2 else vector
     torch = torch_of(x)
     positions = np.arange(x.shape[dim]) if torch is None else torch.arange(x.shape[dim], device=x.device)
     return positions[:, None] if dim == -2 else positions
@@ -244,3 +302,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gelu_new": PRIMITIVES["gelu_tanh"],
 }
 """Everything element-wise, under its one main name."""
+
+
+def __getattr__(name: str) -> Any:
+    """Where pickle looks for the functions that are made from the table."""
+    if name not in PRIMITIVES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return PRIMITIVES[name]

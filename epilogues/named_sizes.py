@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.epilogues.body_recorder import current_recorder, is_tracing
+from cutlass_ops.arguments.errors import EpilogueError, OperandError
+from cutlass_ops.epilogues.recording import is_tracing, jit_recording
+from cutlass_ops.epilogues.values import number
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +25,25 @@ class NamedSize:
             raise OperandError(f"A size's name is {self.name!r}, but must be an identifier, such as 'M'.")
 
     def in_body(self) -> Any:
-        size: Any = current_recorder(f"The size {self.name}").named_size(self.name)
+        recording = jit_recording(f"The size {self.name}")
+        if self.name not in (sizes := recording.named_sizes or {}):
+            raise EpilogueError(f"The size {self.name} is in no annotation of this function, so it has no value.")
+        size = number(recording, sizes[self.name])
         return size if self.factor == 1 else self.factor * size
 
     def __index__(self) -> int:
         return operator.index(self.in_body())
+
+    def __float__(self) -> float:
+        return float(self.in_body())
+
+    def __bool__(self) -> bool:
+        return not is_tracing() or bool(self.in_body())
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` goes by."""
+        return int if is_tracing() else NamedSize
 
     def __mul__(self, other: Any) -> Any:
         if is_tracing():

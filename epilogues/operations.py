@@ -9,19 +9,20 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cutlass_ops.epilogues.graph import Op
+
 Typing = Literal[
     "float",  # floats in, a float out
-    "number",  # the wider of the inputs' kinds, but at least int
-    "compare",  # the wider kind in, a bool out
+    "number",  # integers or floats, of the inputs' common type
+    "compare",  # the common type in, a bool out
     "logic",  # bools in, a bool out
     "bits",  # bools or ints
-    "select",  # a bool, then two of the wider kind
-    "convert",  # the result's kind is on the node
+    "select",  # a bool, then two of the common type
 ]
 
 
 @dataclass(frozen=True)
-class Operation:
+class Operation(Op):
     name: str
     """As PyTorch calls it, where PyTorch has it."""
     arity: int
@@ -36,6 +37,8 @@ class Operation:
     fast_cost: int = 0
     symbol: str | None = None
     """Python's operator for it."""
+    integer: str | None = None
+    """The form for int64, where C++ leaves `cuda` undefined for some arguments."""
 
 
 def _erf(x: Any) -> Any:
@@ -60,14 +63,24 @@ def _sign(x: Any) -> Any:
     return np.subtract(x > 0, x < 0, dtype=np.result_type(x))
 
 
+def _remainder(a: Any, b: Any) -> Any:
+    """A zero has the dividend's sign, as in PyTorch."""
+    rest = np.fmod(a, b)
+    return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
 def _power(base: Any, exponent: Any) -> Any:
     if np.result_type(base, exponent).kind == "f":
         return np.power(base, exponent)
-    return np.where((exponent < 0) & (np.abs(base) != 1), 0, np.power(base, np.abs(exponent)))
+    whole = np.power(base, np.maximum(exponent, 0))
+    return np.where(exponent < 0, np.where(np.abs(base) == 1, np.where(exponent & 1, base, 1), 0), whole)
 
 
-def _infix(name: str, symbol: str, numpy: Callable[..., Any], typing: Typing, cost: int = 1) -> Operation:
-    return Operation(name, 2, f"{{0}} {symbol} {{1}}", numpy, typing, cost, symbol=symbol)
+def _infix(
+    name: str, symbol: str, numpy: Callable[..., Any], typing: Typing, cost: int = 1, on_integers: str | None = None
+) -> Operation:
+    integer = on_integers and f"cutlass_ops::{on_integers}({{0}}, {{1}})"
+    return Operation(name, 2, f"{{0}} {symbol} {{1}}", numpy, typing, cost, symbol=symbol, integer=integer)
 
 
 def _call(name: str, numpy: Callable[..., Any], cost: int, function: str | None = None) -> Operation:
@@ -84,18 +97,18 @@ def _activation(name: str, numpy: Callable[..., Any], cost: int, fast_cost: int)
 
 
 _TABLE = (
-    _infix("add", "+", np.add, "number"),
-    _infix("sub", "-", np.subtract, "number"),
-    _infix("mul", "*", np.multiply, "number"),
+    _infix("add", "+", np.add, "number", on_integers="wrapping_add"),
+    _infix("sub", "-", np.subtract, "number", on_integers="wrapping_sub"),
+    _infix("mul", "*", np.multiply, "number", on_integers="wrapping_mul"),
     _infix("div", "/", np.true_divide, "float", 10),
     _helper("floor_divide", "floor_divide", np.floor_divide, 40, "//"),
-    _helper("remainder", "floored_remainder", np.remainder, 30, "%"),
+    _helper("remainder", "floored_remainder", _remainder, 30, "%"),
     _helper("fmod", "truncated_remainder", np.fmod, 30),
     _helper("pow", "power", _power, 60, "**"),
     _helper("maximum", "maximum", np.maximum, 1),
     _helper("minimum", "minimum", np.minimum, 1),
-    Operation("neg", 1, "-{0}", np.negative, "number", 0, symbol="-"),
-    Operation("abs", 1, "abs({0})", np.abs, "number", 0),
+    Operation("neg", 1, "-{0}", np.negative, "number", 0, symbol="-", integer="cutlass_ops::wrapping_sub(0, {0})"),
+    Operation("abs", 1, "abs({0})", np.abs, "number", 0, integer="cutlass_ops::wrapping_abs({0})"),
     Operation("sign", 1, "({0} > 0) - ({0} < 0)", _sign, "number", 4),
     _infix("lt", "<", np.less, "compare"),
     _infix("le", "<=", np.less_equal, "compare"),
@@ -110,8 +123,8 @@ _TABLE = (
     _infix("bitwise_and", "&", np.bitwise_and, "bits"),
     _infix("bitwise_or", "|", np.bitwise_or, "bits"),
     _infix("bitwise_xor", "^", np.bitwise_xor, "bits"),
-    _infix("bitwise_left_shift", "<<", np.left_shift, "bits"),
-    _infix("bitwise_right_shift", ">>", np.right_shift, "bits"),
+    _infix("bitwise_left_shift", "<<", np.left_shift, "bits", on_integers="shift_left"),
+    _infix("bitwise_right_shift", ">>", np.right_shift, "bits", on_integers="shift_right"),
     Operation("bitwise_not", 1, "~{0}", np.invert, "bits", symbol="~"),
     Operation("where", 3, "{0} ? {1} : {2}", np.where, "select"),
     _call("exp", np.exp, 8),
@@ -119,6 +132,7 @@ _TABLE = (
     _call("expm1", np.expm1, 20),
     _call("log", np.log, 20),
     _call("log2", np.log2, 20),
+    _call("log10", np.log10, 21),
     _call("log1p", np.log1p, 25),
     _call("sqrt", np.sqrt, 10),
     _call("rsqrt", lambda x: 1 / np.sqrt(x), 5),
@@ -137,6 +151,3 @@ _TABLE = (
 )
 
 OPERATIONS = {operation.name: operation for operation in _TABLE}
-
-CONVERT = Operation("convert", 1, "{0}", lambda x: x, "convert")
-"""Between bool, int and float arithmetic. The emitter and the evaluator give the result its type."""

@@ -1,41 +1,40 @@
-"""The type that PyTorch would give a traced value, for results that nothing else gives one."""
+"""PyTorch's rules for the type of a result. They are written out here, because tracing does not need PyTorch."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable
 
-from cutlass_ops.arguments.dtypes import BF16, BOOL, F32, I32, I64, DType
-from cutlass_ops.arguments.views import View
-from cutlass_ops.epilogues.graph import Access, Cast, Node, reachable
+from cutlass_ops.arguments.dtypes import BF16, BOOL, F32, FP8, I16, DType, Kind
 
-_NUMBER, _SCALAR, _TENSOR = range(3)
-"""Within one kind, a stronger input decides alone."""
-_DEFAULTS = {"bool": BOOL, "int": I64, "float": F32}
+KINDS: tuple[Kind, ...] = ("bool", "int", "float")
 
-
-def _widest(dtypes: set[DType]) -> DType:
-    """Arithmetic never defaults to a type so narrow that it would saturate."""
-    widest = max(dtypes, key=lambda dtype: dtype.bytes)
-    if widest.kind == "int":
-        return I64 if widest is I64 else I32
-    if widest.kind == "float" and widest.bytes == 1:
-        return BF16
-    return F32 if sum(dtype.bytes == widest.bytes for dtype in dtypes) > 1 else widest
+NUMBER, WITHOUT_AXES, WITH_AXES = range(3)
+"""How much say an operand has: a Python number, a tensor of shape (), or any other tensor."""
 
 
-def promoted_type(nodes: Sequence[Node], root: int, views: Mapping[str, View]) -> DType:
-    found: dict[int, tuple[int, DType]] = {}
-    for index in reachable(nodes, [root]):
-        op, inputs, kind = nodes[index]
-        alike = [found[source] for source in inputs if nodes[source].kind == kind]
-        strength = max((strength for strength, _ in alike), default=_NUMBER)
-        if isinstance(op, Access):
-            view = views[op.source] if isinstance(op.source, str) else None
-            found[index] = (_TENSOR, I64) if view is None else (_TENSOR if view.rank else _SCALAR, view.dtype.storage)
-        elif isinstance(op, Cast):
-            found[index] = max(found[inputs[0]][0], _SCALAR), op.dtype
-        elif strength == _NUMBER:
-            found[index] = strength, _DEFAULTS[kind]
-        else:
-            found[index] = strength, _widest({dtype for own, dtype in alike if own == strength})
-    return found[root][1]
+def promoted(a: DType, b: DType) -> DType:
+    """As `torch.promote_types`. That refuses fp8, which here gives way to any wider float."""
+    if a.kind != b.kind:
+        return max(a, b, key=lambda dtype: KINDS.index(dtype.kind))
+    if a is b or a.bytes != b.bytes:
+        return max(a, b, key=lambda dtype: dtype.bytes)
+    return I16 if a.kind == "int" else BF16 if a in FP8 else F32
+
+
+def result_type(operands: Iterable[tuple[int, DType]]) -> DType:
+    """From each operand's say and type. One with less say counts only if it is of a higher kind."""
+    groups: dict[int, list[DType]] = {}
+    for say, dtype in operands:
+        groups.setdefault(say, []).append(dtype)
+    result = BOOL
+    for say in sorted(groups, reverse=True):
+        dtype = functools.reduce(promoted, groups[say])
+        if KINDS.index(dtype.kind) > KINDS.index(result.kind):
+            result = dtype
+    return result
+
+
+def computable(dtype: DType) -> DType:
+    """PyTorch has no arithmetic on fp8. Here it gives bf16, so that nothing saturates unasked."""
+    return BF16 if dtype in FP8 else dtype

@@ -13,40 +13,53 @@ import ml_dtypes
 
 from cutlass_ops.arguments import dtypes
 from cutlass_ops.arguments.errors import EpilogueError
-from cutlass_ops.epilogues import functions, results, shaping
-from cutlass_ops.epilogues.applying import apply, as_traced
-from cutlass_ops.epilogues.sizes import Arithmetic
-from cutlass_ops.epilogues.values import Reduced, Symbolic, Traced, UnknownName, size_expression
+from cutlass_ops.epilogues import functions, products, results, shaping
+from cutlass_ops.epilogues.applying import (
+    apply,
+    as_traced,
+    captured,
+    common_type,
+    converted,
+    exactly,
+    recording_of,
+)
+from cutlass_ops.epilogues.creation import CREATORS
+from cutlass_ops.epilogues.evaluate import constant_value
+from cutlass_ops.epilogues.values import Traced, as_scalar, is_stand_in, is_traced, resolved
 
 
-def _to(
-    x: Any, *targets: Any, dtype: Any = None, device: Any = None, copy: Any = None, non_blocking: Any = None
-) -> Any:
-    wanted = [t for t in (*targets, dtype) if t is not None and not (isinstance(t, str) and t == "cuda")]
+def _is_device(value: Any) -> bool:
+    name = value if isinstance(value, str) else str(value) if type(value).__name__ == "device" else ""
+    if name.partition(":")[0] in ("cpu", "meta"):
+        raise EpilogueError("A kernel's values stay on the GPU. Move the result after the call.")
+    return name.startswith("cuda")
+
+
+def _to(x: Traced, *targets: Any, copy: Any = False, **named: Any) -> Traced:
+    if unknown := named.keys() - {"dtype", "device", "non_blocking", "memory_format"}:
+        raise EpilogueError(f"A cast cannot be fused with the argument `{unknown.pop()}`. Leave it out.")
+    flags = [target for target in targets if type(target) is bool]  # By position: `non_blocking`, and then `copy`.
+    given = (*targets, named.get("dtype"), named.get("device"))
+    wanted = [each for each in given if each is not None and type(each) is not bool and not _is_device(each)]
     result = results.cast(x, wanted[0]) if wanted else x
-    return _clone(result) if copy and isinstance(result, Traced) else result
+    if copy or flags[1:] == [True]:
+        return shaping.clone(result, named.get("memory_format"))
+    return shaping.contiguous(result, named["memory_format"]) if "memory_format" in named else result
 
 
-def _clone(x: Traced) -> Traced:
-    return Traced(x.recorder, x.node, x.sizes, x.stored)
+def _item(x: Traced, advice: str = "") -> Any:
+    if (value := constant_value(x.recording, x.node)) is None:
+        raise EpilogueError(
+            advice
+            or "A traced value has no data to turn into a Python number or an array. Use the functions of"
+            " torch, NumPy or cutlass_ops.epilogues in place of `math`'s, and `x.to(dtype)` to convert."
+        )
+    return value
 
 
-def _full_like(x: Traced, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Traced:
-    value = as_traced(fill_value, x.recorder)
-    if dtype is None:
-        return Traced(x.recorder, x.recorder.convert(value.node, x.kind), x.sizes, x.stored)
-    return results.cast(Traced(x.recorder, value.node, x.sizes), dtype)
-
-
-def _arange(*bounds: Any, dtype: Any = None, device: Any = None) -> Traced:
-    like = next(bound for bound in bounds if isinstance(bound, Symbolic))
-    start, stop = (0, *bounds) if len(bounds) == 1 else bounds[:2]
-    first, end = size_expression(start), size_expression(stop)
-    if len(bounds) > 2 or first is None or end is None:
-        raise EpilogueError("`arange` can be fused only over sizes and without a step, as in `arange(x.shape[-1])`.")
-    positions = functions.counting(like, end if first == 0 else Arithmetic("-", end, first))
-    positions = positions if first == 0 else apply("add", positions, start)
-    return positions if dtype is None else results.cast(positions, dtype)
+def _device(x: Traced) -> Any:
+    torch = x.recording.torch
+    return "cuda" if torch is None else torch.device("cuda", x.recording.device)
 
 
 def _size(x: Traced, dim: Any = None) -> Any:
@@ -59,35 +72,40 @@ def _glu(x: Traced, dim: Any = -1) -> Any:
 
 
 def _nan_to_num(x: Traced, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    largest = float(ml_dtypes.finfo(x.element.numpy).max) if x.kind == "float" else 0
+    if x.element.kind != "float":
+        return shaping.clone(x)
+    largest, held = float(ml_dtypes.finfo(x.element.numpy).max), x
+    if x.element not in dtypes.FP8:  # What overflows its type is infinite.
+        held = exactly(x.recording, x, x.element)
     y = functions.where(functions.isnan(x), 0.0 if nan is None else nan, x)
-    y = functions.where(apply("eq", x, math.inf), largest if posinf is None else posinf, y)
-    return functions.where(apply("eq", x, -math.inf), -largest if neginf is None else neginf, y)
+    y = functions.where(apply("eq", held, math.inf, rounds=False), largest if posinf is None else posinf, y)
+    return functions.where(apply("eq", held, -math.inf, rounds=False), -largest if neginf is None else neginf, y)
 
 
-def _product(spelling: str, *args: Any, **kwargs: Any) -> Any:
-    recorder = next(arg.recorder for arg in (*args, *kwargs.values()) if isinstance(arg, Symbolic))
-    return recorder.multiply(spelling, *args, **kwargs)
+def _dropout(x: Traced, p: Any = 0.5, training: Any = True, train: Any = True) -> Traced:
+    if training and train and p != 0:
+        raise EpilogueError("Dropout cannot be fused while training. Make the mask outside the function, and pass it.")
+    return x
 
 
-def _copy_into(target: Traced, source: Any, non_blocking: Any = None) -> Traced:
-    target[...] = source
-    return target
-
-
-def _swapped(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, other: function(other, x)
+def _result_type(*args: Any) -> Any:
+    recording = next(arg.recording for arg in args if is_stand_in(arg))
+    return converted(recording, 0, common_type(recording, *args)).dtype
 
 
 _ON_TRACED: dict[str, Callable[..., Any]] = {
     "getitem": shaping.getitem,
+    "setitem": results.setitem,
+    "copy_": results.assign,
+    "fill_": results.assign,
+    "zero_": lambda x: results.assign(x, 0),
     "permute": shaping.permute,
     "transpose": shaping.transpose,
     "swapaxes": shaping.swapaxes,
     "movedim": shaping.movedim,
     "t": shaping.numpy_transpose,
-    "numpy.transpose": shaping.numpy_transpose,
-    "matrix_transpose": lambda x: shaping.swapaxes(x, -1, -2),
+    "numpy.transpose": lambda x, axes=None: shaping.numpy_transpose(x, axes),
+    "matrix_transpose": lambda x: shaping.swapaxes(x, -1, -2) if x.sizes else x,
     "unsqueeze": shaping.unsqueeze,
     "squeeze": shaping.squeeze,
     "reshape": shaping.reshape,
@@ -97,55 +115,55 @@ _ON_TRACED: dict[str, Callable[..., Any]] = {
     "chunk": shaping.chunk,
     "split": shaping.split,
     "numpy.split": shaping.chunk,
+    "clone": shaping.clone,
+    "contiguous": shaping.contiguous,
+    "is_contiguous": shaping.is_contiguous,
+    "detach": lambda x: x.alias(x.node),
+    "positive": lambda x: x,
     "glu": _glu,
-    "clone": _clone,
-    "contiguous": lambda x: x,
+    "nan_to_num": _nan_to_num,
+    "dropout": _dropout,
+    "to": _to,
+    "astype": functools.partial(_to, copy=True),
+    "type": lambda x, dtype, non_blocking=False: results.cast(x, dtype),
+    "type_as": lambda x, other: results.cast(x, as_traced(other)),
+    "item": _item,
     "size": _size,
     "dim": lambda x: x.ndim,
     "numel": lambda x: math.prod(x.shape),
-    "is_floating_point": lambda x: x.kind == "float",
-    "full_like": _full_like,
-    "zeros_like": lambda x, dtype=None, device=None: _full_like(x, 0, dtype),
-    "empty_like": lambda x, dtype=None, device=None: _full_like(x, 0, dtype),
-    "ones_like": lambda x, dtype=None, device=None: _full_like(x, 1, dtype),
-    "nan_to_num": _nan_to_num,
-}
-"""These take a tensor first, and never a reduction."""
-
-_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "dot", "linear", "einsum", "conv2d")
-
-_CASTS = {
-    "half": dtypes.F16,
-    "bfloat16": dtypes.BF16,
-    "float": dtypes.F32,
-    "double": dtypes.F64,
-    "bool": dtypes.BOOL,
-    "byte": dtypes.U8,
-    "char": dtypes.I8,
-    "short": dtypes.I16,
-    "int": dtypes.I32,
-    "long": dtypes.I64,
-}
-
-_NAMES: dict[str, Callable[..., Any]] = {
-    **functions.FUNCTIONS,
-    **_ON_TRACED,
-    **{name: functools.partial(results.cast, dtype=dtype) for name, dtype in _CASTS.items()},
-    "to": _to,
-    "astype": functools.partial(_to, copy=True),
+    "element_size": lambda x: results.read_dtype(x).bytes,
+    "is_floating_point": lambda x: results.read_dtype(x).kind == "float",
+    "is_complex": lambda x: False,
     "sum": functools.partial(results.reduce, "sum"),
     "amax": functools.partial(results.reduce, "max"),
     "amin": functools.partial(results.reduce, "min"),
     "mean": results.mean,
+    **{name: function for name, function in CREATORS.items() if name.startswith("new_") or name.endswith("_like")},
+    **{
+        name: functools.partial(results.cast, dtype=dtype)
+        for name, dtype in {
+            **{"half": dtypes.F16, "bfloat16": dtypes.BF16, "float": dtypes.F32, "double": dtypes.F64},
+            **{"bool": dtypes.BOOL, "byte": dtypes.U8, "char": dtypes.I8, "short": dtypes.I16},
+            **{"int": dtypes.I32, "long": dtypes.I64},
+        }.items()
+    },
+}
+"""These take a tensor first."""
+
+_NAMES: dict[str, Callable[..., Any]] = {
+    **functions.FUNCTIONS,
+    **CREATORS,
+    **_ON_TRACED,
+    **dict.fromkeys(("matmul", "mm", "bmm"), products.matmul),
+    **{function.__name__: function for function in (products.linear, products.addmm, products.conv2d)},
+    **dict.fromkeys(("dot", "einsum", "tensordot", "baddbmm", "mv", "inner"), products.refuse),
     "max": functools.partial(results.extremum, "max"),
     "min": functools.partial(results.extremum, "min"),
-    "arange": _arange,
-    **{name: functools.partial(_product, name) for name in _PRODUCTS},
-    "copy_": _copy_into,
     "clamp_min": lambda x, min: functions.clamp(x, min=min),
     "clamp_max": lambda x, max: functions.clamp(x, max=max),
-    "rsub": _swapped(functions.sub),
-    "log10": lambda x: apply("mul", apply("log2", x), math.log10(2)),
+    "rsub": lambda x, other, *, alpha=None: functions.sub(other, x, alpha=alpha),
+    "rdiv": lambda x, other: functions.div(other, x),
+    "result_type": _result_type,
 }
 
 _ALIASES = {
@@ -172,22 +190,50 @@ _ALIASES = {
         "clamp": "clip",
         "sigmoid": "expit",
         "threshold": "_threshold",
-        "to": "type type_as",
         "amax": "numpy.max",
         "amin": "numpy.min",
         "swapaxes": "swapdims",
         "movedim": "moveaxis",
         "unsqueeze": "expand_dims",
         "reshape": "view",
+        "view_as": "reshape_as",
         "chunk": "tensor_split",
         "expand": "broadcast_to",
-        "clone": "copy positive",
-        "contiguous": "detach",
+        "clone": "copy numpy.positive",
+        "dim": "ndimension numpy.ndim",
+        "numel": "nelement numpy.size",
+        "size": "numpy.shape",
     }.items()
     for alias in aliases.split()
 }
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "a_min": "min", "a_max": "max", "k": "diagonal"}
-_PROPERTIES = {"T": "t", "mT": "matrix_transpose"}
+_PROPERTIES: dict[str, Callable[[Traced], Any]] = {
+    "T": _NAMES["t"],
+    "mT": _NAMES["matrix_transpose"],
+    "data": _NAMES["detach"],
+    "itemsize": _NAMES["element_size"],
+    "device": _device,
+    "is_cuda": lambda x: True,
+}
+_CHANGES_NO_DATA = frozenset(("t", "transpose", "swapaxes", "unsqueeze", "squeeze", "detach"))
+_F32_UNDER_AUTOCAST = frozenset(
+    ("exp", "expm1", "log", "log2", "log10", "log1p", "pow", "square", "reciprocal", "rdiv", "rsqrt", "softplus", "sum")
+)
+_JOINS_ELEMENTS = """softmax log_softmax softmin layer_norm rms_norm group_norm batch_norm normalize norm logsumexp var
+    std prod cumsum cumprod argmax argmin sort topk any all cross_entropy scaled_dot_product_attention"""
+_MOVES_ELEMENTS = """cat concat concatenate stack hstack vstack flatten unflatten flip roll repeat repeat_interleave
+    tile pad gather scatter index_select embedding narrow select unbind take diagonal"""
+_REMEDIES = {
+    **dict.fromkeys(
+        _JOINS_ELEMENTS.split(),
+        "It needs many elements at once, and a kernel sees one. Apply it before the call or after it. An epilogue can"
+        " return a `sum`, `mean`, `amax` or `amin` for that.",
+    ),
+    **dict.fromkeys(
+        _MOVES_ELEMENTS.split(),
+        "It moves elements to other places. Apply it to an operand before the call, or to the result after it.",
+    ),
+}
 
 
 def _resolve(spelling: str) -> str | None:
@@ -198,28 +244,39 @@ def _resolve(spelling: str) -> str | None:
     return None
 
 
-def _unknown(spelling: str, *, may_be_a_typo: bool = False) -> UnknownName:
+def _unknown(spelling: str, *, may_be_a_typo: bool = False) -> EpilogueError:
     close = difflib.get_close_matches(spelling, _NAMES, n=1, cutoff=0.88) if may_be_a_typo else []
-    return UnknownName(
-        f"`{spelling}` cannot be fused into an epilogue.{f' Did you mean `{close[0]}`?' if close else ''} Write it"
-        " with the operations in docs/epilogues.md, or add it with `cutlass_ops.epilogues.define_operation`."
+    remedy = _REMEDIES.get(spelling.removeprefix("numpy.")) or (
+        "Write it with the operations in docs/epilogues.md, or use it outside the function. One that works element by"
+        " element can be added with `cutlass_ops.epilogues.define_operation`."
     )
+    return EpilogueError(f"`{spelling}` cannot be fused.{f' Did you mean `{close[0]}`?' if close else ''} {remedy}")
+
+
+def _under_autocast(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def widened(arg: Any) -> Any:
+        is_narrow = is_traced(arg) and arg.element.kind == "float" and arg.element.bytes == 2
+        return converted(arg.recording, arg, dtypes.F32) if is_narrow and arg.recording.autocast_type() else arg
+
+    return tuple(map(widened, args))
 
 
 def call(spelling: str, *args: Any, **kwargs: Any) -> Any:
     in_place = bool(kwargs.pop("inplace", False))
     name = _resolve(spelling)
-    if name is None and spelling.endswith("_") and not spelling.startswith("_"):
+    if name is None and spelling.endswith("_") and not spelling.endswith("__"):
         name, in_place = _resolve(spelling[:-1]), True
     if "input" in kwargs and not args:
         args = (kwargs.pop("input"),)
-    if args and not isinstance(args[0], Symbolic) and hasattr(args[0], "shape"):
-        recorder = next((a.recorder for a in (*args, *kwargs.values()) if isinstance(a, Symbolic)), None)
-        as_traced(args[0], recorder)  # Refuses a captured tensor, whichever of its methods led here.
+    args = tuple(map(resolved, args))
+    if args and not is_stand_in(args[0]) and as_scalar(args[0]) is None and hasattr(args[0], "shape"):
+        raise captured(args[0])  # Whichever of its methods led here.
     if name is None:
         raise _unknown(spelling)
     if kwargs.pop("out", None) is not None:
-        raise EpilogueError(f"`{spelling}` cannot write to `out=` inside an epilogue. Use its result.")
+        raise EpilogueError(f"`{spelling}` cannot write to `out=` in a traced function. Use its result.")
+    if in_place and name in _CHANGES_NO_DATA:
+        raise EpilogueError(f"`{spelling}` cannot be fused. Write `x = x.{spelling[:-1]}(...)`.")
     if name in ("max", "min") and "axis" in kwargs:  # NumPy's method, which returns no indices
         name = f"a{name}"
     kwargs = {_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
@@ -233,20 +290,19 @@ def call(spelling: str, *args: Any, **kwargs: Any) -> Any:
             inspect.signature(function).bind(*args, **kwargs)
         except TypeError as error:
             raise EpilogueError(f"`{spelling}` cannot be fused with these arguments: {error}.") from None
-    result = function(*args, **kwargs)
-    return as_traced(args[0]).become(result) if in_place else result
+    if in_place:
+        return results.update(as_traced(args[0]), function(*args, **kwargs))
+    if name in _F32_UNDER_AUTOCAST and kwargs.get("dtype") is None and recording_of(*args) is not None:
+        args = _under_autocast(args)
+    return function(*args, **kwargs)
 
 
-def method(value: Symbolic, name: str) -> Any:
+def attribute(value: Traced, name: str) -> Any:
+    """It never raises AttributeError, which `hasattr` would take for an answer about the real tensor."""
     if name in _PROPERTIES:
-        return call(_PROPERTIES[name], value)
+        return _PROPERTIES[name](value)
     if name == "where":  # The method has the condition second.
         return lambda condition, other: call("where", condition, value, other)
-    if _resolve(name.removesuffix("_")) is None:
-        if isinstance(value, Reduced):
-            try:
-                as_traced(value)
-            except EpilogueError as error:
-                raise UnknownName(str(error)) from None
+    if _resolve(name) is None and _resolve(name.removesuffix("_")) is None:
         raise _unknown(name, may_be_a_typo=True)
     return functools.partial(call, name, value)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from cutlass_ops.arguments.errors import EpilogueError
-from cutlass_ops.epilogues.applying import as_number
 from cutlass_ops.epilogues.functions import FUNCTIONS, where
+from cutlass_ops.epilogues.values import as_number, is_traced
 
 ACTIVATIONS = (
     *("elu", "gelu", "gelu_fast", "gelu_new", "gelu_quick", "gelu_tanh", "hardsigmoid", "hardswish", "hardtanh"),
@@ -37,17 +38,34 @@ def _read_activation(activation: Any) -> tuple[str | None, tuple[Any, ...]]:
     return name, numbers
 
 
+def _widened(x: Any) -> Any:
+    """An integer product is scaled and added exactly, whatever the types of C and the bias."""
+    return x.long() if is_traced(x) and not x.is_floating_point() else x
+
+
+def linear_combination(
+    name: str | None,
+    settings: tuple[Any, ...],
+    /,
+    accum: Any,
+    alpha: Any = 1,
+    beta: Any = 0,
+    C: Any = None,
+    bias: Any = None,
+) -> Any:
+    accum, alpha, beta, C, bias = map(_widened, (accum, alpha, beta, C, bias))
+    value = alpha * accum
+    if C is not None:
+        # A beta of 0 must hide NaN in C. For a number the plan sees to that, by not reading C.
+        value = value + (where(beta == 0, 0, beta * C) if is_traced(beta) else beta * C)
+    if bias is not None:
+        value = value + bias
+    has_whole_bounds = len(settings) == 2 and all(isinstance(setting, int) for setting in settings)
+    if name in ("hardtanh", "threshold") and not (value.is_floating_point() or has_whole_bounds):
+        value = value * 1.0
+    return value if name is None else FUNCTIONS[name](value, *settings)
+
+
 def stock_formula(activation: Any) -> Callable[..., Any]:
     """`activation(alpha * accum + beta * C + bias)`"""
-    name, settings = _read_activation(activation)
-
-    def linear_combination(accum: Any, alpha: Any = 1, beta: Any = 0, C: Any = None, bias: Any = None) -> Any:
-        value = alpha * accum
-        if C is not None:
-            # A beta of 0 must hide NaN in C. For a number the plan sees to that, by not reading C.
-            value = value + (where(beta == 0, 0, beta * C) if beta.stored else beta * C)
-        if bias is not None:
-            value = value + bias
-        return value if name is None else FUNCTIONS[name](value, *settings)
-
-    return linear_combination
+    return functools.partial(linear_combination, *_read_activation(activation))

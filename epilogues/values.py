@@ -1,4 +1,4 @@
-"""The objects that an epilogue function gets in place of tensors and sizes.
+"""The objects that a traced function gets in place of tensors, numbers and sizes.
 
 They only route: an operator, a method, a torch function or a NumPy function becomes a name, and
 `spellings` knows what each name does.
@@ -6,19 +6,29 @@ They only route: an operator, a method, a torch function or a NumPy function bec
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from cutlass_ops.arguments.dtypes import DType, Kind, arithmetic_type, as_dtype
-from cutlass_ops.arguments.errors import EpilogueError, OperandError
-from cutlass_ops.arguments.ports import Reduction
-from cutlass_ops.arguments.views import Part
-from cutlass_ops.epilogues.graph import PARTS, Access, Cast, Measure
-from cutlass_ops.epilogues.recorder import Recorder
-from cutlass_ops.epilogues.sizes import Arithmetic, SizeExpression
+from cutlass_ops.arguments.dtypes import DType, Kind
+from cutlass_ops.arguments.errors import EpilogueError
+from cutlass_ops.arguments.expressions import (
+    OPERATORS,
+    Arithmetic,
+    Expression,
+    Shape,
+    arguments_in,
+    as_python,
+    evaluate,
+)
+from cutlass_ops.arguments.limits import MOST_SIZE_TERMS
+from cutlass_ops.epilogues.graph import Arrange, Expand, Half, Op
+from cutlass_ops.epilogues.memory import Memory, Step, Steps, extended
+from cutlass_ops.epilogues.recording import Recording, dynamic_size
 
 _BINARY = {
     "add": "add",
@@ -33,15 +43,9 @@ _BINARY = {
     "xor": "bitwise_xor",
     "lshift": "bitwise_left_shift",
     "rshift": "bitwise_right_shift",
-    "matmul": "matmul",
 }
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_UNARY = {"neg": "neg", "pos": "positive", "abs": "abs", "invert": "bitwise_not", "round": "round"}
-_COMPLEMENTS = {a: b for pair in PARTS.values() for a, b in (pair, pair[::-1])}
-
-
-class UnknownName(EpilogueError, AttributeError):
-    """Also an AttributeError, because torch and NumPy probe their arguments with `hasattr`."""
+_COMPARISONS = {name: name for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+_UNARY = {"neg": "neg", "abs": "abs", "invert": "bitwise_not"}
 
 
 def _call(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -50,10 +54,32 @@ def _call(name: str, *args: Any, **kwargs: Any) -> Any:
     return call(name, *args, **kwargs)
 
 
-class Symbolic:
+def as_number(value: Any) -> bool | int | float | None:
+    """A plain Python number for any of Python's or NumPy's real scalars, and otherwise None."""
+    kind = type(value)  # Not `isinstance`, which a stand-in for a number passes.
+    if issubclass(kind, bool | np.bool_):
+        return bool(value)
+    if issubclass(kind, numbers.Integral):
+        return int(value)
+    if issubclass(kind, numbers.Real) or (issubclass(kind, np.generic) and value.dtype.name == "bfloat16"):
+        return float(value)
+    return None
+
+
+def kind_of(number: Any) -> Kind:
+    """Of a Python number, or a stand-in for one."""
+    return "bool" if isinstance(number, bool) else "int" if isinstance(number, int) else "float"
+
+
+def resolved(value: Any) -> Any:
+    """A size from a `jit` function's annotations as an int or a `Number`, and anything else as it is."""
+    return value.in_body() if hasattr(type(value), "in_body") else value
+
+
+class StandIn:
     """Whatever stands for a run-time value during a trace."""
 
-    recorder: Recorder
+    _recording: Recording
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -66,289 +92,324 @@ class Symbolic:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _call(f"numpy.{function.__name__}", *args, **kwargs)
 
-    __hash__ = object.__hash__
+    def _check_current(self) -> None:
+        if self._recording.is_finished:
+            raise EpilogueError("This value was kept from an earlier trace. Compute it again inside the function.")
+
+    @property
+    def recording(self) -> Recording:
+        self._check_current()
+        return self._recording
 
 
-def _forward(name: str) -> Callable[..., Any]:
-    return lambda self, *others: _call(name, self, *others)
+def is_stand_in(value: Any) -> bool:
+    return issubclass(type(value), StandIn)
 
 
-def _reflected(name: str) -> Callable[..., Any]:
-    return lambda self, other: _call(name, other, self)
+def is_traced(value: Any) -> bool:
+    return issubclass(type(value), Traced)
 
 
-for _special, _name in (_BINARY | _UNARY | {name: name for name in _COMPARISONS}).items():
-    setattr(Symbolic, f"__{_special}__", _forward(_name))
-for _special, _name in _BINARY.items():
-    setattr(Symbolic, f"__r{_special}__", _reflected(_name))
+class Number(StandIn):
+    """A Python number that depends on the call's numbers or sizes. The host works it out for each call.
 
+    Branching on it, or handing it to code that needs a real number, ties the trace to the outcome.
+    """
 
-class TracedDType:
-    """A value's `.dtype`. It equals every spelling of its type, torch's as well as NumPy's."""
+    def __init__(self, recording: Recording, expression: Expression) -> None:
+        if isinstance(expression, Arithmetic) and expression.terms > MOST_SIZE_TERMS:
+            raise EpilogueError(
+                f"This number has over {MOST_SIZE_TERMS} terms, which is the limit. Compute it outside the function,"
+                " and pass it."
+            )
+        self._recording, self.expression = recording, expression
+        example = evaluate(expression, recording.operands)
+        self._type: type = bool if type(example) is bool else float if type(example) is float else int
 
-    def __init__(self, element: DType) -> None:
-        self.element = element
-        self.dtype = element.numpy  # NumPy reads this attribute wherever it expects a dtype.
-        self.itemsize = element.bytes
-        self.is_floating_point = element.kind == "float"
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` goes by."""
+        self._recording.inspected.update(argument.name for argument in arguments_in(self.expression))
+        return self._type
 
-    def __eq__(self, other: object) -> bool:
-        try:
-            return self.element is read_dtype(other)
-        except OperandError:
-            return False
+    def forced(self) -> Any:
+        return self.recording.force(self.expression)
 
-    def __hash__(self) -> int:
-        return hash(self.element)
-
-    def __repr__(self) -> str:
-        return self.element.name
-
-
-def read_dtype(value: Any) -> DType:
-    return value.element if isinstance(value, TracedDType) else as_dtype(value).storage
-
-
-class _Tensor(Symbolic):
     def __getattr__(self, name: str) -> Any:
-        from cutlass_ops.epilogues.spellings import method
-
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return method(self, name)
-
-    def _known_value(self) -> bool | int | float | None:
-        return None
+        if name.startswith("_") or not hasattr(self._type, name):
+            raise AttributeError(f"{self._type.__name__!r} object has no attribute {name!r}")
+        return getattr(self.forced(), name)
 
     def __bool__(self) -> bool:
-        if (known := self._known_value()) is not None:
-            return bool(known)
-        raise EpilogueError(
-            "An epilogue is traced once for all elements, so a traced value cannot decide an `if`, `while`,"
-            " `and`, `or`, `not`, `min` or `max`. Write `where(condition, a, b)`, `a & b`, `a | b`, `~a`,"
-            " `minimum(a, b)` or `maximum(a, b)`."
-        )
-
-    def _as_number(self) -> Any:
-        if (known := self._known_value()) is not None:
-            return known
-        raise EpilogueError(
-            "A traced value has no data to turn into a Python number or an array. Use the functions of"
-            " torch, NumPy or cutlass_ops.epilogues in place of `math`'s, and `x.to(dtype)` to convert."
-        )
-
-    def __float__(self) -> float:
-        return float(self._as_number())
-
-    def __int__(self) -> int:
-        return int(self._as_number())
+        return self.forced() if self._type is bool else bool(computed("ne", self, 0))
 
     def __index__(self) -> int:
-        return operator.index(self._as_number())
+        return operator.index(0.0 if self._type is float else self.forced())  # type: ignore[arg-type]
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        return np.asarray(self._as_number())
+    def __int__(self) -> int:
+        return int(computed("int", self).forced())
 
-    def __iter__(self) -> Iterator[Any]:
-        raise EpilogueError("A traced value cannot be iterated or unpacked. To split it, write `x.chunk(2, dim=-1)`.")
+    def __float__(self) -> float:
+        return float(self.forced())
 
-    def __getitem__(self, index: Any) -> Any:
-        return _call("getitem", self, index)
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self.forced(), dtype)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        items = index if isinstance(index, tuple) else (index,)
-        is_whole = all(item is Ellipsis or (isinstance(item, slice) and item == slice(None)) for item in items)
-        self.recorder.assign(self if is_whole else None, value)
+    def __pos__(self) -> Any:
+        return computed("mul", self, 1)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.forced(), digits)
+
+    def __floor__(self) -> int:
+        return math.floor(self.forced())
+
+    def __ceil__(self) -> int:
+        return math.ceil(self.forced())
+
+    __trunc__ = __int__
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return computed("floor_divide", self, other), computed("remainder", self, other)
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return computed("floor_divide", other, self), computed("remainder", other, self)
+
+    def __hash__(self) -> int:
+        return hash(self.forced())
+
+    def __format__(self, spec: str) -> str:
+        recording = self._recording
+        has_value = not recording.is_finished and dynamic_size(self.expression, recording.operands) is None
+        return format(self.forced(), spec) if has_value else as_python(self.expression)
+
+    def __repr__(self) -> str:
+        return format(self)
+
+    def __deepcopy__(self, memo: Any = None) -> Number:
+        return self
+
+    __copy__ = __deepcopy__
 
 
-class Traced(_Tensor):
-    """A tensor or a run-time number."""
+def as_scalar(value: Any) -> Any:
+    """A plain number or a `Number`, and None for anything else."""
+    value = resolved(value)
+    if type(value) is Number:
+        return value
+    # NumPy hands its scalars to an override as arrays without axes.
+    return as_number(value[()] if type(value) is np.ndarray and value.ndim == 0 else value)
 
-    def __init__(self, recorder: Recorder, node: int, sizes: tuple[SizeExpression, ...], stored: DType | None = None):
-        self.recorder = recorder
-        self.sizes = sizes
-        self.stored = stored
-        """An operand's type in memory, until it is computed with."""
-        self._node = node
-        self._relatives = [self]
-        self._region: frozenset[tuple[Traced, int, Part]] = frozenset()
-        self._is_stale = False
+
+def expression_of(scalar: Any) -> Expression:
+    return scalar.expression if type(scalar) is Number else scalar
+
+
+def number(recording: Recording, expression: Expression) -> Any:
+    return expression if isinstance(expression, int | float) else Number(recording, expression)
+
+
+def computed(op: str, *args: Any) -> Any:
+    """One of Python's operators on numbers, any of which may be a `Number`."""
+    scalars = [as_scalar(arg) for arg in args]
+    if any(scalar is None for scalar in scalars):
+        return NotImplemented
+    recording = next((scalar.recording for scalar in scalars if type(scalar) is Number), None)
+    if recording is None:
+        return OPERATORS[op](*scalars)
+    expressions = [*map(expression_of, scalars)]
+    if op in _COMPARISONS and expressions[0] == expressions[1] and kind_of(scalars[0]) != "float":
+        return OPERATORS[op](0, 0)
+    is_whole_power = op == "pow" and all(isinstance(scalar, int) for scalar in scalars)
+    if is_whole_power and type(scalars[1]) is Number and dynamic_size(expressions[1], recording.operands) is None:
+        recording.force(Arithmetic("lt", expressions[1], 0))  # That decides whether the power is a float.
+    return Number(recording, Arithmetic(op, *expressions))
+
+
+class Sizes(tuple[Any, ...]):
+    """A traced value's `shape` where PyTorch would give a `torch.Size`, which can hold only real ints."""
+
+    torch: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.torch.Size
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
+class Traced(StandIn):
+    """A tensor: a view of some memory, whose contents are a node."""
+
+    _memory: Memory
+    _steps: Steps
+    _node: int
+    _seen: int
+    """The version of the memory that `_node` was read from."""
+    _type: type
+
+    @staticmethod
+    def of(recording: Recording, node: int, memory: Memory | None = None, steps: Steps = ()) -> Traced:
+        """In new memory, unless one is given."""
+        if recording.torch is None:
+            value = object.__new__(Traced)
+            value._type = np.ndarray
+        else:
+            from cutlass_ops.epilogues.torch_values import new_tensor
+
+            value = new_tensor(recording.torch)
+            value._type = recording.torch.Tensor
+        value._recording, value._memory, value._steps = recording, memory or Memory(recording, node), steps
+        value._node, value._seen = node, value._memory.version
+        return value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` goes by."""
+        return self._type
 
     @property
     def node(self) -> int:
-        if self.recorder.finished:
-            raise EpilogueError("This value was kept from an earlier trace. Compute it again inside the function.")
-        if self._is_stale:
-            raise EpilogueError(
-                "This value was changed in place through another view of it, which cannot be fused. Write that"
-                " step as `y = y + z` in place of `y += z`."
-            )
+        self._check_current()
+        memory = self._memory
+        memory.note_use()
+        if self._seen != memory.version:
+            self._node, self._seen = memory.read(self._steps), memory.version
         return self._node
 
     @property
-    def kind(self) -> Kind:
-        return self.recorder.nodes[self._node].kind
+    def sizes(self) -> Shape:
+        return self._steps[-1].shape if self._steps else self._memory.shape
+
+    @property
+    def element(self) -> DType:
+        return self._recording.nodes[self._node].dtype
 
     @property
     def ndim(self) -> int:
+        self._note_inspection()
         return len(self.sizes)
 
     @property
     def shape(self) -> tuple[Any, ...]:
         self._note_inspection()
-        return tuple(size if isinstance(size, int) else Size(self.recorder, size) for size in self.sizes)
-
-    @property
-    def element(self) -> DType:
-        op = self.recorder.nodes[self._node].op
-        computed = arithmetic_type(self.kind, self.recorder.real)
-        return op.dtype if isinstance(op, Cast) else self.stored or computed
+        sizes = tuple(number(self._recording, size) for size in self.sizes)
+        if self._recording.torch is not None:
+            sizes = Sizes(sizes)
+            sizes.torch = self._recording.torch
+        return sizes
 
     @property
     def dtype(self) -> Any:
         self._note_inspection()
-        return getattr(self.recorder.torch, self.element.name) if self.recorder.torch else TracedDType(self.element)
-
-    @property
-    def device(self) -> str:
-        """So that `device=x.device` can be passed along; it is never used."""
-        return "cuda"
-
-    def _known_value(self) -> bool | int | float | None:
-        return None if self.sizes else self.recorder.known_value(self.node)
+        torch = self._recording.torch
+        return self.element.numpy if torch is None else getattr(torch, self.element.name)
 
     def _note_inspection(self) -> None:
-        op = self.recorder.nodes[self._node].op
-        if isinstance(op, Access) and isinstance(op.source, str):
-            self.recorder.inspected.add(op.source)
+        self._recording.inspected.add(self._memory.parameter)
 
-    def view_of(self, node: int, sizes: tuple[SizeExpression, ...], part: tuple[int, Part] | None = None) -> Traced:
-        """A value that, on real tensors, would share this one's memory."""
-        view = Traced(self.recorder, node, sizes, self.stored)
-        view._relatives, view._region = self._relatives, self._region
-        if part is not None:
-            view._region |= {(self, *part)}
-        self._relatives.append(view)
-        return view
+    def derived(self, op: Op, shape: Shape, dtype: DType, others: Sequence[Traced] = ()) -> Traced:
+        """A new tensor that is computed from this one."""
+        recording = self.recording
+        return Traced.of(recording, recording.add(op, [value.node for value in (self, *others)], shape, dtype))
 
-    def become(self, result: Traced) -> Traced:
-        """Takes the result of an in-place operation, so that every name for this value sees it."""
-        if not self.sizes and self._node in self.recorder.python_numbers:
-            return result  # Those are immutable.
-        opposite = {(id(parent), dim, _COMPLEMENTS[part]) for parent, dim, part in self._region}
-        for other in self._relatives:
-            if other is not self and not any((id(p), dim, part) in opposite for p, dim, part in other._region):
-                other._is_stale = True
-        self._node, self.sizes, self.stored = result.node, result.sizes, None
-        return self
+    def viewed(self, op: Arrange | Half | Expand, shape: Shape) -> Traced:
+        """A tensor that shares this one's memory."""
+        steps = extended(self._steps, Step(op, shape), len(self._memory.shape))
+        is_same = isinstance(op, Arrange) and op.dims == tuple(range(len(self.sizes)))
+        node = self.node if is_same else self.recording.add(op, (self.node,), shape, self.element)
+        return Traced.of(self.recording, node, self._memory, steps)
 
-    def overwrite(self, result: Traced) -> None:
-        """As `become`, for a result that replaces every element, whatever other views did to them."""
-        self.become(result)._is_stale = False
+    def alias(self, node: int) -> Traced:
+        """The same view, which reads as `node` until its memory is changed."""
+        return Traced.of(self.recording, node, self._memory, self._steps)
 
-    def invalidate(self) -> None:
-        """Its memory now holds something that the function cannot see."""
-        for relative in self._relatives:
-            relative._is_stale = True
+    def write(self, node: int) -> None:
+        """Replaces every element, for every view of the memory."""
+        self._memory.write(self._steps, node)
+        self._node, self._seen = node, self._memory.version
+
+    def __getattr__(self, name: str) -> Any:
+        from cutlass_ops.epilogues.spellings import attribute
+
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return attribute(self, name)
+
+    def __bool__(self) -> bool:
+        advice = (
+            "A function is traced once for all elements, so a traced value cannot decide an `if`, `while`, `and`,"
+            " `or`, `not`, `min` or `max`. Write `where(condition, a, b)`, `a & b`, `a | b`, `~a`, `minimum(a, b)` or"
+            " `maximum(a, b)`."
+        )
+        return bool(_call("item", self, advice))
+
+    def __float__(self) -> float:
+        return float(_call("item", self))
+
+    def __int__(self) -> int:
+        return int(_call("item", self))
+
+    def __index__(self) -> int:
+        return operator.index(_call("item", self))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(_call("item", self), dtype or self.element.numpy)
+
+    def __iter__(self) -> Iterator[Any]:
+        raise EpilogueError("A traced value cannot be iterated or unpacked. To split it, write `x.chunk(2, dim=-1)`.")
 
     def __len__(self) -> int:
         if not self.sizes:
             raise TypeError("len() of a value without axes")
-        return self.recorder.force(self.sizes[0])
+        return int(self.recording.force(self.sizes[0]))
+
+    def __pos__(self) -> Traced:
+        return self
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _call("matmul", other, self)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return _call("rdiv", self, other)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return _call("clone", self)
+
+    __hash__ = object.__hash__
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
 
     def __repr__(self) -> str:
-        return f"<traced {self.kind} value with {self.ndim} axes>"
+        return f"<traced {self.element} value with {len(self.sizes)} axes>"
+
+
+def _on_tensors(name: str, is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Traced, *others: Any) -> Any:
+        if name in ("eq", "ne") and (others[0] is None or type(others[0]) is str):
+            return NotImplemented
+        return _call(name, *others, self) if is_reflected else _call(name, self, *others)
+
+    return method
 
 
 def _in_place(name: str) -> Callable[..., Any]:
-    return lambda self, other: self.become(_call(name, self, other))
+    return lambda self, other: _call(name if self.recording.rebinds else f"{name}_", self, other)
 
 
+def _on_numbers(name: str, is_reflected: bool = False) -> Callable[..., Any]:
+    return lambda self, *others: computed(name, *others, self) if is_reflected else computed(name, self, *others)
+
+
+for _special, _name in (_BINARY | _UNARY | _COMPARISONS).items():
+    setattr(Traced, f"__{_special}__", _on_tensors(_name))
+    setattr(Number, f"__{_special}__", _on_numbers(_name))
 for _special, _name in _BINARY.items():
     setattr(Traced, f"__i{_special}__", _in_place(_name))
-
-
-class Reduced(_Tensor):
-    """A reduction. All that can be done with it is to give it a type and to return it."""
-
-    def __init__(self, value: Traced, reduction: Reduction, over: frozenset[int], keepdim: bool, where: str) -> None:
-        self.recorder = value.recorder
-        self.source = Traced(value.recorder, value.node, value.sizes)  # Later in-place changes must not reach it.
-        self.reduction = reduction
-        self.over = over
-        self.keepdim = keepdim
-        self.line = where
-        self.cast: DType | None = None
-
-
-class Size(Symbolic):
-    """An extent. Integer arithmetic keeps it symbolic; anything else makes it a run-time number."""
-
-    def __init__(self, recorder: Recorder, expression: SizeExpression) -> None:
-        self.recorder = recorder
-        self.expression = expression
-
-    def as_value(self) -> Traced:
-        return Traced(self.recorder, self.recorder.number(Measure(self.expression), "int"), ())
-
-    def __index__(self) -> int:
-        return self.recorder.force(self.expression)
-
-    __int__ = __index__
-
-    def __float__(self) -> float:
-        return float(int(self))
-
-    def __bool__(self) -> bool:
-        return bool(int(self))
-
-    def __neg__(self) -> Size:
-        return Size(self.recorder, Arithmetic("-", 0, self.expression))
-
-    def __hash__(self) -> int:
-        return hash(int(self))
-
-    def __repr__(self) -> str:
-        return "<symbolic size>"
-
-
-def resolved(value: Any) -> Any:
-    """A size from a `jit` function's annotations as an int or a `Size`, and anything else as it is."""
-    return value.in_body() if hasattr(type(value), "in_body") else value
-
-
-def size_expression(value: Any) -> SizeExpression | None:
-    value = resolved(value)
-    if isinstance(value, Size):
-        return value.expression
-    return None if isinstance(value, Symbolic) or not hasattr(value, "__index__") else operator.index(value)
-
-
-def _size_arithmetic(symbol: str, name: str, reflected: bool) -> Callable[..., Any]:
-    def compute(self: Size, other: Any) -> Any:
-        other = resolved(other)
-        expression = size_expression(other) if isinstance(other, int | Size) else None
-        if expression is None:
-            return _call(name, other, self) if reflected else _call(name, self, other)
-        pair = (expression, self.expression) if reflected else (self.expression, expression)
-        return Size(self.recorder, Arithmetic(symbol, *pair))
-
-    return compute
-
-
-def _size_comparison(name: str) -> Callable[..., Any]:
-    def compare(self: Size, other: Any) -> Any:
-        if isinstance(other, _Tensor):
-            return _call(name, self, other)
-        if isinstance(other, Size) and other.expression == self.expression:
-            return getattr(operator, name)(0, 0)
-        return getattr(operator, name)(int(self), int(other) if isinstance(other, Size) else other)
-
-    return compare
-
-
-for _special, _symbol in (("add", "+"), ("sub", "-"), ("mul", "*"), ("floordiv", "//"), ("mod", "%")):
-    setattr(Size, f"__{_special}__", _size_arithmetic(_symbol, _BINARY[_special], False))
-    setattr(Size, f"__r{_special}__", _size_arithmetic(_symbol, _BINARY[_special], True))
-for _name in _COMPARISONS:
-    setattr(Size, f"__{_name}__", _size_comparison(_name))
+    setattr(Number, f"__r{_special}__", _on_numbers(_name, is_reflected=True))
+    if _special != "truediv":
+        setattr(Traced, f"__r{_special}__", _on_tensors(_name, is_reflected=True))
+for _special in ("getitem", "setitem", "matmul", "round"):
+    setattr(Traced, f"__{_special}__", _on_tensors(_special))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.specs import TensorSpec
+from cutlass_ops.epilogues.checks import Check
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,8 @@ class Site(NamedTuple):
     """Tells apart the calls that need different `run`s."""
     run: Callable[[dict[str, Any]], object]
     """Takes the real operands and the allocated results."""
+    check: Check | None
+    """Of what the function reads beside its arguments."""
 
 
 class Callee(Protocol):
@@ -57,6 +60,11 @@ def register(callee: Callee, name: str) -> str:
     key = f"{name}#{next(_numbers)}"
     CALLEES[key] = callee
     return key
+
+
+def is_module(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
 
 
 def is_in_graph() -> bool:

@@ -29,6 +29,8 @@ class Described(NamedTuple):
     """The address modulo 16."""
     objection: str | None
     """Why it cannot be launched on, as the end of a sentence that starts with its name."""
+    kind: type | None = None
+    """Its class, in a library with several that a traced function may tell apart."""
 
     def view(self, name: str) -> View:
         dtype = as_dtype(self.dtype, f"{name}'s dtype")
@@ -86,6 +88,11 @@ class Library(ABC):
 
     note_written: Callable[[tuple[Any, ...]], None] | None = None
     """Tells the library that these tensors have changed."""
+
+    refuse_recording: Callable[[], None] | None = None
+    """Raises if the library is recording the caller's operations, and would miss ours."""
+    check_memory: Callable[[str, Any, int], None] | None = None
+    """Takes a tensor's name, the tensor and the bytes that it spans. Raises if that much is not behind it."""
 
     def to_numpy(self, tensor: Any, view: View, address: int, device: int) -> Any:
         """A host copy."""

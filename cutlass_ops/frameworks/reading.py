@@ -13,8 +13,8 @@ import numpy as np
 from cutlass_ops.arguments.dtypes import Kind
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.specs import TensorSpec
-from cutlass_ops.epilogues.applying import as_number
-from cutlass_ops.epilogues.traces import Fixed
+from cutlass_ops.epilogues.tracer import Fixed
+from cutlass_ops.epilogues.values import as_number
 from cutlass_ops.frameworks.foreign import Foreign, Jax
 from cutlass_ops.frameworks.numpy_arrays import NUMPY
 from cutlass_ops.frameworks.pointers import POINTERS, DeviceArray

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import weakref
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ _PLAIN = (torch.Tensor, float, int, str, torch.dtype, torch.device, type(None))
 
 _objects: dict[str, Any] = {}
 """Those that a graph has named. Holding them keeps their ids from being used again."""
+_modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""These are not held, since their weights must go when the user deletes them."""
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _name_of(value: Any) -> str:
-    _objects[name := f"{id(value):x}"] = value
+    (_modules if isinstance(value, torch.nn.Module) else _objects)[name := f"{id(value):x}"] = value
     return name
 
 
@@ -42,7 +45,7 @@ def decode(encoded: tuple[Any, ...]) -> Any:
     if kind == "dataclass":
         return _objects[value](**{name: decode(field) for name, field in rest[0]})
     if kind == "object":
-        return _guarded(_objects[value])
+        return _modules[value] if value in _modules else _guarded(_objects[value])
     kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
     return kinds[type(value)](value) if type(value) in kinds else value
 

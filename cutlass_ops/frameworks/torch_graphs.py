@@ -15,7 +15,7 @@ import torch
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.specs import TensorSpec
-from cutlass_ops.epilogues.bodies import filled
+from cutlass_ops.epilogues.tracer import filled
 from cutlass_ops.frameworks.callees import CALLEES, Placeholder
 from cutlass_ops.frameworks.torch_constants import decode, encode
 from cutlass_ops.frameworks.torch_operators import define, refuse_gradients

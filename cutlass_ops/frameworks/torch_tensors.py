@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._ops import _get_dispatch_mode_pre_dispatch
 
 from cutlass_ops.arguments.dtypes import U8
+from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.arguments.views import View, packed
 from cutlass_ops.frameworks.library import HOST, Library
 
@@ -20,11 +22,36 @@ _NEGATED = "is a lazily negated view. Pass its `.resolve_neg()`."
 _ON_HOST = "is a torch tensor that is not on a GPU. Move it with `.cuda()`, or pass a NumPy array to have it copied."
 
 _is_grad_enabled = torch.is_grad_enabled
+_dispatch_modes, _has_function_mode = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
+_is_jit_tracing = torch._C._is_tracing
+
+
+def _refuse_recording() -> None:
+    if not (_dispatch_modes() or _has_function_mode() or _is_jit_tracing()):
+        return
+    keys = torch._C._TorchDispatchModeKey
+    modes = (*map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE)), _get_dispatch_mode_pre_dispatch(keys.PROXY))
+    if _is_jit_tracing() or any(mode is not None for mode in modes):
+        raise UnsupportedError(
+            "PyTorch is recording this call, as `make_fx` and `torch.jit.trace` do, and the record would lack the"
+            " kernel. Use `torch.compile` on an `@ops.jit` function, or wrap the call in a `torch.library.custom_op`."
+        )
+
+
+def _check_memory(name: str, tensor: Any, size: int) -> None:
+    storage = tensor.untyped_storage()
+    held = storage.nbytes() if storage.data_ptr() else 0
+    if held < (needed := tensor.storage_offset() * tensor.itemsize + size):
+        raise OperandError(
+            f"{name} needs {needed} bytes of storage, but has {held}. It was freed or resized, as FSDP does to"
+            " parameters outside their module's forward. Pass a tensor that has its data."
+        )
 
 
 class Torch(Library):
     name = "torch"
     note_written = staticmethod(getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version))
+    refuse_recording, check_memory = staticmethod(_refuse_recording), staticmethod(_check_memory)
 
     def __init__(self) -> None:
         # The public way builds a Stream object, which takes longer than the launch itself.
@@ -46,6 +73,7 @@ class Torch(Library):
             tensor.get_device(),
             address & 15,
             objection,
+            type(tensor),
         )
 
     def current_stream(self, device: int) -> int:

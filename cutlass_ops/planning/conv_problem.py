@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from cutlass_ops.arguments.conv import LETTERS, ConvKind
 from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.geometry import Pair
 from cutlass_ops.arguments.symbolic import common_divisor
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View
 from cutlass_ops.planning.fusion import Fusion
 
-Pair = tuple[int, int]
 PIXELS, TAPS_AND_CHANNELS = (0, 1, 2), (1, 2, 3)
 
 

@@ -2,34 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from cutlass_ops.arguments.dtypes import F32, F64, I64, DType, arithmetic_type
+from cutlass_ops.arguments.expressions import Argument, Arithmetic, Computed, leaves
 from cutlass_ops.arguments.limits import MOST_PORTS, check_limit
-from cutlass_ops.arguments.ports import Reduction
-from cutlass_ops.arguments.sources import Late
+from cutlass_ops.arguments.ports import SWITCHED, Reduction
+from cutlass_ops.arguments.sources import Late, Value
+from cutlass_ops.arguments.symbolic import Symbolic
 from cutlass_ops.arguments.views import View
-from cutlass_ops.emitter.cpp import identifier
-from cutlass_ops.emitter.formula import Formula
+from cutlass_ops.emitter.formula import Formula, Parameter
+from cutlass_ops.epilogues.epilogue import PARTS, Access, Epilogue, Output, Pairing, fold
 from cutlass_ops.epilogues.fitting import place, value_shape
-from cutlass_ops.epilogues.folding import fold
-from cutlass_ops.epilogues.graph import (
-    PARTS,
-    Access,
-    Axis,
-    Cast,
-    Graph,
-    Measure,
-    Node,
-    Number,
-    Output,
-    Pairing,
-    Parameter,
-)
-from cutlass_ops.epilogues.sizes import ACCUMULATOR, evaluate_size, shapes_of
+from cutlass_ops.epilogues.graph import ACCUMULATOR, Cast, Constant, Node, Scalar
 
 Product = Literal["accumulator", "left", "right"]
 
@@ -40,7 +27,7 @@ class Source:
 
     name: str
     dtype: DType
-    origin: View | Product | Late | float
+    origin: View | Product | Value
     is_read: bool = True
 
 
@@ -82,73 +69,85 @@ class Fusion:
 
 def storing_accumulator(view: View) -> Fusion:
     """The epilogue that writes the product as it is."""
-    node = Node(Parameter("in_accum"), (), view.dtype.kind)
+    node = Node(Parameter("in_accum"), (), (), view.dtype)
     formula = Formula((node,), (0,), F64 if view.dtype is F64 else F32, is_fast=False)
-    return Fusion((Source("in_accum", view.dtype, "accumulator"),), (Sink("out_D", view),), formula)
+    return Fusion((Source("in_accum", view.dtype, "accumulator"),), (Sink("out_0", view),), formula)
 
 
-def _sink(name: str, output: Output, buffer: View, graph: Graph, shape: tuple[int, ...], real: DType) -> Sink:
-    view = buffer.arranged([output.dims.index(dim) if dim in output.dims else None for dim in range(graph.rank)])
+def _sink(name: str, output: Output, buffer: View, epilogue: Epilogue, shape: tuple[int, ...], real: DType) -> Sink:
+    view = buffer.arranged([output.dims.index(dim) if dim in output.dims else None for dim in range(epilogue.rank)])
     view = (view.part(-1, output.part) if output.part else view).broadcast(shape)
     if output.reduction is None:
         return Sink(name, view)
-    kept = [dim in output.dims for dim in range(graph.rank)]
-    partial = real if graph.nodes[output.node].kind == "float" else I64
+    kept = [dim in output.dims for dim in range(epilogue.rank)]
+    partial = real if epilogue.nodes[output.node].dtype.kind == "float" else I64
     return Sink(name, view, output.reduction, (not any(kept[:-2]), not kept[-2], not kept[-1]), partial)
 
 
-def real_type(graph: Graph, views: Iterable[View]) -> DType:
+def real_type(epilogue: Epilogue, views: Iterable[View]) -> DType:
     """What float arithmetic is done in."""
-    is_double = any(view.dtype is F64 for view in views) or any(node.op == Cast(F64) for node in graph.nodes)
-    return F64 if is_double else F32
+    return F64 if epilogue.has_doubles or any(view.dtype is F64 for view in views) else F32
 
 
-def _leaf(
-    node: Node, graph: Graph, views: Mapping[str, View], numbers: Mapping[str, Late | float], real: DType
-) -> tuple[str, DType, View | Product | Late | float] | None:
-    """The label, the type and the origin of a node that comes from outside the formula."""
-    op, dtype = node.op, arithmetic_type(node.kind, real)
-    if isinstance(op, Number):
-        return op.name, dtype, numbers[op.name]
-    if isinstance(op, Measure):
-        return "size", dtype, evaluate_size(op.size, shapes_of(views))
+def _number(op: Scalar, known: Mapping[str, Any]) -> Value:
+    computed = Computed.of(op.expression, known, str(op.line or ""))
+    if isinstance(expression := computed.expression, Argument):
+        return Late(expression.name)
+    varies = isinstance(expression, Arithmetic) and any(isinstance(x, Argument | Symbolic) for x in leaves(expression))
+    return computed if varies else computed.value({})
+
+
+def _source(node: Node, epilogue: Epilogue, known: Mapping[str, Any], real: DType) -> tuple[Any, Source] | None:
+    """For a node that comes from outside the formula, after what decides its place among the others."""
+    op, dtype = node.op, arithmetic_type(node.dtype.kind, real)
+    if isinstance(op, Scalar) or (isinstance(op, Constant) and op.is_passed):
+        return (1, dtype.name), Source("", dtype, _number(op, known) if isinstance(op, Scalar) else op.value)
     if not isinstance(op, Access):
         return None
+    accumulator = known[ACCUMULATOR]
     if op.source != ACCUMULATOR:
-        view = place(op, graph.rank, views).broadcast(value_shape(graph.outputs[0], views[ACCUMULATOR].shape))
-        return op.source if isinstance(op.source, str) else "index", view.dtype.storage, view
-    if graph.pairing is None:
-        return "accum", views[ACCUMULATOR].dtype, "accumulator"
-    member: Product = "left" if op.axes[-1] == Axis(graph.rank - 1, PARTS[graph.pairing][:1]) else "right"
-    return member, views[ACCUMULATOR].dtype, member
+        view = place(op, epilogue.rank, known).broadcast(value_shape(epilogue.outputs[0], accumulator.shape))
+        axes = sorted(epilogue.rank - axis.target for axis in op.axes if axis.target is not None)
+        return (2, len(axes), axes, view.dtype.storage.name), Source("", view.dtype.storage, view)
+    if epilogue.pairing is None:
+        return (0,), Source("in_accum", accumulator.dtype, "accumulator")
+    member: Product = "left" if op.axes[-1].parts == PARTS[epilogue.pairing][:1] else "right"
+    return (0, member), Source(f"in_{member}", accumulator.dtype, member)
 
 
 def fuse(
-    graph: Graph,
+    epilogue: Epilogue,
     views: Mapping[str, View],
-    numbers: Mapping[str, Late | float],
     outputs: Mapping[str, View],
-    unread: Collection[str] = (),
+    constants: Mapping[str, float] | None = None,
+    reads_c: bool | None = None,
 ) -> Fusion:
-    """`views` has the tensor operands and the accumulator; `outputs` has a buffer for each output's name."""
-    graph = fold(graph)
-    real = real_type(graph, (*views.values(), *outputs.values()))
+    """`views` has the tensor operands and the accumulator, and `outputs` a buffer for each output's name.
 
-    nodes = list(graph.nodes)
-    sources: dict[str, Source] = {}
-    leaves = [(index, leaf) for index, node in enumerate(nodes) if (leaf := _leaf(node, graph, views, numbers, real))]
-    # In the function's order, so that the formula's signature does not depend on its arithmetic.
-    order = {label: rank for rank, label in enumerate(("accum", "left", "right", *graph.parameters[1:]))}
-    check_limit(len(leaves) + len(graph.outputs), MOST_PORTS, "inputs and outputs in one kernel", "Cut the function.")
-    for index, (label, dtype, origin) in sorted(leaves, key=lambda item: order.get(item[1][0], math.inf)):
-        name = identifier("in", label, sources)
-        sources[name] = Source(name, dtype, origin, not (isinstance(origin, View) and origin.buffer in unread))
-        nodes[index] = nodes[index]._replace(op=Parameter(name))
+    The stock formula has `constants` for the numbers that the call leaves out, and a C that beta can switch off.
+    """
+    epilogue = fold(epilogue)
+    real, known = real_type(epilogue, (*views.values(), *outputs.values())), {**views, **(constants or {})}
 
-    sinks: dict[str, Sink] = {}
-    for output in graph.outputs:
-        name, shape = identifier("out", output.name, sinks), value_shape(output, views[ACCUMULATOR].shape)
-        sinks[name] = _sink(name, output, outputs[output.name], graph, shape, real)
+    # Only casts tell floats apart in a kernel.
+    nodes = [
+        n._replace(dtype=real) if n.dtype.kind == "float" and not isinstance(n.op, Cast) else n for n in epilogue.nodes
+    ]
+    found = [(*each, index) for index, node in enumerate(nodes) if (each := _source(node, epilogue, known, real))]
+    check_limit(len(found) + len(epilogue.outputs), MOST_PORTS, "inputs and outputs in one kernel", "Cut the function.")
+    # By what they are, so that the formula's signature depends neither on its arithmetic nor on the function's names.
+    sources: list[Source] = []
+    for _, source, index in sorted(found, key=lambda each: each[0]):
+        if reads_c is not None and isinstance(source.origin, View) and source.origin.buffer == "C":
+            source = replace(source, name=SWITCHED, is_read=reads_c)
+        sources.append(replace(source, name=source.name or f"in_{len(sources)}"))
+        nodes[index] = nodes[index]._replace(op=Parameter(sources[-1].name))
+
+    product = views[ACCUMULATOR].shape
+    sinks = (
+        _sink(f"out_{index}", output, outputs[output.name], epilogue, value_shape(output, product), real)
+        for index, output in enumerate(epilogue.outputs)
+    )
     is_fast = real is F32 and all(view.dtype.kind == "float" and view.dtype.bytes <= 2 for view in outputs.values())
-    formula = Formula(tuple(nodes), tuple(output.node for output in graph.outputs), real, is_fast)
-    return Fusion(tuple(sources.values()), tuple(sinks.values()), formula, graph.pairing)
+    formula = Formula(tuple(nodes), tuple(output.node for output in epilogue.outputs), real, is_fast)
+    return Fusion(tuple(sources), tuple(sinks), formula, epilogue.pairing)

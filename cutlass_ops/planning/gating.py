@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cutlass_ops.arguments.views import View
-from cutlass_ops.epilogues.graph import PARTS
+from cutlass_ops.epilogues.epilogue import PARTS
 from cutlass_ops.planning.fusion import Product, storing_accumulator
 from cutlass_ops.planning.problem import GemmProblem
 

@@ -10,7 +10,7 @@ from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.limits import MOST_EXTENT
 from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.emitter.family import Description
-from cutlass_ops.epilogues.graph import PARTS
+from cutlass_ops.epilogues.epilogue import PARTS
 from cutlass_ops.planning import choice_2x, choice_3x
 from cutlass_ops.planning.aligning import is_worth_aligning
 from cutlass_ops.planning.batching import collapse, slices

@@ -5,7 +5,7 @@ from __future__ import annotations
 from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.reduce import REDUCE_TILE, ReduceSplitK
-from cutlass_ops.epilogues.graph import PARTS
+from cutlass_ops.epilogues.epilogue import PARTS
 from cutlass_ops.planning.batching import MOST_GRID_BATCHES, slices
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu

@@ -62,9 +62,8 @@ def port_views(fusion: Fusion) -> dict[str, View]:
 
 
 def main_output(fusion: Fusion) -> Sink | None:
-    """The full-size output whose layout steers the kernel: D, or else the first."""
-    matrices = [sink for sink in fusion.sinks if sink.reduction is None]
-    return next((sink for sink in matrices if sink.view.buffer == "D"), matrices[0] if matrices else None)
+    """The first full-size output, whose layout steers the kernel."""
+    return next((sink for sink in fusion.sinks if sink.reduction is None), None)
 
 
 def reduction_workspace(

@@ -14,7 +14,7 @@ from cutlass_ops.emitter.grouped import Grouped3x
 from cutlass_ops.emitter.stream_k import StreamK3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
-from cutlass_ops.epilogues.graph import Pairing
+from cutlass_ops.epilogues.epilogue import Pairing
 from cutlass_ops.planning.gating import member
 from cutlass_ops.planning.hardware import HOPPER, Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem

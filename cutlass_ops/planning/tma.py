@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import BOOL, F64, I16, I64
-from cutlass_ops.arguments.ports import Port, Route
+from cutlass_ops.arguments.ports import SWITCHED, Port, Route
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning.fusion import Fusion
@@ -47,12 +47,9 @@ def tma_visitor(fusion: Fusion, *, only_slots: bool = False) -> Visitor:
         if port.route in ("load", "store") and port.dtype not in _NOT_FOR_TMA and not tma_objection(views[port.name])
     ]
 
-    def for_slot(route: Route, buffer: str) -> Port | None:
-        ports = [port for port in able if port.route == route]
-        return min(ports, key=lambda port: views[port.name].buffer != buffer, default=None)
-
-    # C must get its own slot, the only one that beta = 0 can switch off at run time.
-    c, d = for_slot("load", "C"), for_slot("store", "D")
+    # The stock formula's C must get its own slot, the only one that beta = 0 can switch off at run time.
+    c = min((port for port in able if port.route == "load"), key=lambda port: port.name != SWITCHED, default=None)
+    d = next((port for port in able if port.route == "store"), None)
     routed: dict[Port, Port] = {}
     budget = 0 if only_slots else _TMA_BUDGET
     for port in able:

@@ -11,10 +11,10 @@ from typing import Any
 
 from cutlass_ops.arguments.dtypes import DType, as_dtype
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import Dynamic, View
 from cutlass_ops.epilogues.named_sizes import NamedSize, dynamic
-from cutlass_ops.epilogues.sizes import Arithmetic, Dim, SizeExpression
 
 Extent = int | NamedSize | None
 """None stands for any."""
@@ -131,11 +131,11 @@ def _check_extents(
 
 def check_call(
     types: Mapping[str, TensorType], views: Mapping[str, View], given: Mapping[str, int]
-) -> tuple[dict[str, View], dict[str, SizeExpression]]:
+) -> tuple[dict[str, View], dict[str, Expression]]:
     """The views with their dynamic sizes marked, and what each named size is in the body."""
     known = {name: (value, f"the argument {name}") for name, value in given.items()}
     marked: dict[str, View] = {}
-    sizes: dict[str, SizeExpression] = {}
+    sizes: dict[str, Expression] = {}
     for name, view in views.items():
         if (wanted := types.get(name)) is None:
             continue
@@ -150,7 +150,10 @@ def check_call(
         for axis, size in enumerate(wanted.shape):
             if isinstance(size, NamedSize) and size.is_dynamic:
                 shape[axis] = Dynamic(shape[axis], size.name)
-                sizes.setdefault(size.name, Arithmetic("//", Dim(name, axis), size.factor))
+                whole = Dim(name, axis)
+                sizes.setdefault(
+                    size.name, whole if size.factor == 1 else Arithmetic("floor_divide", whole, size.factor)
+                )
         marked[name] = replace(view, shape=tuple(shape), dtype=wanted.dtype or view.dtype)
     constants = {size.name for wanted in types.values() for size in wanted.names if not size.is_dynamic}
     for name in sorted(constants & known.keys()):

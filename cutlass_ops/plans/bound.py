@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutlass_ops.arguments.views import View
-from cutlass_ops.epilogues.graph import Graph
+from cutlass_ops.epilogues.epilogue import Epilogue
+from cutlass_ops.epilogues.tracer import Trace
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.schedule import Schedule
-from cutlass_ops.plans.binding import Binding
+from cutlass_ops.plans.binding import Binding, Guard
+from cutlass_ops.plans.overlap import in_place_pairs
 
 ByLabel = Mapping[str, Any]
 Planner = Callable[[Choices, Gpu], Schedule]
@@ -21,7 +23,9 @@ Planner = Callable[[Choices, Gpu], Schedule]
 
 @dataclass(frozen=True)
 class Bound:
-    graph: Graph
+    epilogue: Epilogue
+    traces: Sequence[Trace]
+    guards: Sequence[Guard]
     fusions: Sequence[Fusion]
     outputs: Sequence[View]
     """A buffer that is not among the operands has to be allocated."""
@@ -34,6 +38,13 @@ class Bound:
     """Puts the outputs together as the caller gets them."""
     keeps_outputs: bool = False
     """Whether a part of the caller's buffers may be left as it is."""
+    apart: frozenset[tuple[str, str]] = frozenset()
+    """Outputs, each with an operand that it may not be even if that is read only where the output is written."""
+
+    @property
+    def in_place(self) -> set[tuple[str, str]]:
+        """Each output and input that may be one tensor."""
+        return in_place_pairs(self.fusions) - self.apart
 
     def schedule(self, gpu: Gpu, choices: Choices | None = None) -> Schedule:
         """Chooses the kernels."""
@@ -47,5 +58,6 @@ class Bound:
         def named(outputs: ByLabel) -> dict[str, Any]:
             return {name: outputs[label] for name, label in labels.items()}
 
-        results: Callable[[ByLabel], Any] = named if binding.graph.returns_dict else operator.itemgetter("D")
-        return Bound(binding.graph, [binding.fusion], [*binding.outputs.values()], planner, choices, evaluate, results)
+        results: Callable[[ByLabel], Any] = named if binding.epilogue.returns_dict else operator.itemgetter("D")
+        traced, outputs = (binding.epilogue, [binding.trace], binding.guards), [*binding.outputs.values()]
+        return Bound(*traced, [binding.fusion], outputs, planner, choices, evaluate, results)

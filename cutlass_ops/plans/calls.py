@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.packing import Template
+from cutlass_ops.epilogues.tracer import is_same
 from cutlass_ops.frameworks.library import Library
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, Staged
 from cutlass_ops.frameworks.reading import stream_handle
@@ -21,6 +22,28 @@ from cutlass_ops.runtime.memory import StreamBuffer
 _MOST_RECENT = 4096
 _recent: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 """Checked and packed launches, by their call, stream, addresses and numbers. A model's come round again."""
+
+
+def _twins(objects: Mapping[str, Any], names: Sequence[str]) -> list[int]:
+    first: dict[int, int] = {}
+    return [first.setdefault(id(objects[name]), index) for index, name in enumerate(names)]
+
+
+def _guard(operands: Operands, bound: Bound) -> Callable[[Mapping[str, Any], Sequence[Any]], bool] | None:
+    guards = bound.guards
+    names = [*operands.tensors] if any(trace.twins is not None for trace in bound.traces) else []
+    twins = _twins(operands.objects, names)
+
+    def fits(objects: Mapping[str, Any], values: Sequence[Any]) -> bool:
+        numbers = dict(zip(objects, values, strict=True))
+        try:
+            return (
+                all(is_same(each.value(numbers), value) for each, value in guards) and _twins(objects, names) == twins
+            )
+        except OperandError:  # A new trace shows the line.
+            return False
+
+    return fits if guards or names else None
 
 
 class Call:
@@ -43,6 +66,16 @@ class Call:
         self._current_stream = self._allocator.current_stream if len(streamed) < 2 else self._refuse_mixed
         self._device, self._index = device, device.index
         self._check_overlap = check_overlap.check
+        self._memory_checks = operands.memory_checks()
+        self._refuse_recording = next(filter(None, (library.refuse_recording for library in streamed)), None)
+        self._token = object()
+        """Stands for it among the recent launches, which must not keep its function alive."""
+
+        checks = [trace.check for trace in bound.traces if trace.check]
+        self.check = (lambda: any(each() for each in checks)) if len(checks) > 1 else next(iter(checks), None)
+        """Whether something that the function read, other than its operands, has changed."""
+        self.fits = _guard(operands, bound)
+        """Whether a call with the same signature takes the same way through the function."""
 
         self._outputs = {view.buffer for view in bound.outputs}
         self._unread = self._outputs - (operands.views.keys() if bound.keeps_outputs else set())
@@ -76,6 +109,8 @@ class Call:
 
     def launch(self, objects: dict[str, Any], values: list[Any], stream: Any) -> Any:
         """`objects` and `values` are this call's own, and get the allocated outputs added."""
+        if self._refuse_recording:
+            self._refuse_recording()
         if stream is None:
             handle = self._current_stream(self._index)
         elif (handle := stream_handle(stream)) == LEGACY_STREAM:
@@ -85,27 +120,32 @@ class Call:
             values.append(address)
 
         if (kernel := self._only_kernel) is not None:  # The usual case, where every microsecond shows.
-            prepared = _recent.get((self, handle, *values)) or self._prepare(values, handle)
+            prepared = _recent.get((self._token, handle, *values)) or self._prepare(objects, values, handle)
             if status := kernel.start(*prepared):
                 kernel.recover(status, prepared)
         elif self._on_host or self._hooked:
-            self._check_overlap(values)
+            self._check(objects, values)
             self._launch_with_exchanges(objects, values, handle)
         else:
-            self._check_overlap(values)
+            self._check(objects, values)
             self._launch(values, handle)
         for name, note_written in self._written:
             note_written((objects[name],))
         return self._results(objects)
 
-    def _prepare(self, values: list[Any], stream: int) -> tuple[Any, ...]:
+    def _check(self, objects: Mapping[str, Any], values: list[Any]) -> None:
+        for name, size, check in self._memory_checks:
+            check(name, objects[name], size)
         self._check_overlap(values)
+
+    def _prepare(self, objects: Mapping[str, Any], values: list[Any], stream: int) -> tuple[Any, ...]:
+        self._check(objects, values)
         ((kernel, pack),) = self._launches
         prepared = kernel.prepare(pack(values), stream, None, 0)
         if self._is_repeatable:
             if len(_recent) >= _MOST_RECENT:
                 _recent.clear()
-            _recent[(self, stream, *values)] = prepared
+            _recent[(self._token, stream, *values)] = prepared
         return prepared
 
     def _launch(self, values: list[Any], stream: int) -> None:

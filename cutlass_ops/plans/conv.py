@@ -8,8 +8,9 @@ from typing import Any
 
 from cutlass_ops.arguments.conv import LETTERS, ConvKind
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.geometry import Geometry, read_geometry
 from cutlass_ops.arguments.views import View
-from cutlass_ops.epilogues.body_recorder import CHANNELS_FIRST
+from cutlass_ops.epilogues.products import CHANNELS_FIRST
 from cutlass_ops.planning.conv import schedule_conv
 from cutlass_ops.planning.conv_problem import ConvProblem
 from cutlass_ops.planning.hardware import Gpu
@@ -25,7 +26,7 @@ from cutlass_ops.plans.conv_checks import (
 )
 from cutlass_ops.plans.convolving import convolve
 from cutlass_ops.plans.epilogue_plan import EpiloguePlan
-from cutlass_ops.plans.geometry import Geometry, Shape, Tensors, read_geometry, settle
+from cutlass_ops.plans.geometry import Shape, Tensors, settle
 from cutlass_ops.plans.operands import Gathered, Operands, gather, is_output
 from cutlass_ops.plans.products import accumulator_type, in_product_type
 

@@ -63,7 +63,7 @@ def _bind_rows(operands: Operands, marked: Mapping[str, View], bind_epilogue: Bi
     by_row = {name: view.arranged([None, 1 if view.rank == 2 else None]) for name, view in marked.items()}
     views = operands.views | {name: view.broadcast((rows, view.shape[1])) for name, view in by_row.items()}
     binding = bind_epilogue(replace(operands, views=views), _OWN, accumulator_type(a, b, options), (rows, columns))
-    for output in binding.graph.outputs:
+    for output in binding.epilogue.outputs:
         if 0 not in output.dims:
             raise UnsupportedError(
                 f"The output {output.name!r} reduces over the rows, which `offsets` cut. Reduce each row in the"
@@ -77,7 +77,7 @@ def _bind_rows(operands: Operands, marked: Mapping[str, View], bind_epilogue: Bi
     fusion = binding.fusion.with_views(batched)
     fusion = replace(fusion, sinks=tuple(replace(sink, reduced=(False, *sink.reduced[1:])) for sink in fusion.sinks))
     problem = as_problem(a, b, (groups,), fusion, options)
-    row_axes = [(binding.outputs[output.name], output.dims.index(0)) for output in binding.graph.outputs]
+    row_axes = [(binding.outputs[output.name], output.dims.index(0)) for output in binding.epilogue.outputs]
     cut = Cut("m", ends, [(view, axis) for view, axis in row_axes if view.buffer not in operands.views])
 
     def evaluate(values: ByLabel) -> ByLabel:

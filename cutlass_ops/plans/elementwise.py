@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.epilogues.bodies import Body, Specialisation, Trace
-from cutlass_ops.plans.body_binding import bind_elementwise, traced_operands
+from cutlass_ops.arguments.errors import EpilogueError, OperandError
+from cutlass_ops.epilogues.epilogue import Epilogue
+from cutlass_ops.epilogues.flattening import flatten
+from cutlass_ops.epilogues.signatures import refuse_unused
+from cutlass_ops.epilogues.tracer import Invocation, Trace, Tracer
+from cutlass_ops.plans.body_binding import bind_elementwise
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.operands import Gathered, Operands
 from cutlass_ops.plans.options import read_options
 from cutlass_ops.plans.plan import Plan
 
 _OUT = "out"
+_NO_PRODUCT = "Elementwise cannot hold a product. Use `@ops.jit`, or a Gemm or Conv2d plan."
 
 
 class Elementwise(Plan):
@@ -27,17 +30,13 @@ class Elementwise(Plan):
 
     def __init__(self, function: Callable[..., Any], *, arch: str | None = None) -> None:
         super().__init__(read_options({"arch": arch}))
-        self._body = Body(function)
-        try:
-            self._signature: inspect.Signature | None = inspect.signature(self._body.traces.described)
-        except (TypeError, ValueError):  # Built-ins, such as torch.relu, have none.
-            self._signature = None
-        parameters = self._signature.parameters if self._signature else {}
+        if not callable(function):
+            raise EpilogueError(f"{function!r} was given in place of a function.")
+        self._tracer = Tracer[Epilogue](function)
+        parameters = signature.parameters if (signature := self._tracer.signature) else {}
         for name in (_OUT, "stream"):
             if name in parameters and parameters[name].default is not None:
-                raise self._body.traces.refuse(
-                    f"A parameter is called {name!r}, which is a keyword of `run`. Rename it."
-                )
+                raise self._tracer.refuse(f"A parameter is called {name!r}, which is a keyword of `run`. Rename it.")
         self._names = tuple(
             name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD and name != _OUT
         )
@@ -69,33 +68,41 @@ class Elementwise(Plan):
             objects[_OUT] = out
         return objects, count
 
-    def _trace(self, inputs: Operands, count: int) -> Trace:
-        positional = self._positional(count)
+    def _trace(self, inputs: Operands, count: int) -> tuple[Trace, Epilogue]:
+        positional, tracer = self._positional(count), self._tracer
 
-        def arrange(values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def invoke(values: Mapping[str, Any]) -> Any:
             args, kwargs = tuple(map(values.get, positional)), {n: v for n, v in values.items() if n not in positional}
             try:
-                if self._signature is not None:
-                    self._signature.bind(*args, **kwargs)
+                if (signature := tracer.signature) is not None:
+                    signature.bind(*args, **kwargs)
             except TypeError as error:
-                raise self._body.traces.refuse(f"The operands do not fit {self._body.traces.name}: {error}.") from None
-            return args, kwargs
+                raise EpilogueError(f"The operands do not fit {tracer.name}: {error}.") from None
+            return tracer.function(*args, **kwargs)
 
-        return self._body.trace(traced_operands(inputs), Specialisation(count, arrange))
+        def finish(trace: Trace) -> Epilogue:
+            if not trace.graph.results:
+                raise tracer.refuse(f"{tracer.name} has no result. Return a value.")
+            epilogue = flatten(trace.graph, invocation.values, trace.returns_dict, product_refusal=_NO_PRODUCT)
+            refuse_unused(tracer, invocation.operands, trace, epilogue)
+            return epilogue
+
+        invocation = Invocation(inputs.traced(), invoke, count)
+        return tracer.trace(invocation, finish, inputs.traces)
 
     def _bind(self, operands: Operands) -> Bound:
         given = [label for label in operands.objects if label.partition("[")[0] == _OUT]
         inputs = operands.without(given)
         if not inputs.views:
             raise OperandError("No operand is a tensor. Pass at least one.")
-        trace = self._trace(inputs, operands.form)
+        trace, epilogue = self._trace(inputs, operands.form)
         is_single = isinstance(trace.returned, str)
-        names = {_OUT if is_single else o.name.replace("result", _OUT, 1): o.name for o in trace.graph.outputs}
+        names = {_OUT if is_single else o.name.replace("result", _OUT, 1): o.name for o in epilogue.outputs}
         for label in given:
             operands.tensor(label)
             if label not in names:
                 raise OperandError(
-                    f"{label} was passed, but {trace.graph.name} has results only for {', '.join(names)}. Give `out`"
+                    f"{label} was passed, but {epilogue.name} has results only for {', '.join(names)}. Give `out`"
                     " the form of what the function returns."
                 )
-        return bind_elementwise(trace, operands, {names[label]: label for label in given})
+        return bind_elementwise(trace, epilogue, operands, {names[label]: label for label in given})

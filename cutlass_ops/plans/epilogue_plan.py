@@ -9,9 +9,10 @@ from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.arguments.views import packed
 from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.epilogues.sizes import ACCUMULATOR
+from cutlass_ops.epilogues.graph import ACCUMULATOR
+from cutlass_ops.epilogues.signatures import EpilogueFunction
 from cutlass_ops.epilogues.stock import stock_formula
-from cutlass_ops.epilogues.tracer import Epilogue
+from cutlass_ops.epilogues.tracer import TensorOperand
 from cutlass_ops.plans.binding import Binding, bind_epilogue
 from cutlass_ops.plans.operands import Operands
 from cutlass_ops.plans.options import read_options
@@ -56,7 +57,7 @@ class EpiloguePlan(Plan):
                 "An epilogue is the whole formula, so it cannot go with `activation`. Call the activation inside it."
             )
         self._is_stock = epilogue is None
-        self._epilogue = Epilogue(
+        self._epilogue = EpilogueFunction(
             stock_formula(activation) if epilogue is None else epilogue, self._KEYWORDS, self._axes
         )
 
@@ -68,5 +69,9 @@ class EpiloguePlan(Plan):
         """To an accumulator of this type and shape. `own` names the operands that make it, A first."""
         for view in operands.views.values():
             self._options.check_declared(view)
-        accumulator, like = packed(ACCUMULATOR, dtype, shape), operands.views[own[0]].dtype.storage
+        kind, device, _ = operands.facts.get(own[0], (None, 0, 0))  # It is of A's library, and on its device.
+        accumulator, like = (
+            TensorOperand(packed(ACCUMULATOR, dtype, shape), kind, device),
+            operands.views[own[0]].dtype.storage,
+        )
         return bind_epilogue(self._epilogue, self._is_stock, operands.without(own), accumulator, like, self._options)

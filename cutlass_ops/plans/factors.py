@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from cutlass_ops.arguments.dtypes import I32, DType
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.arguments.sources import Late
-from cutlass_ops.epilogues.traces import RuntimeNumber
+from cutlass_ops.epilogues.tracer import NumberOperand
 from cutlass_ops.frameworks.reading import read
 from cutlass_ops.plans.operands import Operands
 from cutlass_ops.plans.options import Options
@@ -17,9 +16,10 @@ _DEFAULTS = {"alpha": 1, "beta": 0}
 
 @dataclass(frozen=True)
 class Factors:
-    values: dict[str, Late | float]
-    """Those that are numbers. Defaults are run-time values too, so passing one later compiles nothing."""
-    traced_as: RuntimeNumber
+    numbers: dict[str, NumberOperand]
+    """Those that are not tensors."""
+    defaults: dict[str, float]
+    """Those that the call leaves out. They are run-time values too, so passing one later compiles nothing."""
     skips_c: bool
 
 
@@ -38,5 +38,6 @@ def stock_factors(operands: Operands, accumulator: DType, options: Options) -> F
     others = [view.dtype for view in operands.views.values()]
     has_floats = any(dtype.kind == "float" for dtype in (accumulator, options.elements.get("D", I32), *others))
     is_exact = not has_floats and all(key.is_whole for key in keys.values())
-    values = {name: Late(name) if name in operands.numbers else _DEFAULTS[name] for name in keys}
-    return Factors(dict(values), RuntimeNumber("int" if is_exact else "float"), skips_c)
+    defaults: dict[str, float] = {name: _DEFAULTS[name] for name in keys if name not in operands.numbers}
+    numbers = {name: NumberOperand("int", 1) if is_exact else NumberOperand("float", 1.0) for name in keys}
+    return Factors(numbers, defaults, skips_c)

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.arguments.errors import EpilogueError, OperandError, UnsupportedError
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.epilogues.bodies import Body, Specialisation, Trace
-from cutlass_ops.epilogues.body_recorder import Pointer, current_recorder, is_tracing
-from cutlass_ops.epilogues.traces import Operand
-from cutlass_ops.epilogues.values import TracedDType
+from cutlass_ops.epilogues.epilogue import Epilogue
+from cutlass_ops.epilogues.flattening import flatten
+from cutlass_ops.epilogues.recording import is_tracing, jit_recording
+from cutlass_ops.epilogues.tracer import Fixed, Invocation, Trace, Tracer, tensor_stand_in
 from cutlass_ops.frameworks.callees import Placeholder, Site, is_in_graph, register
 from cutlass_ops.plans.annotations import check_call
-from cutlass_ops.plans.body_binding import bind_elementwise, traced_operands
+from cutlass_ops.plans.body_binding import bind_elementwise
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.conv_checks import ConversionWarning
-from cutlass_ops.plans.jit_arguments import Form, Parameters, pointed_at
+from cutlass_ops.plans.jit_arguments import Form, Parameters, Pointer, objects_in, pointed_at, weakly
 from cutlass_ops.plans.jit_operator import allocations
-from cutlass_ops.plans.jit_products import bind_product, measure
+from cutlass_ops.plans.jit_products import bind_product
 from cutlass_ops.plans.operands import Gathered, Operands, read_operands
 from cutlass_ops.plans.options import Options, read_options
 from cutlass_ops.plans.plan import Plan
@@ -37,21 +37,25 @@ _OPTIONS = (
 
 def make_tensor(pointer: Any, shape: Iterable[Any], dtype: Any, strides: Iterable[Any] | None = None) -> Any:
     """In a `jit` function: the tensor at a parameter that is annotated `ops.ptr`. Strides count elements."""
-    recorder = current_recorder("`make_tensor`")
+    recording = jit_recording("`make_tensor`")
     if not isinstance(pointer, Pointer):
         raise OperandError(f"`make_tensor` takes a parameter that is annotated `ops.ptr`, but got {pointer!r}.")
-    spec = TensorSpec(shape, dtype.element if isinstance(dtype, TracedDType) else dtype, strides)  # type: ignore[arg-type]
+    spec = TensorSpec(shape, dtype, strides)  # type: ignore[arg-type]
     if spec.names:
         raise OperandError(f"`make_tensor` needs numbers for its sizes, but got the name {spec.names[0]!r}.")
-    return recorder.make_tensor(pointer, spec)
+    if recording.made.setdefault(pointer.name, spec) != spec:
+        raise EpilogueError(f"{pointer.name} was already made a tensor of another shape. Pass the address twice.")
+    if pointer.name not in recording.tensors:
+        tensor_stand_in(recording, spec.view(pointer.name, {}))
+    return recording.tensors[pointer.name]
 
 
 def use_tile(tile: Tile) -> None:
     """In a `jit` function: the tile of its product, in place of the decorator's or the library's."""
-    recorder = current_recorder("`use_tile`")
+    recording = jit_recording("`use_tile`")
     if not isinstance(tile, Tile):
         raise OperandError(f"tile is {tile!r}, but must be a Tile, such as `Tile(128, 128, 64)`.")
-    recorder.tile = tile
+    recording.tile = tile
 
 
 class Jit(Plan):
@@ -61,12 +65,24 @@ class Jit(Plan):
 
     def __init__(self, function: Callable[..., Any], options: Options, verbose: bool) -> None:
         super().__init__(options)
-        self._body = Body(function, functools.partial(measure, options))
-        self._parameters = Parameters(self._body.traces)
+        if not callable(function):
+            raise EpilogueError(f"{function!r} was given in place of a function.")
+        self._tracer = Tracer[Epilogue](function)
+        self._parameters = Parameters(self._tracer)
         self._verbose, self._warning = verbose, ConversionWarning()
-        self._shown: weakref.WeakSet[Trace] = weakref.WeakSet()
-        self._key = register(self, self._body.traces.name)
+        self._key = register(self, self._tracer.name)
         functools.update_wrapper(self, function, updated=())
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a function is, by its name, if it has taken its function's."""
+        module: Any = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
+            return name
+        return object.__new__, (Jit,), (self._tracer.function, self._options, self._verbose)
+
+    def __setstate__(self, state: Any) -> None:
+        Jit.__init__(self, *state)
 
     def __call__(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
         """Queues the kernel on the stream, and does not wait."""
@@ -75,9 +91,9 @@ class Jit(Plan):
 
             return call_in_graph(self._key, args, kwargs, stream)
         if is_tracing():  # As a helper of another one
-            return self._body.traces.described(*args, **kwargs)
+            return self._tracer.function(*args, **kwargs)
         objects, form = self._parameters.gather(args, kwargs)
-        return self._run(objects, stream, form)
+        return self._run(objects, stream, form.key, form)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -97,52 +113,76 @@ class Jit(Plan):
         objects, form = self._parameters.gather_in_graph(args, kwargs)
         specs = {name: item.spec if isinstance(item, Placeholder) else item for name, item in objects.items()}
         operands = self._read(specs, form)
-        trace = self._trace(operands)
-        allocated = allocations(trace, objects, self._parameters.types, self._bind(operands).outputs)
-        return Site(objects, trace.written, allocated, trace.returned, form, lambda real: self._run(real, None, form))
+        (trace, epilogue), _ = self._trace(operands), self._bind(operands)
+        allocated = allocations(trace, epilogue, objects, self._parameters.types)
+        key, restored = form.key, weakly(form._replace(results={name: each.dtype for name, each in allocated.items()}))
 
-    def _trace(self, operands: Operands) -> Trace:
+        def run(real: dict[str, Any]) -> object:
+            return self._run(real, None, key, restored())
+
+        return Site(objects, trace.written, allocated, trace.returned, key, run, trace.check)
+
+    def _trace(self, operands: Operands) -> tuple[Trace, Epilogue]:
         form: Form = operands.form
-        given = {name: value for name, kind, value in (*form.constants, *form.sizes) if kind is int}
+        given = {name: value for name, value in form.constants.items() if type(value) is int} | dict(form.sizes)
         marked, sizes = check_call(self._parameters.types, operands.views, given)
         results = [name for name in operands.objects if not name.isidentifier()]  # A compiled graph allocates them.
-        traced: dict[str, Operand] = {**traced_operands(operands.without([*form.pointers, *results])), **marked}
-        key = (form.constants, form.pointers, *((name, size) for name, size in sizes.items() if isinstance(size, int)))
-        arrange = functools.partial(self._parameters.arrange, form)
-        return self._body.trace(traced, Specialisation(key, arrange, form.pointers, sizes))
+        inputs = operands.without([*form.pointers, *results])
+        traced = replace(inputs, views=inputs.views | marked).traced() | {n: Fixed(Pointer(n)) for n in form.pointers}
+        key = (form.key, *((name, size) for name, size in sizes.items() if isinstance(size, int)))
 
-    def _read(self, objects: dict[str, Any], form: Hashable) -> Operands:
+        def invoke(values: Mapping[str, Any]) -> Any:
+            args, kwargs = self._parameters.arrange(form, values)
+            return self._tracer.function(*args, **kwargs)
+
+        def finish(trace: Trace) -> Epilogue:
+            if not trace.graph.results:
+                raise self._tracer.refuse(
+                    f"{trace.graph.name} has no result. Return a value, or write `out[...] = value`."
+                )
+            epilogue = flatten(trace.graph, invocation.values, trace.returns_dict)
+            if self._verbose:
+                print(f"Specialised {epilogue.name} as {_plan_name(epilogue)} with\n{epilogue}")
+            return epilogue
+
+        invocation = Invocation(traced, invoke, key, objects_in(form.constants), sizes)
+        return self._tracer.trace(invocation, finish, operands.traces)
+
+    def _read(self, objects: dict[str, Any], form: Any) -> Operands:
         """A pointer has a shape only once the body has run."""
         operands = read_operands(objects, form)
-        trace = self._trace(operands)
-        if self._verbose and trace not in self._shown:
-            self._shown.add(trace)
-            print(f"Specialised {trace.graph.name} as {_plan_name(trace)} with\n{trace.graph}")
-        for name in operands.form.pointers:
+        trace, _ = self._trace(operands)
+        for name in form.pointers:
             operands.views[name] = pointed_at(operands, name, trace.made.get(name))
         return operands
 
     def _bind(self, operands: Operands) -> Bound:
-        trace, declared = self._trace(operands), self._parameters.types
-        views = {
-            n: replace(v, dtype=(n in declared and declared[n].dtype) or v.dtype) for n, v in operands.views.items()
-        }
-        if trace.product is None:
+        (trace, epilogue), declared = self._trace(operands), self._parameters.types
+        results = {output.name: output.dtype for output in epilogue.outputs if output.name not in trace.written}
+        if operands.form.results not in (None, results):
+            raise OperandError(
+                f"A value that {epilogue.name} reads has changed its results since its caller was compiled. Pass that"
+                " value as an argument, or compile the caller again."
+            )
+        if epilogue.factors is None:
             if trace.tile or self._options.choices.tile:
-                raise UnsupportedError(f"{trace.graph.name} has no product, and so no tile. Leave it out.")
-            bound = bind_elementwise(trace, operands, {name: name for name in trace.written})
+                raise UnsupportedError(f"{epilogue.name} has no product, and so no tile. Leave it out.")
+            bound = bind_elementwise(trace, epilogue, operands, {name: name for name in trace.written})
         else:
-            for access, _ in (trace.product.a, trace.product.b):
+            for access, _ in (epilogue.factors.a, epilogue.factors.b):
                 if access.source in trace.written:
                     raise OperandError(
-                        f"{trace.graph.name} writes {access.source}, which its product reads. Write another buffer."
+                        f"{epilogue.name} writes {access.source}, which its product reads. Write another buffer."
                     )
-            bound = bind_product(trace, replace(operands, views=views), self._options, self._warning)
-        return replace(bound, keeps_outputs=True)
+            views = {
+                n: replace(v, dtype=(n in declared and declared[n].dtype) or v.dtype) for n, v in operands.views.items()
+            }
+            bound = bind_product(trace, epilogue, replace(operands, views=views), self._options, self._warning)
+        return replace(bound, keeps_outputs=True, apart=bound.apart | trace.apart)
 
 
-def _plan_name(trace: Trace) -> str:
-    return "Elementwise" if trace.product is None else "Gemm" if trace.product.window is None else "Conv2d"
+def _plan_name(epilogue: Epilogue) -> str:
+    return "Elementwise" if epilogue.factors is None else "Gemm" if epilogue.factors.window is None else "Conv2d"
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, verbose: bool = False, **options: Any) -> Any:

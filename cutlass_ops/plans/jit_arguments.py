@@ -4,34 +4,48 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Mapping
-from dataclasses import replace
+import types
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from cutlass_ops.arguments.dtypes import U8
+import numpy as np
+
+from cutlass_ops.arguments.dtypes import U8, DType
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import View
-from cutlass_ops.epilogues.traces import Traces
-from cutlass_ops.frameworks.callees import Placeholder
+from cutlass_ops.epilogues.checks import is_array, is_plain
+from cutlass_ops.epilogues.tracer import Tracer
+from cutlass_ops.frameworks.callees import Placeholder, is_module
 from cutlass_ops.frameworks.library import HOST
 from cutlass_ops.frameworks.pointers import DeviceArray
 from cutlass_ops.plans.annotations import TensorType, annotation_of, ptr
-from cutlass_ops.plans.operands import Gathered, Operands
+from cutlass_ops.plans.operands import Operands
 from cutlass_ops.runtime import driver
 
-Constant = tuple[str, type, Any]
-"""With its name, and its type, since 1 equals True."""
-
 _NO_MEMORY = TensorSpec((0,), U8)
+_SIMPLEST = frozenset((int, bool, str, type(None)))
 
 
 class Form(NamedTuple):
-    constants: tuple[Constant, ...]
+    constants: dict[str, Any]
     pointers: tuple[str, ...]
-    sizes: tuple[Constant, ...] = ()
+    key: Hashable
+    """Equal for calls with the same constants. It keeps none of them alive."""
+    sizes: Mapping[str, int] = {}
     """Those that were given in place of tensors."""
+    results: Mapping[str, DType] | None = None
+    """Those that a compiled graph has allocated."""
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """What the function gets for a parameter that is annotated `ops.ptr`."""
+
+    name: str
 
 
 def _is_operand(value: Any) -> bool:
@@ -42,18 +56,51 @@ def _is_operand(value: Any) -> bool:
     return is_float or (not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"))
 
 
-def _constant(name: str, value: Any) -> Constant:
-    value = tuple(value) if type(value) is list else value
-    value = value if type(value) is bool or not isinstance(value, Integral) else operator.index(value)
-    if isinstance(value, tuple) and any(hasattr(type(item), "__dlpack__") for item in value):
+def _parts(value: Any) -> list[Any] | None:
+    """Of a constant that is no more than the sum of them."""
+    if isinstance(value, tuple | list):
+        return list(value)
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    is_frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
+    return [getattr(value, field.name) for field in fields(value)] if is_frozen else None
+
+
+def _key_of(name: str, value: Any) -> Any:
+    """With the type, since 1 equals True. An object goes by its identity, as the trace watches its attributes."""
+    kind = type(value)
+    if kind in _SIMPLEST:
+        return kind, value
+    if is_array(value):
         raise OperandError(f"{name} holds tensors. Pass each as an argument of its own.")
-    try:
-        hash(value)
-    except TypeError:
-        raise OperandError(
-            f"{name} is a {type(value).__name__}. Pass a tensor, or a value that can be hashed."
-        ) from None
-    return name, type(value), value
+    if (parts := _parts(value)) is not None:
+        return kind, *(_key_of(name, part) for part in parts)
+    if kind.__hash__ is None:
+        raise OperandError(f"{name} is a {kind.__name__}. Pass a tensor, or a value that can be hashed.")
+    if kind.__weakrefoffset__:
+        return id(value), weakref.ref(value)
+    return kind, repr(value) if isinstance(value, float) else value
+
+
+def objects_in(constants: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the function may read more of than their key says, by what to call them."""
+    found: dict[str, Any] = {}
+    for name, value in constants.items():
+        if (parts := _parts(value)) is not None:
+            found |= objects_in({f"{name}[{index}]": part for index, part in enumerate(parts)})
+            found |= {} if type(value) in (tuple, list, types.MethodType) else {f"type({name})": type(value)}
+        elif not is_plain(value):
+            found[name] = value
+    return found
+
+
+def weakly(form: Form) -> Callable[[], Form]:
+    """Gives the form again, without keeping alive the modules among its constants, which own the caller."""
+    owners = {name: weakref.ref(value) for name, value in form.constants.items() if is_module(value)}
+    rest = form._replace(constants={name: value for name, value in form.constants.items() if name not in owners})
+    if not owners:
+        return lambda: rest
+    return lambda: rest._replace(constants=rest.constants | {name: owner() for name, owner in owners.items()})
 
 
 def _at_address(name: str, value: Any) -> Any:
@@ -85,21 +132,22 @@ def pointed_at(operands: Operands, name: str, spec: TensorSpec | None) -> View:
 
 
 class Parameters:
-    def __init__(self, traces: Traces[Any]) -> None:
-        try:
-            self._name, self._signature = traces.name, inspect.signature(traces.described)
-        except (TypeError, ValueError):
-            raise traces.refuse(f"{traces.name} has no signature. Wrap it in a function of your own.") from None
-        parameters = self._signature.parameters
+    def __init__(self, tracer: Tracer[Any]) -> None:
+        if (signature := tracer.signature) is None:
+            raise tracer.refuse(f"{tracer.name} has no signature. Wrap it in a function of your own.")
+        self._name, self._signature, self._described = tracer.name, signature, tracer.described
+        parameters = signature.parameters
         for name, parameter in parameters.items():
             if name == "stream" or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                raise traces.refuse(
+                raise tracer.refuse(
                     f"{self._name} has the parameter `{parameter}`. Give each argument a name, other than `stream`."
                 )
-        annotations = {name: annotation_of(traces.described, parameter) for name, parameter in parameters.items()}
+        annotations = {name: annotation_of(tracer.described, parameter) for name, parameter in parameters.items()}
         self.types = {name: each for name, each in annotations.items() if isinstance(each, TensorType)}
         self._pointers = frozenset(name for name, each in annotations.items() if each is ptr)
-        self._defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        self._function = inspect.unwrap(getattr(self._described, "__func__", self._described))
+        self._known: tuple[Any, ...] = (None, None, None)
+        """The function's two collections of defaults when they were last read, and all the defaults by name."""
         self._names = tuple(parameters)
         self._positional = tuple(name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY)
         sizes = {(size.name, size.is_dynamic) for each in self.types.values() for size in each.names}
@@ -115,12 +163,22 @@ class Parameters:
                 self._signature.bind_partial(*args, **kwargs)
             except TypeError as error:
                 raise OperandError(f"The arguments do not fit {self._name}: {error}.") from None
-        return {**self._defaults, **named, **kwargs}
+        named.update(kwargs)
+        return named if len(named) == len(self._names) else self._defaults() | named
 
-    def gather(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Gathered:
+    def _defaults(self) -> dict[str, Any]:
+        """As they are now."""
+        function, (positional, keywords, defaults) = self._function, self._known
+        now = getattr(function, "__defaults__", None), getattr(function, "__kwdefaults__", None)
+        if defaults is None or now[0] is not positional or (now[1] is None) != (keywords is None):
+            parameters = inspect.signature(self._described).parameters
+            self._known = *now, (defaults := {n: p.default for n, p in parameters.items() if p.default is not p.empty})
+        return defaults | now[1] if now[1] and function is self._described else defaults
+
+    def gather(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Form]:
         return self._sorted(self._named(args, kwargs))
 
-    def gather_in_graph(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Gathered:
+    def gather_in_graph(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Form]:
         named = self._named(args, kwargs)
         for name, value in named.items():
             is_memory = (_is_operand(value) and not isinstance(value, Real)) or name in self._pointers
@@ -128,7 +186,7 @@ class Parameters:
                 raise OperandError(f"{name} is memory that torch.compile cannot see. Pass a torch tensor for it.")
         return self._sorted(named)
 
-    def gather_with_sizes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Gathered:
+    def gather_with_sizes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Form]:
         """Annotations, and the values of their sizes, stand in for the tensors that are not passed."""
         named = self._named(
             args, {name: v for name, v in kwargs.items() if name in self._names or name not in self._sizes}
@@ -139,10 +197,10 @@ class Parameters:
                 raise OperandError(f"{name} is {value!r}, but a size must be an integer and not negative.")
         named |= {name: each.spec(name, sizes) for name, each in self.types.items() if name not in named}
         named |= {name: _NO_MEMORY for name in self._pointers if name not in named}
-        return self._sorted(named, tuple(_constant(*item) for item in sizes.items()))
+        return self._sorted(named, {name: int(size) for name, size in sizes.items()})
 
-    def _sorted(self, named: Mapping[str, Any], sizes: tuple[Constant, ...] = ()) -> Gathered:
-        objects, constants, pointers = {}, [], []
+    def _sorted(self, named: Mapping[str, Any], sizes: Mapping[str, int] = {}) -> tuple[dict[str, Any], Form]:
+        objects, constants, pointers, key = {}, {}, [], []
         for name in self._names:
             if name not in named:
                 raise OperandError(f"{self._name} needs the argument {name!r}.")
@@ -155,11 +213,12 @@ class Parameters:
             elif _is_operand(value):
                 objects[name] = value
             else:
-                constants.append(_constant(name, value))
+                constants[name] = value = operator.index(value) if isinstance(value, np.integer) else value
+                key.append((name, _key_of(name, value)))
         if all(isinstance(value, Real) for value in objects.values()):
             raise OperandError(f"No argument of {self._name} is a tensor. Pass at least one.")
-        return objects, Form(tuple(constants), tuple(pointers), sizes)
+        return objects, Form(constants, tuple(pointers), (*key, *pointers), sizes)
 
     def arrange(self, form: Form, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        named = {**values, **{name: value for name, _, value in form.constants}}
+        named = {**values, **form.constants}
         return tuple(map(named.pop, self._positional)), named

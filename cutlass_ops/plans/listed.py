@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
+from cutlass_ops.arguments.expressions import Computed
 from cutlass_ops.arguments.sources import Late
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.listed_groups import schedule_listed
@@ -29,6 +30,12 @@ class _Group:
     problem: GemmProblem
 
 
+def _relabelled(origin: Any, labels: Mapping[str, str]) -> Any:
+    if isinstance(origin, Late):
+        return Late(labels[origin.name])
+    return origin.renamed(labels) if isinstance(origin, Computed) else origin
+
+
 def _bind_group(operands: Operands, index: int, bind_epilogue: BindEpilogue, options: Options) -> _Group:
     form: Form = operands.form
     labels = {name: label_of(name, index) for name in form.listed} | {name: name for name in form.shared}
@@ -46,9 +53,7 @@ def _bind_group(operands: Operands, index: int, bind_epilogue: BindEpilogue, opt
         return replace(view, buffer=labels.get(view.buffer, view.buffer))
 
     fusion = binding.fusion.with_views(lambda view: placed(view).arranged([None, 0, 1]))
-    sources = (
-        replace(s, origin=Late(labels[s.origin.name])) if isinstance(s.origin, Late) else s for s in fusion.sources
-    )
+    sources = (replace(source, origin=_relabelled(source.origin, labels)) for source in fusion.sources)
     return _Group(
         binding, labels, as_problem(placed(a), placed(b), (1,), replace(fusion, sources=tuple(sources)), options)
     )
@@ -63,7 +68,7 @@ def _results(groups: list[_Group]) -> Callable[[ByLabel], Any]:
                 " group 0. Return the same outputs for all."
             )
     labels = {name: [group.labels[view.buffer] for group in groups] for name, view in first.outputs.items()}
-    returns_dict = first.graph.returns_dict
+    returns_dict = first.epilogue.returns_dict
 
     def results(outputs: ByLabel) -> Any:
         lists = {name: [outputs[label] for label in each] for name, each in labels.items()}
@@ -91,7 +96,9 @@ def bind_listed(operands: Operands, bind_epilogue: BindEpilogue, options: Option
 
     problems = [group.problem for group in groups]
     return Bound(
-        groups[0].binding.graph,
+        groups[0].binding.epilogue,
+        [*dict.fromkeys(group.binding.trace for group in groups)],
+        [(each.renamed(group.labels), value) for group in groups for each, value in group.binding.guards],
         [problem.fusion for problem in problems],
         [replace(view, buffer=g.labels[view.buffer]) for g in groups for view in g.binding.outputs.values()],
         partial(schedule_listed, problems),

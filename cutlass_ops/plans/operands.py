@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,11 +10,12 @@ from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.limits import check_rank
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import Dynamic, View
-from cutlass_ops.epilogues.traces import Fixed
+from cutlass_ops.epilogues.tracer import Fixed, NumberOperand, Operand, TensorOperand
 from cutlass_ops.frameworks.library import HOST, Described
+from cutlass_ops.frameworks.pointers import DeviceArray
 from cutlass_ops.frameworks.reading import NumberKey, read
 
-Gathered = tuple[dict[str, Any], Hashable]
+Gathered = tuple[dict[str, Any], Any]
 """A call's operands by their labels, and all else that its arguments say."""
 
 
@@ -67,6 +68,19 @@ class Operands:
     fixed: dict[str, Fixed] = field(default_factory=dict)
     dynamic: dict[str, int] = field(default_factory=dict)
     """The stand-in value of each dynamic size."""
+    facts: dict[str, tuple[type | None, int, int]] = field(default_factory=dict)
+    """What else a traced function can tell of each tensor, as in `TensorOperand`."""
+    traces: list[Any] = field(default_factory=list)
+    """Those that this call has been given. Its copies share the list."""
+
+    def traced(self) -> dict[str, Operand]:
+        """As the tracer takes them."""
+        every: dict[str, Operand] = {
+            **{name: TensorOperand(view, *self.facts.get(name, ())) for name, view in self.views.items()},
+            **{name: NumberOperand(key.kind, self.values[name]) for name, key in self.numbers.items()},
+            **self.fixed,
+        }
+        return {name: every[name] for name in self.objects}
 
     def tensor(self, name: str) -> View:
         if name not in self.views:
@@ -80,10 +94,24 @@ class Operands:
             return {name: items[label] for name, label in labels.items() if label in items}
 
         views = {name: replace(view, buffer=name) for name, view in picked(self.views).items()}
-        return Operands(picked(self.objects), views=views, numbers=picked(self.numbers), fixed=picked(self.fixed))
+        rest: dict[str, Any] = {name: picked(getattr(self, name)) for name in ("values", "numbers", "fixed", "facts")}
+        return Operands(picked(self.objects), views=views, traces=self.traces, **rest)
 
     def without(self, names: Collection[str]) -> Operands:
         return self.renamed({name: name for name in self.objects if name not in names})
+
+    def check_data(self) -> None:
+        """That the tensors' memory can be used now."""
+        for library in {tensor.library for tensor in self.tensors.values()}:
+            if library.refuse_recording:
+                library.refuse_recording()
+        for name, size, check in self.memory_checks():
+            check(name, self.objects[name], size)
+
+    def memory_checks(self) -> list[tuple[str, int, Callable[[str, Any, int], None]]]:
+        """Each tensor whose library can free it under the user, with the bytes that it spans and the check of those."""
+        views = ((name, self.views[name], tensor.library.check_memory) for name, tensor in self.tensors.items())
+        return [(name, view.byte_range()[1], check) for name, view, check in views if check and view.size]
 
     def device(self) -> int | None:
         """The one GPU that the tensors are on, if any is on one."""
@@ -111,7 +139,7 @@ def stand_ins(objects: Mapping[str, Any], given: Mapping[str, int] | None = None
     return sizes
 
 
-def read_operands(objects: Mapping[str, Any], form: Hashable = None) -> Operands:
+def read_operands(objects: Mapping[str, Any], form: Any = None) -> Operands:
     operands = Operands(objects, form)
     operands.dynamic = stand_ins(objects)
     for name, item in objects.items():
@@ -124,9 +152,11 @@ def read_operands(objects: Mapping[str, Any], form: Hashable = None) -> Operands
         elif isinstance(key, Fixed):
             operands.fixed[name] = key
         elif isinstance(key, TensorSpec):
-            operands.views[name] = key.view(name, operands.dynamic)
+            operands.views[name] = key.view(name, operands.dynamic)  # One spec may stand for several tensors.
         else:
             operands.tensors[name] = Described(*key)
             operands.views[name] = operands.tensors[name].view(name)
+            kind = None if type(item) is DeviceArray else type(item)
+            operands.facts[name] = kind, max(operands.tensors[name].device, 0), id(item)
             check_rank(operands.views[name].rank, name)
     return operands

@@ -86,12 +86,16 @@ class OverlapCheck:
     """Made once for a signature. Most calls then cost one comparison for each pair of buffers."""
 
     def __init__(
-        self, views: Mapping[str, View], outputs: Sequence[str], fusions: Sequence[Fusion], slots: Mapping[str, int]
+        self,
+        views: Mapping[str, View],
+        outputs: Sequence[str],
+        in_place: set[tuple[str, str]],
+        slots: Mapping[str, int],
     ) -> None:
         self._views = {slots[name]: view for name, view in views.items() if view.size}
         self._ranges = {slot: view.byte_range() for slot, view in self._views.items()}
         self._written = [slots[name] for name in outputs if slots[name] in self._views]
-        self._in_place = in_place_pairs(fusions)
+        self._in_place = in_place
         self._cleared: dict[tuple[int, int], int] = {}
         is_few = len(self._written) * len(self._views) <= _MOST_PAIRS
         self._pairs = [

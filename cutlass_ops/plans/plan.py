@@ -30,6 +30,8 @@ from cutlass_ops.runtime.loading import load_schedule
 
 _MOST_CALLS = 4096
 """Signatures that a plan remembers. Forgetting one costs planning again, but no compile."""
+_MOST_ALTERNATIVES = 4
+"""Calls for one signature, which differ in what else the function read: training and evaluating, for example."""
 
 _plans: weakref.WeakSet[Plan] = weakref.WeakSet()
 _plans_lock = Lock()
@@ -52,10 +54,21 @@ class Plan(ABC):
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._calls: dict[tuple[Any, ...], Call] = {}
+        self._start()
+
+    def _start(self) -> None:
+        self._calls: dict[tuple[Any, ...], tuple[Call, ...]] = {}
         self._lock = Lock()
         with _plans_lock:
             _plans.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy traces and plans for itself."""
+        return {name: value for name, value in vars(self).items() if name not in ("_calls", "_lock")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
 
     def reference(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
         """What `run` returns for these arguments, computed with NumPy in float64 and rounded once.
@@ -85,7 +98,7 @@ class Plan(ABC):
     def _bind(self, operands: Operands) -> Bound:
         """Checks the operands against each other."""
 
-    def _read(self, objects: dict[str, Any], form: Hashable) -> Operands:
+    def _read(self, objects: dict[str, Any], form: Any) -> Operands:
         return read_operands(objects, form)
 
     def _with_outputs(self, operands: Operands, outputs: Sequence[View]) -> Operands:
@@ -94,25 +107,28 @@ class Plan(ABC):
         objects = {**operands.objects, **dict.fromkeys(filter(is_output, views))}
         return replace(operands, objects=objects, views=operands.views | views)
 
-    def _run(self, objects: dict[str, Any], stream: Any, form: Hashable = None) -> Any:
+    def _run(self, objects: dict[str, Any], stream: Any, key: Hashable = None, form: Any = None) -> Any:
+        """`key` stands for what the plan gathered beside the operands, and is that itself unless `form` is given."""
         values: list[Any] = []
-        signature: list[Any] = [form, *objects]
+        signature: list[Any] = [key, *objects]
         try:
             for item in objects.values():
-                value, key = READERS[type(item)](item)
+                value, facts = READERS[type(item)](item)
                 values.append(value)
-                signature.append(key)
-            call = self._calls[tuple(signature)]
+                signature.append(facts)
+            calls = self._calls[tuple(signature)]
         except Exception:  # A new type, a new signature or a bad operand: the careful path sorts them out.
-            call = None
-        if call is None:
-            operands = self._read(objects, form)
-            call, values = self._prepare(operands), list(operands.values.values())
-            with self._lock:
-                if len(self._calls) >= _MOST_CALLS:
-                    del self._calls[next(iter(self._calls))]
-                self._calls[(form, *objects, *operands.keys)] = call
-        return call.launch(objects, values, stream)
+            calls = ()
+        for call in calls:
+            if not (call.check and call.check()) and (call.fits is None or call.fits(objects, values)):
+                return call.launch(objects, values, stream)
+        operands = self._read(objects, key if form is None else form)
+        call = self._prepare(operands)
+        with self._lock:
+            if not calls and len(self._calls) >= _MOST_CALLS:
+                del self._calls[next(iter(self._calls))]
+            self._calls[(key, *objects, *operands.keys)] = (call, *calls[: _MOST_ALTERNATIVES - 1])
+        return call.launch(objects, list(operands.values.values()), stream)
 
     def _bind_for_device(self, operands: Operands) -> Bound:
         """NumPy arrays are checked as they are, and their kernels are chosen for the copies."""
@@ -128,6 +144,7 @@ class Plan(ABC):
                 )
             if tensor.objection is not None:
                 raise OperandError(f"{name} {tensor.objection}")
+        operands.check_data()
         index = operands.device()
         bound = self._bind_for_device(operands)
         given = [view.buffer for view in bound.outputs if view.buffer in operands.views]
@@ -137,7 +154,7 @@ class Plan(ABC):
                     f"{name} is a {library.name} array, which is immutable. Leave it out, and use the result."
                 )
         slots = {name: slot for slot, name in enumerate(operands.objects)}
-        check_overlap = OverlapCheck(operands.views, given, bound.fusions, slots)
+        check_overlap = OverlapCheck(operands.views, given, bound.in_place, slots)
         check_overlap.check(list(operands.values.values()))
 
         device = driver.device(driver.current_device_index() if index is None else index)
@@ -178,7 +195,7 @@ class Plan(ABC):
         bound = self._bind_for_device(operands)
         has_arrays = any(tensor.library is NUMPY for tensor in operands.tensors.values())
         request = Request.of(self, _on_device(operands), self._target(index, has_arrays))
-        return Program(request.kernels(bound), bound.graph, request)
+        return Program(request.kernels(bound), bound.epilogue, request)
 
     def _target(self, index: int | None, has_arrays: bool = False) -> Gpu:
         """The device that `run` would use, or else a typical one of the plan's architecture."""
@@ -194,6 +211,7 @@ class Plan(ABC):
         return Gpu.typical(arch or HOPPER)
 
     def _reference(self, operands: Operands) -> Any:
+        operands.check_data()
         bound, values = self._bind(operands), dict(operands.values)
         outputs = {view.buffer for view in bound.outputs}
         for name, view in operands.views.items():

@@ -13,7 +13,7 @@ from cutlass_ops.compiler.build import build, jobs_for
 from cutlass_ops.emitter.family import Description
 from cutlass_ops.emitter.source import device_source
 from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.epilogues.graph import Graph
+from cutlass_ops.epilogues.epilogue import Epilogue
 from cutlass_ops.plans.request import Request
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Program:
     """The kernels of a call. `plan.lower(...)` makes one."""
 
     def __init__(
-        self, descriptions: Sequence[Description], epilogue: Graph | None, request: Request | None = None
+        self, descriptions: Sequence[Description], epilogue: Epilogue | None, request: Request | None = None
     ) -> None:
         self._request = request
         self.kernels: list[Kernel] = [Kernel(description) for description in dict.fromkeys(descriptions)]

@@ -10,7 +10,8 @@ import numpy as np
 
 from cutlass_ops.arguments.dtypes import F64, DType
 from cutlass_ops.arguments.views import View
-from cutlass_ops.epilogues.graph import Cast, Graph
+from cutlass_ops.epilogues.epilogue import Epilogue
+from cutlass_ops.epilogues.graph import Cast
 from cutlass_ops.plans.request import Request
 
 _EXACT = {"float": (-1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1), "int": (1, 2, 3), "bool": (0, 1)}
@@ -55,9 +56,9 @@ def write_reference(request: Request, held: Mapping[str, Held]) -> None:
         held[label].tensor[...] = result
 
 
-def tolerance(dtype: DType, graph: Graph) -> float:
+def tolerance(dtype: DType, epilogue: Epilogue) -> float:
     """Relative for a float, and absolute for an integer. A rounding on the way may go to either side."""
     if dtype.kind != "float":
-        return float(dtype.kind == "int" and any(node.kind == "float" for node in graph.nodes))
-    rounded = [dtype, *(n.op.dtype for n in graph.nodes if isinstance(n.op, Cast) and n.op.dtype.kind == "float")]
+        return float(dtype.kind == "int" and any(node.dtype.kind == "float" for node in epilogue.nodes))
+    rounded = [dtype, *(n.dtype for n in epilogue.nodes if isinstance(n.op, Cast) and n.dtype.kind == "float")]
     return max(1e-10 if dtype is F64 else 1e-4, *(2 * float(ml_dtypes.finfo(each.numpy).eps) for each in rounded))

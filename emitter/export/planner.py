@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from cutlass_ops.arguments.terms import Term, mentions_strides
 from cutlass_ops.emitter.cpp import SCALARS, identifier
 from cutlass_ops.emitter.export.expressions import CppTerms, as_python
 from cutlass_ops.emitter.export.filling import fill
-from cutlass_ops.emitter.export.project import Address, Assignment, Given, Operand, Project, Step, Variant
+from cutlass_ops.emitter.export.project import Address, Assignment, Given, Operand, Project, Step, Variant, Worked
 
 _WIDTH, _LONGEST_REASON = 120, 300
 
@@ -22,8 +23,16 @@ def _terms(variant: Variant) -> Iterator[Term]:
     for step in variant.steps:
         yield from (step.blocks, step.is_needed)
         for value in (assignment.value for assignment in step.assignments):
-            if not isinstance(value, Given):
+            if isinstance(value, Worked):
+                yield from _sizes_in(value)
+            elif not isinstance(value, Given):
                 yield value.offset if isinstance(value, Address) else value
+    for condition, _ in variant.conditions:
+        yield from _sizes_in(condition)
+
+
+def _sizes_in(number: Worked) -> list[Term]:
+    return [leaf for leaf in number.leaves if not isinstance(leaf, Given | float)]
 
 
 def _field_names(step: Step) -> dict[int, str]:
@@ -51,7 +60,23 @@ class _Writer:
             return f"point({at}, {buffers[value.buffer]}" + (f", {spell(value.offset)})" if value.offset else ")")
         if isinstance(value, Given):
             return f"number<{_type(assignment.ctype)}>({at}, {list(self._project.numbers).index(value.label)})"
+        if isinstance(value, Worked):
+            return f"worked<{_type(assignment.ctype)}>({at}, {self._function(value, spell)})"
         return f"set<{_type(assignment.ctype)}>({at}, {spell(value)})"
+
+    def _number(self, value: Any, spell: CppTerms) -> str:
+        """As a `Number` of exported_number.hpp."""
+        if isinstance(value, Worked):
+            return f"python::{value.op}_({', '.join(self._number(arg, spell) for arg in value.args)})"
+        if isinstance(value, Given):
+            is_float = self._project.numbers[value.label] in (ctypes.c_float, ctypes.c_double)
+            return f"{'real' if is_float else 'whole'}(numbers[{list(self._project.numbers).index(value.label)}])"
+        if isinstance(value, float):
+            return f"real({value!r})".replace("inf", "INFINITY").replace("nan", "NAN")
+        return f"whole({spell(value)})"
+
+    def _function(self, value: Worked, spell: CppTerms) -> str:
+        return f"[=]([[maybe_unused]] long double const* numbers) {{ return {self._number(value, spell)}; }}"
 
     def _step(self, step: Step, spell: CppTerms, buffers: Mapping[str, str]) -> list[str]:
         fields, blocks = _field_names(step), f", {spell(step.blocks)}" if step.blocks else ""
@@ -79,6 +104,9 @@ class _Writer:
         buffers = self.locals | dict(zip(variant.workspace, ("plan.zeroed", "plan.scratch"), strict=True))
         for part, size in variant.workspace.items():
             lines += [f"  {buffers[part]}_bytes = {spell(size)};"] if size else []
+        for condition, text in variant.conditions:
+            reason = json.dumps(f"it needs {text[:_LONGEST_REASON]}")
+            lines.append(f"  plan.conditions.push_back({{{self._function(condition, spell)}, {reason}}});")
         for step in variant.steps:
             lines += self._step(step, spell, buffers)
         return "\n".join([f"// {variant.purpose}", f"void plan_{number}(Plan& plan) {{", *lines, "}"])

@@ -27,10 +27,23 @@ class Given:
 
 
 @dataclass(frozen=True)
+class Worked:
+    """A number that each run works out from those that it is given, and from sizes."""
+
+    op: str
+    """One of the `OPERATORS` of expressions.py."""
+    args: tuple[Worked | Given | Term | float, ...]
+
+    @property
+    def leaves(self) -> list[Given | Term | float]:
+        return [leaf for arg in self.args for leaf in (arg.leaves if isinstance(arg, Worked) else [arg])]
+
+
+@dataclass(frozen=True)
 class Assignment:
     at: int
     ctype: Any
-    value: Term | Address | Given
+    value: Term | Address | Given | Worked
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,8 @@ class Variant:
     steps: tuple[Step, ...]
     workspace: Mapping[str, Term]
     """By the names of its two parts, the zeroed one first."""
+    conditions: tuple[tuple[Worked, str], ...] = ()
+    """What each run's numbers must meet, because the function branched on them. Each comes with its text."""
 
 
 @dataclass(frozen=True)

@@ -53,10 +53,10 @@ def test_result_types_are_pytorchs(function):
     torch.testing.assert_close(ops.jit(function).reference(*args), function(*args))
 
 
-def test_narrow_types_are_kept_by_a_copy_and_widened_by_arithmetic():
+def test_narrow_integers_keep_their_type_and_wrap():
     x = np.array([100], np.int8)
     copy, doubled = ops.Elementwise(lambda x: (x, x + x)).reference(x)
-    assert (copy.dtype, doubled.dtype, doubled[0]) == (np.int8, np.int32, 200)
+    assert (copy.dtype, doubled.dtype, doubled[0]) == (np.int8, np.int8, -56)
 
 
 @pytest.mark.parametrize("function", [torch.relu, F.silu, np.exp, torch.nn.GELU(), torch.zeros_like])

@@ -144,7 +144,7 @@ def writes_a_part(x, w):
 
 
 def writes_a_view(x, w):
-    x.T[...] = w
+    x.chunk(2, -1)[0][...] = w.chunk(2, -1)[0]
 
 
 def branches(x: ops.Tensor[[M, K]], w):

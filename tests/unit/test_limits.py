@@ -21,7 +21,7 @@ def chain(length):
 
 
 def rearranged(accum):
-    return functools.reduce(lambda x, _: x[..., None], range(10), chain(2400)(accum))
+    return functools.reduce(lambda x, _: x[:, ::2] + x[:, 1::2], range(5), chain(2400)(accum))
 
 
 def doubled_size(times):
@@ -48,7 +48,7 @@ def unmergeable(side):
 PAST_A_LIMIT = {
     "operations": (lambda: ops.Gemm(epilogue=chain(10**9)).lower(X, X), "over 10000 operations"),
     "operations without a product": (lambda: ops.Elementwise(chain(10**9)).lower(X), "over 10000 operations"),
-    "copied operations": (lambda: ops.Gemm(epilogue=rearranged).lower(X, X), "repeat over 20000 operations"),
+    "copied operations": (lambda: ops.Elementwise(rearranged).lower(X), "repeat over 20000 operations"),
     "a shared size": (lambda: ops.Gemm(epilogue=doubled_size(300)).lower(X, X), "over 256 terms"),
     "a long size": (lambda: ops.Gemm(epilogue=counted_size(10**9)).lower(X, X), "over 256 terms"),
     "operands": (lambda: summing(3000), "3001 tensors and numbers.*limit is 128"),
@@ -82,7 +82,7 @@ def test_past_a_limit_the_refusal_takes_under_a_second(case):
 
 def test_calls_at_the_limits_are_planned():
     assert summing(limits.MOST_PORTS - 2).kernels and returning(limits.MOST_PORTS - 1).kernels
-    assert ops.Gemm(epilogue=chain(limits.MOST_NODES - 10)).lower(X, X).source
+    assert ops.Gemm(epilogue=chain(limits.MOST_OPERATIONS - 10)).lower(X, X).source
     assert ops.Gemm(epilogue=counted_size(limits.MOST_SIZE_TERMS // 2 - 1)).lower(X, X).source
     assert ops.Gemm().lower(TensorSpec((2,) * (limits.MOST_RANK - 2) + (64, 64), "f16"), X).kernels
     assert ops.Gemm().lower(TensorSpec((2**31 - 2**14, 64), "f16"), X).kernels

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -191,7 +192,7 @@ def test_every_type_layout_and_alignment_gets_a_kernel(arch):
         assert generations(ops.Gemm(arch=arch).lower(*operands))[-1] in (2, 3)
 
 
-def test_users_names_never_reach_cpp_as_they_are():
+def test_users_names_never_reach_cpp():
     def epilogue(accum, **operands):
         return {'a"); x(': accum + sum(operands.values())}
 
@@ -199,7 +200,7 @@ def test_users_names_never_reach_cpp_as_they_are():
         ops.Gemm(epilogue=epilogue).lower(*linear(), **dict.fromkeys(("class", "größe", "gr-e", "a;}"), 1.0)).source
     )
     assert source.isascii()
-    assert "float in_class" in source and "float in_gr_e_2" in source and "float& out_a_x" in source
+    assert "float in_4, float& out_0)" in source and not re.search(r'_class|gr.e|a;}|a"', source)
 
 
 @pytest.mark.parametrize("api", [2, 3])

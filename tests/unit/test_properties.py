@@ -137,7 +137,7 @@ def test_an_output_is_refused_exactly_if_it_shares_an_element_with_an_input(outp
     places = {"D": output, "A": other}
     views = {name: TensorSpec(place[:2], "f16", place[2:4]).view(name, {}) for name, place in places.items()}
     check, addresses = (
-        OverlapCheck(views, ["D"], [], {"D": 0, "A": 1}).check,
+        OverlapCheck(views, ["D"], set(), {"D": 0, "A": 1}).check,
         [4096 + 2 * p[4] for p in places.values()],
     )
     if elements(*output) & elements(*other):

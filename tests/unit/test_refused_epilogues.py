@@ -32,10 +32,11 @@ def changing_through_a_view(accum):
     return accum + 1
 
 
-def changing_through_a_cast(accum):
-    y = accum.float()
+def changing_what_may_be_a_copy(accum):
+    x = accum * 2
+    y = x.contiguous()
     y += 1
-    return {"D": y, "raw": accum * 1}
+    return {"D": y, "raw": x * 1}
 
 
 @pytest.mark.parametrize(
@@ -44,15 +45,18 @@ def changing_through_a_cast(accum):
         (branching, "where(condition, a, b)", "if y > 0:"),
         (assigning, "where(mask, new, x)", "accum[accum < 0] = 0"),
         (changing_through_a_view, "changed in place", "return accum + 1"),
-        (changing_through_a_cast, "changed in place", "accum * 1"),
+        (changing_what_may_be_a_copy, "changed in place", "x * 1"),
         (lambda x: max(x, 0), "maximum(a, b)", "max(x, 0)"),
         (lambda x: math.exp(x), "in place of `math`'s", "math.exp"),
         (lambda x: x - x.amax(-1, keepdim=True), "only complete when the kernel ends", "x - x.amax"),
         (lambda x: x.sum(-1).sqrt(), "only complete when the kernel ends", ".sqrt()"),
-        (lambda x: x.sum(-1).T, "only complete when the kernel ends", ").T"),
+        (lambda x: x.sum(-1, keepdim=True).T, "only complete when the kernel ends", ").T"),
         (lambda x: x.max(-1), "x.amax(dim)", "x.max(-1)"),
-        (lambda x: torch.softmax(x, -1), "define_operation", "torch.softmax"),
-        (lambda x: np.cumsum(x), "define_operation", "np.cumsum"),
+        (lambda x: torch.softmax(x, -1), "before the call or after it", "torch.softmax"),
+        (lambda x: torch.cat([x, x]), "to the result after it", "torch.cat"),
+        (lambda x: F.rms_norm(x, (16,)), "can return a `sum`", "F.rms_norm"),
+        (lambda x: torch.atan(x), "define_operation", "torch.atan"),
+        (lambda x: np.cumsum(x), "before the call or after it", "np.cumsum"),
         (lambda x: x.sigmod(), "Did you mean `sigmoid`", "sigmod"),
         (lambda x: x + CAPTURED, "Make it a parameter", "x + CAPTURED"),
         (lambda x: CAPTURED * x, "Make it a parameter", "CAPTURED * x"),

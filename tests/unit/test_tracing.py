@@ -3,7 +3,6 @@
 import functools
 import math
 import time
-import types
 import xml.etree.ElementTree as ElementTree
 
 import numpy as np
@@ -224,23 +223,6 @@ def test_casts_round_where_they_stand():
     assert outputs["bf16"][0] == 257
     assert outputs["fp8"].float().flatten().tolist() == [256, 448, -3.75]
     assert outputs["int8"].flatten().tolist() == [127, 127, -3]
-
-
-def test_captured_numbers_are_frozen_at_the_first_trace():
-    scale, settings, config = 2.0, {"shift": 1.0}, types.SimpleNamespace(power=1)
-
-    def shifted(x):
-        return x + settings["shift"]
-
-    def epilogue(accum):
-        return shifted(accum * scale) ** config.power
-
-    plan, one = ops.Gemm(epilogue=epilogue), torch.ones(1, 1)
-    assert plan.reference(one, one) == 3
-    scale, settings["shift"], config.power = 5.0, 0.0, 2
-    assert plan.reference(one, one) == 3
-    assert plan.reference(one[None].double(), one.double()) == 3  # Another rank and type: traced again.
-    assert ops.Gemm(epilogue=epilogue).reference(one, one) == 25
 
 
 def test_symbolic_sizes_trace_once_and_forced_ones_again():

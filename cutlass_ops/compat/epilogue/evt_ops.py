@@ -7,19 +7,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass_ops as ops
-from cutlass_ops.compat.epilogue.values import Applied, Permuted, Reduced, Reshaped, Value
+from cutlass_ops.compat.epilogue.nodes import Permuted, Reduced, Reshaped
 from cutlass_ops.compat.tensors import is_number, is_torch
+from cutlass_ops.epilogues.applying import common_type, converted
+from cutlass_ops.epilogues.values import Number, is_traced
 
 _LEAKY_SLOPE = 0.2
 """This interface's default, which is not PyTorch's."""
+
+
+def _value(x: Any) -> Any:
+    """In this interface a scalar operand is a tensor like any other."""
+    return converted(x.recording, x, common_type(x.recording, x)) if type(x) is Number else x
 
 
 def _elementwise(name: str, *defaults: float) -> Callable[..., Any]:
     compute = getattr(ops.epilogues, name)
 
     def function(x: Any, *others: Any) -> Any:
-        inputs = (x, *(others or defaults))
-        return Applied(compute, inputs) if any(isinstance(item, Value) for item in inputs) else compute(*inputs)
+        return compute(_value(x), *(others or defaults))
 
     function.__name__ = function.__qualname__ = name
     return function
@@ -44,8 +50,8 @@ def _integers(values: Any) -> tuple[int, ...]:
 
 def _reduce(x: Any, method: str, dim: Any) -> Any:
     dims = None if dim is None else _integers(dim)
-    if isinstance(x, Value):
-        return Reduced(x, method, dims)
+    if is_traced(x := _value(x)):
+        return Reduced(method, dims).of(x)
     return getattr(x, method if is_torch(x) else method.removeprefix("a"))(dims or tuple(range(x.ndim)))
 
 
@@ -55,20 +61,20 @@ def sum(x: Any, dim: int | Sequence[int] | None = None) -> Any:
 
 def max(x: Any, dim: int | Sequence[int] | None = None) -> Any:
     """A reduction. The larger of two values is `maximum`."""
-    if isinstance(dim, Value | float):
+    if is_traced(dim) or isinstance(dim, float):
         raise ops.EpilogueError("`max` reduces over axes. For the larger of two values, write `maximum(a, b)`.")
     return _reduce(x, "amax", dim)
 
 
 def permute(x: Any, indices: Sequence[int]) -> Any:
     order = _integers(indices)
-    if isinstance(x, Value):
-        return Permuted(x, order)
+    if is_traced(x := _value(x)):
+        return Permuted(order).of(x)
     return x.permute(order) if is_torch(x) else x.transpose(order)
 
 
 def reshape(x: Any, new_shape: Sequence[int]) -> Any:
-    return Reshaped(x, _integers(new_shape)) if isinstance(x, Value) else x.reshape(new_shape)
+    return Reshaped(_integers(new_shape)).of(x) if is_traced(x := _value(x)) else x.reshape(new_shape)
 
 
 def get_activations() -> list[Callable[..., Any]]:

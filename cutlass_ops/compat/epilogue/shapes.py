@@ -1,16 +1,18 @@
-"""The shape of each recorded value, and the way from it back to the accumulator's."""
+"""The shape of each node of a visitor's graph, and the way from it back to the accumulator's."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 import cutlass_ops as ops
-from cutlass_ops.compat.epilogue.values import ACCUMULATOR, Applied, Operand, Permuted, Reduced, Reshaped, Value
+from cutlass_ops.compat.epilogue.nodes import Permuted, Reduced, Reshaped
 from cutlass_ops.compat.layouts import Route, Shape, Step, prepended
+from cutlass_ops.epilogues.diagnostics import located
+from cutlass_ops.epilogues.graph import Cast, Constant, Convert, Graph, Input, Product, Scalar
+from cutlass_ops.epilogues.operations import Operation
 
 _CONVENTIONAL_RANK = 3
 """This interface numbers the accumulator's axes as (batch, M, N), even if it has no batch."""
@@ -24,13 +26,9 @@ def same_but_for_leading_ones(left: Shape, right: Shape) -> bool:
     return padded(left, len(right)) == padded(right, len(left))
 
 
-def _permutation(shape: Shape, indices: Shape) -> Route:
-    """Fewer indices than axes speak of the last ones."""
-    count, before = len(indices), padded(shape, len(indices))
-    if sorted(index + count * (index < 0) for index in indices) != list(range(count)):
-        raise ops.EpilogueError(f"`permute` got the indices {indices}, which are not an order of {count} axes.")
-    kept = len(before) - count
-    order = (*range(kept), *(kept + index % count for index in indices))
+def _permutation(shape: Shape, op: Permuted) -> Route:
+    before = padded(shape, len(op.indices))
+    order = op.order(len(before))
     return Step(shape, before), Step(before, tuple(before[dim] for dim in order), order)
 
 
@@ -43,63 +41,57 @@ def _reshaping(shape: Shape, wanted: Shape) -> Route:
 
 
 class Shapes:
-    def __init__(self, operands: Mapping[str, Shape]) -> None:
-        self._operands = operands
-        self._edges: dict[Value, list[tuple[Any, Route]]] = {}
-        self._routes: dict[Value, Route | None] = {}
+    def __init__(self, graph: Graph, accumulator: Shape, operands: Mapping[str, Shape]) -> None:
+        self._graph = graph
+        self.of: list[Shape] = []
+        self.edges: list[list[tuple[int, Route]]] = []
+        """For each node its inputs, with the steps from their shapes to its own."""
+        self.to_accumulator: list[Route | None] = []
+        """None for a node that does not depend on the accumulator."""
+        for index, (op, *_) in enumerate(graph.nodes):
+            self.edges.append(edges := self._find_edges(index))
+            leaf = accumulator if isinstance(op, Product) else operands[op.name] if isinstance(op, Input) else ()
+            self.of.append(edges[0][1][-1].after if edges else leaf)
+            self.to_accumulator.append(() if isinstance(op, Product) else self._find_route(edges))
 
-    def of(self, value: Any) -> Shape:
-        if isinstance(value, Operand):
-            return self._operands[value.name]
-        return self.edges(value)[0][1][-1].after if isinstance(value, Value) else ()
-
-    def edges(self, value: Value) -> list[tuple[Any, Route]]:
-        """Each input, with the steps from its shape to this value's."""
-        if value not in self._edges:
-            self._edges[value] = self._find_edges(value)
-        return self._edges[value]
-
-    def _find_edges(self, value: Value) -> list[tuple[Any, Route]]:
-        if isinstance(value, Permuted):
-            return [(value.source, _permutation(self.of(value.source), value.indices))]
-        if isinstance(value, Reshaped):
-            return [(value.source, _reshaping(self.of(value.source), value.shape))]
-        if isinstance(value, Reduced):
-            raise ops.EpilogueError(
+    def _find_edges(self, index: int) -> list[tuple[int, Route]]:
+        nodes = self._graph.nodes
+        op, inputs = nodes[index][:2]
+        if any(isinstance(nodes[source].op, Reduced) for source in inputs):
+            message = (
                 "A `sum` or a `max` is complete only when the kernel ends, so it can be returned but not used further."
             )
-        inputs = value.inputs if isinstance(value, Applied) else ()
-        shapes = [self.of(item) for item in inputs]
+            raise ops.EpilogueError(located(message, self._graph.lines[index]))
+        if isinstance(op, Permuted):
+            return [(inputs[0], _permutation(self.of[inputs[0]], op))]
+        if isinstance(op, Reshaped):
+            return [(inputs[0], _reshaping(self.of[inputs[0]], op.shape))]
+        if not isinstance(op, Operation | Cast | Convert | Reduced if inputs else Input | Constant | Scalar | Product):
+            message = "A visitor rearranges and reduces only with its own `permute`, `reshape`, `sum` and `max`."
+            raise ops.EpilogueError(located(message, self._graph.lines[index]))
+        shapes = [self.of[source] for source in inputs]
         try:
             shape = np.broadcast_shapes(*shapes)
         except ValueError:
-            listed = " and ".join(
-                f"{item.name if isinstance(item, Operand) else 'a value'} of shape {shape}"
-                for item, shape in zip(inputs, shapes, strict=True)
-            )
+            names = (each.name if isinstance(each := nodes[source].op, Input) else "a value" for source in inputs)
+            listed = " and ".join(f"{name} of shape {shape}" for name, shape in zip(names, shapes, strict=True))
             raise ops.OperandError(
                 f"The epilogue combines {listed}, which do not broadcast. A value for each row is (M, 1), and one for"
                 " each column (N,)."
             ) from None
-        return [(item, (Step(before, shape),)) for item, before in zip(inputs, shapes, strict=True)]
+        return [(source, (Step(before, shape),)) for source, before in zip(inputs, shapes, strict=True)]
 
-    def to_accumulator(self, value: Any) -> Route | None:
-        """None if the value does not depend on the accumulator."""
-        if not isinstance(value, Value) or isinstance(value, Operand):
-            return () if isinstance(value, Operand) and value.name == ACCUMULATOR else None
-        if value not in self._routes:
-            self._routes[value] = None
-            for item, steps in self.edges(value):
-                if (rest := self.to_accumulator(item)) is None:
-                    continue
-                if steps[0].repeats:
-                    raise ops.OperandError(
-                        f"An operand enlarges the accumulator from {steps[0].before} to {steps[0].after}. Give A or B"
-                        " those batch axes."
-                    )
-                self._routes[value] = prepended([step.inverse() for step in reversed(steps)], rest)
-                break
-        return self._routes[value]
+    def _find_route(self, edges: list[tuple[int, Route]]) -> Route | None:
+        for source, steps in edges:
+            if (rest := self.to_accumulator[source]) is None:
+                continue
+            if steps[0].repeats:
+                raise ops.OperandError(
+                    f"An operand enlarges the accumulator from {steps[0].before} to {steps[0].after}. Give A or B"
+                    " those batch axes."
+                )
+            return prepended([step.inverse() for step in reversed(steps)], rest)
+        return None
 
 
 def reduced_shape(name: str, value: Reduced, source: Shape, buffer: Shape) -> Shape:

@@ -48,8 +48,8 @@ def _definition(source: str) -> ast.FunctionDef:
     raise SyntaxError("there is no `def`")
 
 
-def _with_vocabulary(function: types.FunctionType) -> types.FunctionType:
-    """The vocabulary hides other functions of the same names, such as the built-in `max` or `torch.sum`."""
+def with_vocabulary(function: types.FunctionType) -> types.FunctionType:
+    """A copy for one call, in which the vocabulary hides functions such as the built-in `max` or `torch.sum`."""
 
     def cell_for(name: str, cell: types.CellType) -> types.CellType:
         return types.CellType(VOCABULARY[name]) if name in VOCABULARY and callable(cell.cell_contents) else cell
@@ -70,11 +70,11 @@ def _from_text(source: str) -> tuple[types.FunctionType, tuple[str, ...]]:
         function = scope[definition.name]
     except Exception as error:
         raise ops.EpilogueError(f"The epilogue's text does not define a function: {error}.") from error
-    return _with_vocabulary(function), _returned_names(definition)
+    return function, _returned_names(definition)
 
 
 def read_function(given: Any) -> tuple[types.FunctionType, tuple[str, ...]]:
-    """From a function or its text: one that can be called on traced values, and its outputs' names."""
+    """From a function or its text: the function, and its outputs' names."""
     if isinstance(given, str):
         return _from_text(given)
     function = inspect.unwrap(given)
@@ -84,4 +84,4 @@ def read_function(given: Any) -> tuple[types.FunctionType, tuple[str, ...]]:
         names = ("D",) if function.__name__ == "<lambda>" else _returned_names(_definition(inspect.getsource(function)))
     except (OSError, SyntaxError):  # Typed at a prompt.
         names = ("D",)
-    return _with_vocabulary(function), names
+    return function, names

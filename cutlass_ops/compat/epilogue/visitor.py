@@ -6,46 +6,42 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import cutlass_ops as ops
-from cutlass_ops.arguments.dtypes import as_dtype
+from cutlass_ops.arguments.dtypes import F32, I64, DType, as_dtype
+from cutlass_ops.arguments.expressions import arguments_in
+from cutlass_ops.arguments.views import packed
 from cutlass_ops.compat.backend.evt import Tensor
 from cutlass_ops.compat.epilogue.evt_ops import VOCABULARY
 from cutlass_ops.compat.epilogue.fusing import Fusion
-from cutlass_ops.compat.epilogue.source import read_function
-from cutlass_ops.compat.epilogue.values import ACCUMULATOR, Applied, Operand, Value
+from cutlass_ops.compat.epilogue.source import read_function, with_vocabulary
 from cutlass_ops.compat.layouts import Layout, Shape
 from cutlass_ops.compat.tensors import is_number, layout_of
+from cutlass_ops.epilogues.graph import ACCUMULATOR, Graph, Input, Scalar
+from cutlass_ops.epilogues.inspecting import operand_like
+from cutlass_ops.epilogues.tracer import Fixed, Invocation, Operand, TensorOperand, Trace, Tracer
+
+_ACCUM = "accum"
 
 
-def _record(function: Callable[..., Any], examples: Mapping[str, Tensor]) -> tuple[Any, ...]:
-    parameters, name = inspect.signature(function).parameters, function.__name__
-    if ACCUMULATOR not in parameters:
-        raise ops.EpilogueError(f"{name} has no parameter called `accum`. That name marks the product of A and B.")
-    for parameter in parameters.values():
-        if parameter.name not in examples and (parameter.default is parameter.empty or parameter.name == ACCUMULATOR):
-            raise ops.EpilogueError(f"{name} takes {parameter.name!r}. Add an example of it to `example_tensors`.")
-    operands = {
-        key: example.value if example.is_constant and example.value is not None else Operand(key)
-        for key, example in examples.items()
-        if key in parameters
-    }
-    try:
-        returned = function(**operands)
-    except Exception as error:
-        advice = f". A visitor may use arithmetic and {', '.join(VOCABULARY)}." * (not isinstance(error, ops.Error))
-        raise ops.EpilogueError(f"Tracing {name} failed: {error}{advice}") from error
-    return returned if isinstance(returned, tuple) else (returned,)
+def _arithmetic(dtype: DType) -> DType:
+    """In this interface integers never wrap, and nothing goes by a narrow float's type."""
+    return I64 if dtype.kind != "float" else dtype if dtype.bytes == 8 else F32
 
 
-def _operands_in(values: list[Any]) -> set[str]:
-    seen: set[Value] = set()
-    while values:
-        if isinstance(value := values.pop(), Value) and value not in seen:
-            seen.add(value)
-            values += value.inputs if isinstance(value, Applied) else [getattr(value, "source", None)]
-    return {value.name for value in seen if isinstance(value, Operand)}
+def _operands_of(trace: Trace) -> set[str]:
+    ops = [node.op for node in trace.graph.nodes]
+    expressions = [*trace.guards, *(op.expression for op in ops if isinstance(op, Scalar))]
+    return {op.name for op in ops if isinstance(op, Input)} | {a.name for e in expressions for a in arguments_in(e)}
+
+
+@functools.lru_cache(maxsize=256)
+def _fusion(
+    graph: Graph, accumulator: Shape, layouts: tuple[tuple[str, Layout | None], ...], integers: tuple[str, ...]
+) -> Fusion:
+    return Fusion(graph, accumulator, dict(layouts), integers)
 
 
 def _as_in_example(layout: Layout, example: Shape) -> Layout:
@@ -63,53 +59,94 @@ class Visitor:
 
     def __init__(self, fn: Any, example_tensors: Mapping[str, Any]) -> None:
         function, self.return_names = read_function(fn)
-        self._name = function.__name__
+        self._tracer, name = Tracer[Graph](function), function.__name__
         self._examples = {name: Tensor(example) for name, example in example_tensors.items() if example is not None}
-        returned = _record(function, self._examples)
-        if len(returned) != len(self.return_names):
-            raise ops.EpilogueError(
-                f"{self._name} returns {len(returned)} values, but its source does not name them. Write"
-                " `return D, F`; if it is not in a file, pass its text to `trace`."
-            )
-        self._outputs = dict(zip(self.return_names, returned, strict=True))
-        for name in self.return_names:
-            if name not in self._examples or name == ACCUMULATOR:
-                raise ops.EpilogueError(
-                    f"{self._name} returns {name!r}. An output needs a variable of its own, such as D, and an example"
-                    " in `example_tensors`."
-                )
-        self.names = sorted(_operands_in(list(returned)) - {ACCUMULATOR} | set(self.return_names))
-        """What a call must provide."""
-        self.accumulator: Shape = self._examples[ACCUMULATOR].shape
+        parameters = inspect.signature(function).parameters
+        if _ACCUM not in parameters:
+            raise ops.EpilogueError(f"{name} has no parameter called `accum`. That name marks the product of A and B.")
+        for parameter in parameters.values():
+            if parameter.name not in self._examples and (
+                parameter.default is parameter.empty or parameter.name == _ACCUM
+            ):
+                raise ops.EpilogueError(f"{name} takes {parameter.name!r}. Add an example of it to `example_tensors`.")
+        self._parameters = [each for each in parameters if each in self._examples and each != _ACCUM]
+        self.accumulator: Shape = self._examples[_ACCUM].shape
         if len(self.accumulator) < 2:
             raise ops.OperandError(f"The example of accum has shape {self.accumulator}. Use (M, N) or (batch, M, N).")
-        self._fusion = functools.lru_cache(maxsize=256)(self._fuse)
-
-        epilogue, arguments = self.bind(self.accumulator, self.examples())
-        del arguments["out"]
-        self._graph = ops.epilogues.trace(epilogue, ops.TensorSpec(self.accumulator, "f32"), **arguments)
+        trace, _ = self._trace(self.accumulator, F32, self.examples(), {})
+        for output in self.return_names:
+            if output not in self._examples or output == _ACCUM:
+                raise ops.EpilogueError(
+                    f"{name} returns {output!r}. An output needs a variable of its own, such as D, and an example"
+                    " in `example_tensors`."
+                )
+        self.names = sorted(_operands_of(trace) | set(self.return_names))
+        """What a call must provide."""
+        str(self)  # It refuses what cannot be fused.
 
     def examples(self) -> dict[str, Any]:
         """As numbers and `TensorSpec`s."""
         return {name: tensor.spec if tensor.value is None else tensor.value for name, tensor in self._examples.items()}
 
-    def bind(self, accumulator: Shape, given: Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-        """An epilogue for `ops.Gemm`, and the arguments of its `run` beside A and B."""
-        layouts = tuple(None if is_number(given[name]) else layout_of(given[name]) for name in self.names)
+    def _invoke(self, values: dict[str, Any]) -> tuple[Any, ...]:
+        accum, function = values.pop(ACCUMULATOR), self._tracer.function
+        accum.recording.rebinds = True
+        try:
+            returned = with_vocabulary(cast(Any, function))(accum=accum, **values)
+        except NameError as error:
+            error.args = (f"{error}. A visitor may use arithmetic and {', '.join(VOCABULARY)}.",)
+            raise
+        returned = returned if isinstance(returned, tuple) else (returned,)
+        if len(returned) != len(self.return_names):
+            raise ops.EpilogueError(
+                f"{self._tracer.name} returns {len(returned)} values, but its source does not name them. Write"
+                " `return D, F`; if it is not in a file, pass its text to `trace`."
+            )
+        return returned
+
+    def _trace(
+        self, accumulator: Shape, dtype: DType, given: Mapping[str, Any], layouts: Mapping[str, Layout | None]
+    ) -> tuple[Trace, Graph]:
+        def operand(name: str) -> Operand:
+            example, item = self._examples[name], given[name]
+            if example.is_constant and example.value is not None:
+                return Fixed(example.value)
+            if is_number(item):
+                return operand_like(name, item)
+            shape = (layouts.get(name) or example).shape
+            return TensorOperand(packed(name, _arithmetic(as_dtype(item.dtype, f"{name}'s dtype")), shape))
+
+        def named(trace: Trace) -> Graph:
+            results = (trace.graph.results[label] for label in trace.returned)
+            return replace(trace.graph, results=dict(zip(self.return_names, results, strict=True)))
+
+        operands = {name: operand(name) for name in self._parameters}
+        operands[ACCUMULATOR] = TensorOperand(packed(ACCUMULATOR, _arithmetic(dtype), accumulator))
+        return self._tracer.trace(Invocation(operands, self._invoke), named)
+
+    def bind(
+        self, accumulator: Shape, given: Mapping[str, Any], dtype: DType = F32
+    ) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """An epilogue for `ops.Gemm`, and the arguments of its `run` beside A and B. `dtype` is the accumulator's."""
+        given = {name: given[name] for name in self.names}
+        layouts = {
+            name: None if is_number(item) else _as_in_example(layout_of(item), self._examples[name].shape)
+            for name, item in given.items()
+        }
+        trace, graph = self._trace(accumulator, dtype, self.examples() | given, layouts)
+        for name in _operands_of(trace) - given.keys():
+            raise ops.EpilogueError(
+                f"{graph.name} now reads {name!r}, which it did not when it was traced. Trace it again."
+            )
         buffers = [name for name in self.return_names if not is_number(given[name])]
         integers = tuple(name for name in buffers if as_dtype(given[name].dtype, f"{name}'s dtype").kind == "int")
-        fusion = self._fusion(accumulator, layouts, integers)
+        fusion = _fusion(graph, accumulator, tuple(layouts.items()), integers)
         return fusion.epilogue, fusion.arguments(given)
 
-    def _fuse(self, accumulator: Shape, layouts: tuple[Layout | None, ...], integers: tuple[str, ...]) -> Fusion:
-        fitted = {
-            name: layout and _as_in_example(layout, self._examples[name].shape)
-            for name, layout in zip(self.names, layouts, strict=True)
-        }
-        return Fusion(self._name, self._outputs, accumulator, fitted, integers)
-
     def __str__(self) -> str:
-        return str(self._graph)
+        epilogue, arguments = self.bind(self.accumulator, self.examples())
+        del arguments["out"]
+        return str(ops.epilogues.trace(epilogue, ops.TensorSpec(self.accumulator, "f32"), **arguments))
 
 
 def trace(

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 import cutlass_ops as ops
+from cutlass_ops.arguments.dtypes import as_dtype
 from cutlass_ops.compat.backend.arguments import Arguments
 from cutlass_ops.compat.backend.library import TensorDescription
 from cutlass_ops.compat.backend.operation import spec_of
@@ -132,7 +133,8 @@ class Gemm(MatrixPlan):
         return {name: (as_tensor if name in outputs else as_scalar)(given[name], name) for name in self._visitor.names}
 
     def _visitor_call(self, settings: Settings, a: Any, b: Any, given: Mapping[str, Any]) -> Call:
-        epilogue, arguments = self._visitor.bind(_product_shape(a, b), given)
+        dtype = max(as_dtype(a.dtype, "A's dtype"), as_dtype(b.dtype, "B's dtype"), key=lambda each: each.bytes)
+        epilogue, arguments = self._visitor.bind(_product_shape(a, b), given, dtype)
         settings = replace(settings, activation=None, epilogue=epilogue, element_C=None, element_D=None)
         return Call(settings, {"A": a, "B": b, **arguments})
 

@@ -9,19 +9,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cutlass_ops.arguments.dtypes import Kind
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.arguments.terms import Symbol, Term, substituter, symbols_in
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.export.cmake import cmake_files
 from cutlass_ops.emitter.export.extension import extension_files
 from cutlass_ops.emitter.export.names import check_name, check_package_name, member_names
-from cutlass_ops.emitter.export.project import Given, Operand, Project, Variant
+from cutlass_ops.emitter.export.project import Given, Operand, Project, Variant, Worked
 from cutlass_ops.plans.export.folder import write_project
 from cutlass_ops.plans.export.generalising import General, switched_off
 from cutlass_ops.plans.export.sample import resized, sample_of, shrunk
 from cutlass_ops.plans.export.variants import empty_problems, size_ranges, summed_axes
-from cutlass_ops.plans.overlap import in_place_pairs
 from cutlass_ops.plans.request import Request
+
+_PYTHONS = {"bool": ctypes.c_bool, "int": ctypes.c_int64, "float": ctypes.c_double}
+_SAME_IN_FLOATS = frozenset(("add", "sub", "mul", "div", "neg", "pow"))
+"""If only these lead from a whole number to a float, the export takes any real number for it."""
 
 
 def _reading_c(request: Request) -> Request:
@@ -35,12 +39,27 @@ def _reading_c(request: Request) -> Request:
     return replace(request, operands=replace(request.operands, numbers=numbers))
 
 
+def _is_same_in_floats(value: Any) -> bool:
+    return not isinstance(value, Worked) or (value.op in _SAME_IN_FLOATS and all(map(_is_same_in_floats, value.args)))
+
+
 def _number_types(request: Request, variant: Variant) -> dict[str, Any]:
-    """Of those that a kernel reads. A bool that is made of a number comes second to the number itself."""
-    uses = [each for step in variant.steps for each in step.assignments if isinstance(each.value, Given)]
-    uses.sort(key=lambda use: use.ctype is not ctypes.c_bool)
-    types = {use.value.label: use.ctype for use in uses if isinstance(use.value, Given)}
-    return {label: types[label] for label in request.operands.numbers if label in types}
+    """Of those that are read. One that is used in several ways takes the widest type of them."""
+    numbers, types = request.operands.numbers, dict[str, list[Any]]()
+    uses = [(each.value, each.ctype) for step in variant.steps for each in step.assignments]
+    for value, ctype in (*uses, *((condition, ctypes.c_bool) for condition, _ in variant.conditions)):
+        for leaf in value.leaves if isinstance(value, Worked) else [value]:
+            if isinstance(leaf, Given):
+                is_real = ctype in (ctypes.c_float, ctypes.c_double) and _is_same_in_floats(value)
+                own = ctypes.c_double if is_real else _PYTHONS[numbers[leaf.label].kind]
+                types.setdefault(leaf.label, []).append(ctype if leaf is value else own)
+    return {label: _widest(types[label], numbers[label].kind) for label in numbers if label in types}
+
+
+def _widest(types: Sequence[Any], kind: Kind) -> Any:
+    order = (ctypes.c_bool, ctypes.c_float, ctypes.c_double, ctypes.c_int64)
+    widest = max(types, key=order.index)
+    return ctypes.c_double if kind == "float" and len(set(types) - {ctypes.c_bool}) > 1 else widest
 
 
 def _shapes(general: General, allocated: Sequence[View]) -> dict[str, Sequence[Term] | None]:
@@ -56,7 +75,7 @@ def _in_place(request: Request) -> list[tuple[str, str]]:
     packed = {label: resized(view, view.shape) for label, view in request.operands.views.items()}
     bound = request.with_views(packed).bind()
     strides = {view.buffer: view.strides for view in (*bound.outputs, *packed.values())}
-    pairs = (pair for pair in in_place_pairs(bound.fusions) if pair[0] != pair[1] and strides.keys() >= set(pair))
+    pairs = (pair for pair in bound.in_place if pair[0] != pair[1] and strides.keys() >= set(pair))
     return sorted((output, other) for output, other in pairs if strides[output] == strides[other])
 
 
@@ -78,7 +97,7 @@ def describe(request: Request, name: str) -> tuple[Project, Request, Mapping[str
     project = Project(
         name=name,
         arch=request.gpu.arch,
-        formula=str(bound.graph),
+        formula=str(bound.epilogue),
         tensors=[Operand(view, label in outputs, view in allocated) for label, view in views.items()],
         numbers=numbers,
         labels=[label for label in lowered.operands.objects if label in views or label in numbers],

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cutlass_ops.arguments.expressions import Argument, Arithmetic, Computed, as_python, leaves
 from cutlass_ops.arguments.mirror import placed_fields
 from cutlass_ops.arguments.packing import entries_of
+from cutlass_ops.arguments.ports import SWITCHED
 from cutlass_ops.arguments.sources import IsRead, Late
 from cutlass_ops.arguments.symbolic import Symbolic, recording, symbolic, term_of
 from cutlass_ops.arguments.terms import (
@@ -21,7 +23,7 @@ from cutlass_ops.arguments.terms import (
     symbols_in,
 )
 from cutlass_ops.arguments.views import View
-from cutlass_ops.emitter.export.project import Address, Assignment, Given, Step, Variant
+from cutlass_ops.emitter.export.project import Address, Assignment, Given, Step, Variant, Worked
 from cutlass_ops.emitter.family import BLOCKS, Direct
 from cutlass_ops.planning.schedule import Launch
 from cutlass_ops.plans.request import Request
@@ -71,13 +73,25 @@ def switched_off(request: Request) -> list[str]:
     return [label for label in request.operands.views if has_beta and label.partition("[")[0] == "C"]
 
 
+def _worked(expression: Any, read: Callable[[Any], Term]) -> Any:
+    if isinstance(expression, Arithmetic):
+        return Worked(expression.op, tuple(_worked(arg, read) for arg in expression.args))
+    if isinstance(expression, Argument):
+        return Given(expression.name)
+    return expression if isinstance(expression, float) else read(expression)
+
+
 def _assignments(launch: Launch, request: Request, read: Callable[[Any], Term]) -> Iterator[Assignment]:
     mirror, bindings = launch.kernel.mirror(), launch.bindings
-    switches = {at for at, field in placed_fields(mirror) if field.source == IsRead("in_C") and switched_off(request)}
+    switches = {at for at, field in placed_fields(mirror) if field.source == IsRead(SWITCHED) and switched_off(request)}
     for at, ctype, value in entries_of(mirror, bindings):
         if isinstance(value, Late):
             is_number = value.name in request.operands.numbers
             yield Assignment(at, ctype, Given(value.name) if is_number else Address(value.name, read(value.offset)))
+        elif isinstance(value, Computed):
+            yield Assignment(at, ctype, _worked(value.expression, read))
+        elif isinstance(value, float):
+            yield Assignment(at, ctype, Worked("mul", (value, 1)))
         elif at in switches:
             yield Assignment(at, ctype, Given("beta"))
         elif term_of(value) != 0:
@@ -148,7 +162,11 @@ def generalise(request: Request, purpose: str, limit: Term = 1) -> General:
     kept, known = _simplified([limit, *requirements], sorted(every, key=written.__contains__))
 
     shaping: list[Any] = [size for fusion in bound.fusions for sink in fusion.sinks for size in sink.view.shape]
-    shaping += [s.origin for fusion in bound.fusions for s in fusion.sources if isinstance(s.origin, Symbolic)]
+    origins = [source.origin for fusion in bound.fusions for source in fusion.sources]
+    equalities = [Arithmetic("eq", guard.expression, value) for guard, value in bound.guards]
+    numbers = (*(origin.expression if isinstance(origin, Computed) else origin for origin in origins), *equalities)
+    shaping += [leaf for number in numbers for leaf in leaves(number) if isinstance(leaf, Symbolic)]  # type: ignore[arg-type]
+    conditions = tuple((_worked(each, lambda size: simplify(term_of(size))), as_python(each)) for each in equalities)
     workspace = {part: simplify(term_of(size)) for part, size in schedule.workspace.items()}
     used = symbols_in(map(substituter(known), map(term_of, shaping)))
-    return General(Variant(purpose, kept, steps, workspace), known, frozenset(used), takes_empty)
+    return General(Variant(purpose, kept, steps, workspace, conditions), known, frozenset(used), takes_empty)

@@ -55,5 +55,5 @@ def sample_of(request: Request, views: Mapping[str, View]) -> Sample:
         {label: request.operands.values[label] for label in request.operands.numbers},
         before,
         {view.buffer: held[view.buffer].memory.tobytes() for view in bound.outputs},
-        {view.buffer: tolerance(view.dtype, bound.graph) for view in bound.outputs},
+        {view.buffer: tolerance(view.dtype, bound.epilogue) for view in bound.outputs},
     )

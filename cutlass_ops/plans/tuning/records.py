@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import Error
+from cutlass_ops.arguments.geometry import Geometry
 from cutlass_ops.compiler.cache import PRODUCT_DIGITS, TOOL_DIGITS, TUNING, Cache
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.epilogues.operations import Operation
@@ -16,7 +17,6 @@ from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.shortlist import ORDERS
 from cutlass_ops.plans.bound import Bound
-from cutlass_ops.plans.geometry import Geometry
 from cutlass_ops.plans.operands import Operands
 
 FORMAT_VERSION = 1
@@ -49,7 +49,7 @@ def problem_of(kind: str, operands: Operands, bound: Bound, arch: str) -> str:
         "arch": arch,
         "tensors": tensors,
         "window": [form.stride, form.padding, form.dilation, form.groups] if isinstance(form, Geometry) else None,
-        "operations": sorted(node.op.name for node in bound.graph.nodes if isinstance(node.op, Operation)),
+        "operations": sorted(node.op.name for node in bound.epilogue.nodes if isinstance(node.op, Operation)),
         "asked": {**_setup(choices), "fast_accum": choices.fast_accum, "deterministic": choices.is_deterministic},
     }
     return json.dumps(problem, sort_keys=True, separators=(",", ":"))

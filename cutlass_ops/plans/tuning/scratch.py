@@ -69,7 +69,7 @@ class Scratch(Pointers):
         tensors = {
             n: Described(self, v.dtype, v.shape, v.strides, self._device.index, 0, None) for n, v in views.items()
         }
-        operands, unchecked = replace(self._request.operands, tensors=tensors), OverlapCheck({}, [], [], {})
+        operands, unchecked = replace(self._request.operands, tensors=tensors), OverlapCheck({}, [], set(), {})
         return Call(operands, self._bound, unchecked, schedule, load_schedule(schedule, self._device), self._device)
 
     def launch(self, call: Call, copy: int = 0) -> None:

@@ -80,7 +80,7 @@ def _right_ones(calls: Mapping[Choices, Call], request: Request, bound: Bound, s
         expected = [held[label].memory for label in outputs]
     else:
         expected = results(calls[bound.choices])
-    allowed = [tolerance(view.dtype, bound.graph) for view in bound.outputs]
+    allowed = [tolerance(view.dtype, bound.epilogue) for view in bound.outputs]
     return [choices for choices, call in calls.items() if all(map(_agrees, results(call), expected, allowed))]
 
 

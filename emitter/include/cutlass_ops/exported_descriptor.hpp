@@ -21,8 +21,8 @@ inline char const* status_string(int status) {
   static char const* const texts[] = {
       "success", "a null pointer was passed", "the shapes do not fit this kernel", "the strides do not fit this kernel",
       "a pointer is misaligned", "an output shares memory with another operand", "the host is out of memory",
-      "there is no GPU that can run this kernel", "CUDA reported a failure"};
-  return status >= kSuccess && status <= kCudaError ? texts[status] : "unknown status";
+      "there is no GPU that can run this kernel", "CUDA reported a failure", "a number does not fit this kernel"};
+  return status >= kSuccess && status <= kUnsupportedNumber ? texts[status] : "unknown status";
 }
 
 using Planner = void (*)(Plan&);
@@ -184,9 +184,19 @@ inline Status run(Descriptor const& descriptor, void const* const* addresses, lo
     if (zeroed % 256) return fail(kMisaligned, "the workspace must be aligned to %d bytes", 256);
   }
   if (Status status = check_addresses(descriptor, addresses, unread)) return status;
+  for (auto const& [condition, reason] : plan.conditions) {
+    if (Number holds = condition(numbers); !holds.is_valid || holds.value == 0) return fail(kUnsupportedNumber, "%s", reason);
+  }
+  for (Step const& step : plan.steps) {
+    for (Step::Hole const& hole : step.holes) {
+      if (hole.working && !hole.working(numbers).is_valid) {
+        return fail(kUnsupportedNumber, "%s", "the function's arithmetic on its numbers has no value, as for a division by zero");
+      }
+    }
+  }
 
   auto value_of = [&](Step::Hole const& hole) -> long double {
-    if (hole.is_number) return numbers[hole.slot];
+    if (hole.is_number) return hole.working ? hole.working(numbers).value : numbers[hole.slot];
     if (hole.slot < 0) return zeroed + hole.offset + (hole.slot == Plan::scratch.slot ? uintptr_t(plan.zeroed_bytes) : 0);
     Size zeros = plan.tensors[hole.slot].zeros;
     if (zeros >= 0) return zeroed + uintptr_t(zeros) + hole.offset;

@@ -3,16 +3,19 @@
 #include <cstdint>
 #include <iterator>
 #include <limits>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "cutlass_ops/exported_kernel.hpp"
+#include "cutlass_ops/exported_number.hpp"
 
 namespace cutlass_ops::exported {
 
 // In the order of the public enumeration.
 enum Status {
-  kSuccess, kNullArgument, kUnsupportedShape, kUnsupportedStrides, kMisaligned, kOverlap, kOutOfMemory, kNoDevice, kCudaError
+  kSuccess, kNullArgument, kUnsupportedShape, kUnsupportedStrides, kMisaligned, kOverlap, kOutOfMemory, kNoDevice, kCudaError,
+  kUnsupportedNumber
 };
 
 // Thrown while planning, and caught before it can leave the library.
@@ -99,6 +102,7 @@ struct Step {
     bool is_number;
     int64_t offset;
     void (*fill)(char* target, long double value);  // which holds any address, integer or double
+    Working working = nullptr;                      // for a number that is not passed as it is
   };
 
   Kernel const* kernel;
@@ -123,12 +127,19 @@ struct Step {
     holes.push_back({at, buffer.slot, false, int64_t(offset), write<uint64_t>});
   }
   template <class T> void number(size_t at, int slot) { holes.push_back({at, slot, true, 0, write<T>}); }
+  template <class T> void worked(size_t at, Working working) {
+    if constexpr (std::is_same_v<T, int64_t>) {
+      working = [working](long double const* numbers) { return python::as_int64(working(numbers)); };
+    }
+    holes.push_back({at, 0, true, 0, write<T>, std::move(working)});
+  }
 };
 
 struct Plan {
   std::vector<Tensor> tensors;
   Size sm_count, device;
   std::vector<Step> steps;
+  std::vector<std::pair<Working, char const*>> conditions;  // on each run's numbers, with their texts
   // The workspace's two parts. The first is cleared before each run.
   static constexpr Buffer zeroed{-1}, scratch{-2};
   Size zeroed_bytes = 0, scratch_bytes = 0;

@@ -13,8 +13,19 @@ template <class T> __device__ __forceinline__ T gelu_tanh(T x) {
   return T(0.5) * x * (1 + tanh(T(0.79788456080286535588) * (x + T(0.044715) * x * x * x)));
 }
 
+// Integers wrap, and a shift by 64 bits or by a negative count shifts everything out. C++ defines neither.
+using Unsigned = unsigned long long;
+__device__ __forceinline__ long long wrapping_add(long long a, long long b) { return Unsigned(a) + Unsigned(b); }
+__device__ __forceinline__ long long wrapping_sub(long long a, long long b) { return Unsigned(a) - Unsigned(b); }
+__device__ __forceinline__ long long wrapping_mul(long long a, long long b) { return Unsigned(a) * Unsigned(b); }
+__device__ __forceinline__ long long wrapping_abs(long long a) { return a < 0 ? wrapping_sub(0, a) : a; }
+__device__ __forceinline__ long long shift_left(long long a, long long b) { return Unsigned(b) < 64 ? Unsigned(a) << b : 0; }
+__device__ __forceinline__ long long shift_right(long long a, long long b) { return a >> (Unsigned(b) < 64 ? b : 63); }
+
 // Division and remainder round toward minus infinity, as in Python. An integer over zero is zero.
-__device__ __forceinline__ long long truncated_remainder(long long a, long long b) { return b == 0 ? 0 : a % b; }
+__device__ __forceinline__ long long truncated_remainder(long long a, long long b) {
+  return b == 0 || b == -1 ? 0 : a % b;
+}
 template <class T> __device__ __forceinline__ T truncated_remainder(T a, T b) { return fmod(a, b); }
 
 template <class T> __device__ __forceinline__ T floored_remainder(T a, T b) {
@@ -23,14 +34,15 @@ template <class T> __device__ __forceinline__ T floored_remainder(T a, T b) {
 }
 
 __device__ __forceinline__ long long floor_divide(long long a, long long b) {
-  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+  if (b == 0 || b == -1) return wrapping_mul(a, b);
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
 // floor(a / b) would be one too high where the quotient rounds up to a whole number.
 template <class T> __device__ __forceinline__ T floor_divide(T a, T b) {
   if (b == 0) return a / b;
-  T rest = fmod(a, b);
-  return rint((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
+  T rest = fmod(a, b), quotient = (a - rest) / b - T(rest != 0 && (rest < 0) != (b < 0));
+  return quotient == 0 ? copysign(T(0), a / b) : floor(quotient) + T(quotient - floor(quotient) > T(0.5));
 }
 
 template <class T> __device__ __forceinline__ T power(T base, T exponent) { return pow(base, exponent); }

@@ -18,7 +18,7 @@ using StockKernel = Stock<
     4>;  // adjacent elements for each thread of the epilogue
 using TileMap = MapOf<StockKernel>;
 
-CUTLASS_OPS_FORMULA void formula(float in_accum, float in_alpha, float in_bias, float& out_D);
+CUTLASS_OPS_FORMULA void formula(float in_accum, float in_1, float in_2, float& out_0);
 
 struct Formula {
   template <class... Values> CUTLASS_DEVICE void operator()(Values&... values) const { formula(values...); }
@@ -35,11 +35,11 @@ using EpilogueVisitor = Visitor<
 using Kernel = KernelOf<StockKernel, EpilogueVisitor>;
 using Launcher = LauncherOf<Kernel>;
 
-CUTLASS_OPS_FORMULA void formula(float in_accum, float in_alpha, float in_bias, float& out_D) {
-  float const v0 = in_alpha * in_accum;
-  float const v1 = v0 + in_bias;
+CUTLASS_OPS_FORMULA void formula(float in_accum, float in_1, float in_2, float& out_0) {
+  float const v0 = in_1 * in_accum;
+  float const v1 = v0 + in_2;
   float const v2 = cutlass_ops::fast::gelu_tanh(v1);
-  out_D = v2;
+  out_0 = v2;
 }
 
 extern "C" __device__ const Facts cutlass_ops_facts = Launcher::kFacts;

@@ -22,7 +22,7 @@ using ElementD = cutlass::bfloat16_t;
 using LayoutD = cutlass::layout::RowMajor;
 using TileMap = Map<128, 128, 128, 64>;  // tile, threads, subtile width
 
-CUTLASS_OPS_FORMULA void formula(float in_accum, float in_alpha, float in_bias, float& out_D);
+CUTLASS_OPS_FORMULA void formula(float in_accum, float in_1, float in_2, float& out_0);
 
 struct Formula {
   template <class... Values> CUTLASS_DEVICE void operator()(Values&... values) const { formula(values...); }
@@ -46,11 +46,11 @@ using Kernel = cutlass::gemm::kernel::GemmUniversal<
     Stripes>;
 using Launcher = LauncherOf<Kernel>;
 
-CUTLASS_OPS_FORMULA void formula(float in_accum, float in_alpha, float in_bias, float& out_D) {
-  float const v0 = in_alpha * in_accum;
-  float const v1 = v0 + in_bias;
+CUTLASS_OPS_FORMULA void formula(float in_accum, float in_1, float in_2, float& out_0) {
+  float const v0 = in_1 * in_accum;
+  float const v1 = v0 + in_2;
   float const v2 = cutlass_ops::fast::gelu_tanh(v1);
-  out_D = v2;
+  out_0 = v2;
 }
 
 extern "C" __device__ const Facts cutlass_ops_facts = Launcher::kFacts;

@@ -1,0 +1,326 @@
+"""Turns a graph into the epilogue of one kernel, or says at which line it needs more than one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.errors import EpilogueError, OperandError
+from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression
+from cutlass_ops.arguments.limits import MOST_COPIED_NODES
+from cutlass_ops.arguments.views import Part
+from cutlass_ops.epilogues.diagnostics import located
+from cutlass_ops.epilogues.epilogue import PARTS, Access, Axis, Epilogue, Factors, Output, compacted
+from cutlass_ops.epilogues.graph import (
+    ACCUMULATOR,
+    Arange,
+    Arrange,
+    Builder,
+    Cast,
+    Constant,
+    Convert,
+    Expand,
+    Graph,
+    Half,
+    Input,
+    Node,
+    Product,
+    Reduce,
+    Requirement,
+)
+from cutlass_ops.epilogues.operations import OPERATIONS
+from cutlass_ops.epilogues.promotion import promoted
+from cutlass_ops.epilogues.shaping import SLICES
+
+Axes = tuple[Axis, ...]
+
+_ADDED = -1
+"""As a target: an axis of an output that the accumulator lacks."""
+_VIEWS = (Arrange, Half, Expand)
+
+
+class _Placement(NamedTuple):
+    """How a value that is computed from the accumulator lies on it."""
+
+    dims: tuple[int | None, ...]
+    """The accumulator's axis along each of the value's."""
+    parts: frozenset[Part]
+    """The halves of its columns that the value reads. With none, it reads them all."""
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    return wide.kind == narrow.kind and promoted(wide, narrow) is wide
+
+
+def _axes_of_input(node: Node, axes: Axes, source: Node) -> Axes:
+    op = node.op
+    if isinstance(op, Arrange):
+        return tuple(axes[op.dims.index(dim)] if dim in op.dims else Axis(None) for dim in range(len(source.shape)))
+    if isinstance(op, Half):
+        return (*axes[: op.dim], Axis(axes[op.dim].target, (op.part, *axes[op.dim].parts)), *axes[op.dim + 1 :])
+    last = axes[len(axes) - len(source.shape) :]
+    return tuple(Axis(None) if size == 1 else axis for size, axis in zip(source.shape, last, strict=True))
+
+
+class _Flattening(Builder):
+    def __init__(self, graph: Graph, operands: Mapping[str, Any], axes: tuple[int, ...] | None) -> None:
+        super().__init__()
+        self._graph, self._operands = graph, operands
+        self.requirements = list(graph.requirements)
+        self.axes = axes
+        self.rank = len(operands[ACCUMULATOR].shape) if ACCUMULATOR in operands else 0
+        self._done: dict[tuple[int, Axes], int] = {}
+        self._placements: dict[int, _Placement] = {}
+        self._reductions: dict[int, int] = {}
+        """For a reduction, and for a cast of one, the reduction."""
+
+    def _refuse(self, message: str, index: int) -> EpilogueError:
+        return EpilogueError(located(message, self._graph.lines[index] or self._graph.definition))
+
+    def _require(self, left: Expression, right: Expression, message: str, index: int) -> None:
+        if left != right:
+            self.requirements.append(Requirement(left, right, message, self._graph.lines[index]))
+
+    def survey(self) -> None:
+        """Follows the accumulator and the reductions through the graph."""
+        for index, node in enumerate(self._graph.nodes):
+            reduced = [self._reductions[source] for source in node.inputs if source in self._reductions]
+            if reduced and not isinstance(node.op, Cast | Expand):
+                raise self._refuse(
+                    "A reduction is only complete when the kernel ends, so its result can be returned but not used"
+                    ' further. Return it, as in `{"D": y, "total": y.sum(-1)}`, and go on from there outside.',
+                    index,
+                )
+            if reduced or isinstance(node.op, Reduce):
+                self._reductions[index] = reduced[0] if reduced else index
+            elif isinstance(node.op, Product):
+                self.rank, self.axes = len(node.shape), node.op.axes
+                self._placements[index] = _Placement(node.op.axes or tuple(range(self.rank)), frozenset())
+            elif placed := [self._placements[source] for source in node.inputs if source in self._placements]:
+                self._placements[index] = self._placed(index, placed)
+
+    def _placed(self, index: int, inputs: Sequence[_Placement]) -> _Placement:
+        (op, _, shape, _), (dims, parts) = self._graph.nodes[index], inputs[0]
+        if isinstance(op, Arrange):
+            return _Placement(tuple(None if dim is None else dims[dim] for dim in op.dims), parts)
+        if isinstance(op, Half):
+            if parts or dims[op.dim] != self.rank - 1:
+                raise self._refuse(
+                    f"The accumulator can be split only once, and only along its columns. {SLICES}", index
+                )
+            return _Placement(dims, frozenset([op.part]))
+        orders = {(None,) * (len(shape) - len(each.dims)) + each.dims for each in inputs}
+        if len(orders) > 1:
+            raise self._refuse(
+                "This combines the accumulator with a transposed copy of itself, but a kernel sees one element at a"
+                " time. Return the accumulator and combine the two outside.",
+                index,
+            )
+        if len({bool(each.parts) for each in inputs}) > 1:
+            raise self._refuse("This combines the whole accumulator with half of it, and they differ in width.", index)
+        return _Placement(orders.pop(), frozenset().union(*(each.parts for each in inputs)))
+
+    def pushed(self, root: int, axes: Axes) -> int:
+        """The node for one element of a value whose axes lie so."""
+        nodes, done, stack = self._graph.nodes, self._done, [(root, axes)]
+        while stack:
+            index, own = stack[-1]
+            node = nodes[index]
+            sources = () if isinstance(node.op, Product) else node.inputs
+            keys = [(source, _axes_of_input(node, own, nodes[source])) for source in sources]
+            if waiting := [key for key in keys if key not in done]:
+                stack += reversed(waiting)
+            elif (key := stack.pop()) not in done:
+                done[key] = self._element(node, own, [done[each] for each in keys])
+            if len(done) > len(nodes) + MOST_COPIED_NODES:
+                raise self._refuse(
+                    f"The function's slices and transposes repeat over {MOST_COPIED_NODES} operations, which is the"
+                    " limit. Apply them earlier, or cut the function in parts.",
+                    root,
+                )
+        return done[root, axes]
+
+    def _element(self, node: Node, axes: Axes, inputs: list[int]) -> int:
+        op, dtype = node.op, node.dtype
+        if isinstance(op, Product):
+            parts = tuple(part for axis in axes for part in axis.parts)
+            op = Access(
+                ACCUMULATOR, tuple(Axis(dim, parts if dim == self.rank - 1 else ()) for dim in range(self.rank))
+            )
+        elif isinstance(op, Input | Arange):
+            op = Access(op.name if isinstance(op, Input) else op, axes)
+            self._refuse_enlarging(op)
+        elif isinstance(op, _VIEWS) or self._changes_nothing(node, inputs):
+            return inputs[0]
+        elif op is OPERATIONS["div"] and isinstance(divisor := self.nodes[inputs[1]].op, Constant):
+            value = divisor.value
+            if not divisor.is_passed and abs(math.frexp(value)[0]) == 0.5 and 2**-100 < abs(value) < 2**100:
+                # Exact for a power of two, and ten times cheaper.
+                op, inputs = OPERATIONS["mul"], [inputs[0], self.add(Constant(repr(1 / value)), (), (), dtype)]
+        return self.add(op, inputs, (), dtype)
+
+    def _changes_nothing(self, node: Node, inputs: Sequence[int]) -> bool:
+        if node.op not in (Convert(), Cast(is_explicit=False)):
+            return False
+        op, _, _, dtype = self.nodes[inputs[0]]
+        if node.op == Convert():
+            return dtype.kind == node.dtype.kind == "float" or _holds(node.dtype, dtype)
+        is_rounded = isinstance(op, Cast) or (isinstance(op, Access) and op.source != ACCUMULATOR)
+        return is_rounded and _holds(node.dtype, dtype)
+
+    def _refuse_enlarging(self, access: Access) -> None:
+        if any(axis.target == _ADDED for axis in access.axes):
+            name = access.source
+            what = f"{name} has shape {self._operands[name].shape}, and is" if isinstance(name, str) else "An index is"
+            raise OperandError(
+                f"{what} used so that it adds an axis to the accumulator's {self.rank}. An operand may broadcast"
+                " against the accumulator but never enlarge it; give A or B the batch axes instead."
+            )
+
+    def factors(self, index: int) -> Factors:
+        op, (left, right), shape, _ = self._graph.nodes[index]
+        assert isinstance(op, Product)
+        order = [(op.axes or range(len(shape))).index(dim) for dim in range(len(shape))]
+        a, b = self._factor(left, "first", index), self._factor(right, "second", index)
+        return Factors(a, b, op.window, tuple(shape[dim] for dim in order), self._graph.lines[index])
+
+    def _factor(self, index: int, which: str, product: int) -> tuple[Access, int]:
+        shape = self._graph.nodes[index].shape
+        node = self.nodes[self.pushed(index, tuple(Axis(dim) for dim in range(len(shape))))]
+        while isinstance(node.op, Cast) and self.nodes[node.inputs[0]].dtype is node.dtype:
+            node = self.nodes[node.inputs[0]]
+        access = node.op
+        if not isinstance(access, Access) or not isinstance(access.source, str):
+            raise self._refuse(
+                f"This needs two plans: the product's {which} operand is computed, and a kernel reads it from memory."
+                " Cut the function before this line, and pass the operand as an argument.",
+                product,
+            )
+        stored: list[Expression] = [1] * len(shape)
+        for dim, (target, parts) in enumerate(access.axes):
+            if target is not None:
+                stored[target] = Dim(access.source, dim)
+                for _ in parts:
+                    stored[target] = Arithmetic("floor_divide", stored[target], 2)
+        message = "A product's operand is expanded from {right} to {left}. Expand it before the call."
+        for size, extent in zip(shape, stored, strict=True):
+            self._require(size, extent, message, product)
+        return access, len(shape)
+
+    def _is_cast(self, index: int) -> bool:
+        nodes = self._graph.nodes
+        while isinstance(nodes[index].op, _VIEWS):
+            (index,) = nodes[index].inputs
+        return nodes[index].op == Cast()
+
+    def lone_output(self, name: str, index: int) -> Output:
+        """Of a kernel without a product."""
+        if index in self._reductions:
+            message = "Only the epilogue of a product can reduce. Cut the function before this line."
+            raise self._refuse(message, self._reductions[index])
+        _, _, shape, dtype = self._graph.nodes[index]
+        node = self.pushed(index, tuple(Axis(dim) for dim in range(len(shape))))
+        return Output(name, node, tuple(range(len(shape))), shape, dtype, self._is_cast(index))
+
+    def output(self, name: str, index: int) -> tuple[Output, frozenset[Part] | None]:
+        """With the halves of the accumulator that it reads, or None if it does not read that."""
+        nodes = self._graph.nodes
+        value = nodes[self._reductions[index]].inputs[0] if index in self._reductions else index
+        shape, placement = nodes[value].shape, self._placements.get(value)
+        if placement is None and len(shape) != self.rank:
+            raise self._refuse(
+                f"The output {name!r} has {len(shape)} axes and does not depend on the accumulator, which has"
+                f" {self.rank}. Compute it outside the epilogue.",
+                index,
+            )
+        dims = placement.dims if placement else self.axes or tuple(range(self.rank))
+        node = self.pushed(value, tuple(Axis(_ADDED if dim is None else dim) for dim in dims))
+        for size, dim in zip(shape, dims, strict=True):
+            if dim is None:
+                self._require(size, 1, "An output repeats the accumulator {left} times. Expand it outside.", value)
+        extents = tuple(shape[dims.index(dim)] if dim in dims else 1 for dim in range(self.rank))
+        output = Output(name, node, dims, extents, nodes[index].dtype, self._is_cast(index))
+        return self._reduced(output, index) if index in self._reductions else output, placement and placement.parts
+
+    def _reduced(self, output: Output, index: int) -> Output:
+        nodes, at, rank = self._graph.nodes, self._reductions[index], self.rank
+        op, roundings = nodes[at].op, set()
+        assert isinstance(op, Reduce)
+        while index != at:
+            node, source = nodes[index], nodes[nodes[index].inputs[0]]
+            if node.dtype is not source.dtype or (isinstance(node.op, Cast) and node.dtype.bytes < 4):
+                roundings.add(node.dtype)
+            if len(roundings) > 1 or len(node.shape) != len(source.shape):
+                raise self._refuse("A reduction can be converted once, and not expanded. Do the rest outside.", index)
+            for wide, own in zip(node.shape, source.shape, strict=True):
+                self._require(
+                    wide, own, "This repeats a reduction of extent {right} to {left}. Do that outside.", index
+                )
+            (index,) = node.inputs
+        reduced = {output.dims[position] for position in op.over}
+        batch = {dim for dim in output.dims if dim is not None and dim < rank - 2}
+        if not reduced & {rank - 2, rank - 1} or (reduced & batch and not batch <= reduced):
+            rule = (
+                "rows, columns or both, and over either all batch axes or none"
+                if self.axes is None
+                else "the width, the channels or both, and over either both images and height or neither"
+            )
+            raise self._refuse(
+                f"The output {output.name!r} reduces over axes {tuple(sorted(op.over))}. A fused reduction runs over"
+                f" {rule}. Keep the other axes, and reduce them outside.",
+                at,
+            )
+        kept = (None if i in op.over else dim for i, dim in enumerate(output.dims) if op.keepdim or i not in op.over)
+        return replace(output, dims=tuple(kept), reduction=op.reduction)
+
+
+def _product_in(graph: Graph, refusal: str | None) -> int | None:
+    found = [index for index, node in enumerate(graph.nodes) if isinstance(node.op, Product) and node.inputs]
+    if found and refusal:
+        raise EpilogueError(located(refusal, graph.lines[found[0]]))
+    if len(found) > 1:
+        first = located("This needs two plans, as a kernel has one product. The first one is at", graph.lines[found[0]])
+        advice = "Cut the function before the second, below. For a gated layer, join the two weights and `chunk` the"
+        raise EpilogueError(located(f"{first}\n{advice} one product.", graph.lines[found[1]]))
+    return found[0] if found else None
+
+
+def flatten(
+    graph: Graph,
+    operands: Mapping[str, Any],
+    returns_dict: bool,
+    *,
+    axes: tuple[int, ...] | None = None,
+    product_refusal: str | None = None,
+) -> Epilogue:
+    """`operands` has the tensors' views, and any accumulator that the plan supplies, which is seen with these `axes`.
+
+    With a `product_refusal`, the function may hold no product of its own.
+    """
+    product, flattening = _product_in(graph, product_refusal), _Flattening(graph, operands, axes)
+    flattening.survey()
+    factors = None if product is None else flattening.factors(product)
+    parameters, pairing = ("accum" if flattening.rank else "", *graph.parameters), None
+    if not flattening.rank:
+        outputs = [flattening.lone_output(*result) for result in graph.results.items()]
+        if len({len(output.dims) for output in outputs}) > 1:
+            ranks = ", ".join(f"{output.name} has {len(output.dims)}" for output in outputs)
+            message = f"One kernel's results have one shape, but of axes {ranks}. Cut the function."
+            raise EpilogueError(located(message, graph.definition))
+    else:
+        found = [flattening.output(*result) for result in graph.results.items()]
+        pairings = [name for name, pair in PARTS.items() if any(parts and parts & {*pair} for _, parts in found)]
+        if len(pairings) > 1:
+            message = "The epilogue pairs the accumulator both by halves and by adjacent columns. Use one of the two."
+            raise EpilogueError(located(message, graph.definition))
+        pairing = pairings[0] if pairings else None
+        # An output that does not read the accumulator has no width of its own, and takes the pairs'.
+        outputs = [replace(o, is_paired=pairing is not None and parts != frozenset()) for o, parts in found]
+    nodes, kept = compacted(flattening.nodes, outputs)
+    rank, requirements = len(kept[0].extents), tuple(dict.fromkeys(flattening.requirements))
+    return Epilogue(
+        graph.name, parameters, rank, nodes, kept, returns_dict, pairing, requirements, flattening.axes, factors
+    )

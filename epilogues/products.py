@@ -1,0 +1,89 @@
+"""Matrix products and convolutions as nodes. The plan that runs one checks its operands against each other."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from cutlass_ops.arguments.dtypes import F64, I32, DType
+from cutlass_ops.arguments.errors import EpilogueError, OperandError
+from cutlass_ops.arguments.expressions import Expression
+from cutlass_ops.arguments.geometry import read_geometry
+from cutlass_ops.epilogues import shaping
+from cutlass_ops.epilogues.applying import apply, as_traced, converted
+from cutlass_ops.epilogues.graph import Product
+from cutlass_ops.epilogues.promotion import computable, promoted
+from cutlass_ops.epilogues.values import Traced, as_number, expression_of, number
+
+CHANNELS_FIRST = (0, 3, 1, 2)
+"""The accumulator's axes, in the order in which PyTorch has a convolution's."""
+
+
+def _product_type(a: Traced, b: Traced) -> DType:
+    """PyTorch's. It has no products of int8 or of fp8, whose types are those that a plan gives."""
+    dtype = computable(promoted(a.element, b.element))
+    if dtype.kind != "float":
+        return I32
+    return dtype if dtype is F64 else a.recording.autocast_type() or dtype
+
+
+def _plus(product: Traced, addend: Any) -> Traced:
+    """A bias that is an argument of the product takes its type under autocast."""
+    recording = product.recording
+    is_autocast = product.element is recording.autocast_type()
+    return apply("add", product, converted(recording, addend, product.element) if is_autocast else addend)
+
+
+def matmul(a: Any, b: Any) -> Traced:
+    a, b = as_traced(a), as_traced(b)
+    if not a.sizes or not b.sizes:
+        raise OperandError("A product's operands need at least one axis. For a number, write `*`.")
+    is_row, is_column = len(a.sizes) == 1, len(b.sizes) == 1
+    left, right = shaping.unsqueeze(a, 0) if is_row else a, shaping.unsqueeze(b, 1) if is_column else b
+    shape = (*a.recording.broadcast(left.sizes[:-2], right.sizes[:-2]), left.sizes[-2], right.sizes[-1])
+    result = left.derived(Product(), shape, _product_type(a, b), [right])
+    result = shaping.squeeze(result, -2) if is_row else result
+    return shaping.squeeze(result, -1) if is_column else result
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Traced:
+    product = matmul(x, shaping.numpy_transpose(as_traced(weight)))
+    return product if bias is None else _plus(product, bias)
+
+
+def addmm(x: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Traced:
+    product = matmul(mat1, mat2)
+    product = product if as_number(alpha) == 1 else apply("mul", alpha, product)
+    if as_number(beta) != 1:  # A beta of 0 hides NaN.
+        x = apply("where", beta != 0, apply("mul", beta, x), 0)
+    return _plus(product, x)
+
+
+def _settled(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_settled, value))
+    return operator.index(value) if hasattr(value, "__index__") else value
+
+
+def conv2d(
+    x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
+) -> Traced:
+    x, weight, window = as_traced(x), as_traced(weight), _settled((stride, padding, dilation, groups))
+    if len(x.sizes) != 4 or len(weight.sizes) != 4:
+        raise OperandError("A convolution's input and weight must have four axes. For one image, add a first one.")
+    geometry = read_geometry(*window, None)  # type: ignore[call-arg]
+
+    def side(axis: int) -> Expression:
+        extent, taps = (number(x.recording, value.sizes[2 + axis]) for value in (x, weight))
+        if geometry.padding != "same":
+            padded = extent if isinstance(geometry.padding, str) else extent + 2 * geometry.padding[axis]
+            extent = (padded - (taps - 1) * geometry.dilation[axis] - 1) // geometry.stride[axis] + 1
+        return expression_of(extent)
+
+    shape = (x.sizes[0], weight.sizes[0], side(0), side(1))
+    product = x.derived(Product(CHANNELS_FIRST, window), shape, _product_type(x, weight), [weight])
+    return product if bias is None else _plus(product, shaping.getitem(as_traced(bias), (slice(None), None, None)))
+
+
+def refuse(*args: Any, **kwargs: Any) -> None:
+    raise EpilogueError("This cannot be traced. Write the product with `@`, `F.linear` or `F.conv2d`.")
