@@ -8,9 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 import cutlass_ops as ops
 from benchmarks.results import Row
@@ -57,6 +60,29 @@ def repeated_activation() -> dict[str, float]:
     return _alternating({"ours": lambda: ops.activation.silu_and_mul(out, x), "peer": lambda: torch.mul(a, b, out=out)})
 
 
+GAIN = 1.5
+CONFIG = types.SimpleNamespace(scale=0.5, shift=1.0, limit=7.0)
+
+
+def _gained(x: Any) -> Any:
+    return torch.tanh(x) * GAIN
+
+
+def _watched(x: Any, out: Any) -> None:
+    out[...] = F.silu(_gained(x) * CONFIG.scale + CONFIG.shift).clamp(max=CONFIG.limit)
+
+
+def _unwatched(x: Any, out: Any) -> None:
+    out[...] = (x.tanh() * 1.5 * 0.5 + 1.0).silu().clamp(max=7.0)
+
+
+def watched_call() -> dict[str, float]:
+    """Microseconds for a `jit` function that reads five globals and five attributes, and for its kernel without any."""
+    x, out = (torch.randn(8, 512, device="cuda").bfloat16() for _ in range(2))
+    watched, unwatched = ops.jit(_watched), ops.jit(_unwatched)
+    return _alternating({"ours": lambda: watched(x, out), "peer": lambda: unwatched(x, out)})
+
+
 def activation_compile() -> float:
     """Seconds, with an empty cache."""
     with tempfile.TemporaryDirectory() as cache:
@@ -80,3 +106,5 @@ def rows() -> Iterator[Row]:
     yield Row("host time", "torch with out=", "GEMM 128x128x64", times["ours"], times["peer"], note=first)
     times, first = repeated_activation(), f"first call {activation_compile():.2f} s, with its compile"
     yield Row("host time", "torch with out=", "silu_and_mul 8x1024", times["ours"], times["peer"], note=first)
+    times = watched_call()
+    yield Row("host time", "the same without globals", "jit with watched values", times["ours"], times["peer"])

@@ -69,7 +69,10 @@ def _result_type(port: Port) -> str:
 
 
 def declaration(
-    formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port, ...], head: str = "CUTLASS_OPS_FORMULA void formula"
+    formula: Formula,
+    inputs: tuple[Port, ...],
+    outputs: tuple[Port, ...],
+    head: str = "CUTLASS_OPS_FORMULA void formula",
 ) -> str:
     parameters = [f"{value_type(port.dtype.kind, formula.real)} {port.name}" for port in inputs]
     parameters += [f"{_result_type(port)}& {port.name}" for port in outputs]

@@ -365,5 +365,6 @@ def _stand_in(recording: Recording, name: str, operand: Operand, axes: tuple[int
     if isinstance(operand, Fixed):
         return operand.value
     number = Number(recording, Argument(name, operand.kind))
+    recording.inspected.update([name] * watch.asks_identity)
     # No stand-in can pass `type(s) is float` or `flag is True`.
     return number.forced() if watch.type_tests or (watch.asks_identity and operand.kind == "bool") else number

@@ -267,6 +267,7 @@ class Traced(StandIn):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """What `isinstance` goes by."""
+        self._note_inspection()
         return self._type
 
     @property

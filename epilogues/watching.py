@@ -11,7 +11,6 @@ import array
 import builtins
 import collections
 import contextvars
-import dataclasses
 import functools
 import importlib.util
 import inspect
@@ -29,14 +28,14 @@ from cutlass_ops.epilogues.bytecode import Reads, Step, Use, parameters_of, read
 from cutlass_ops.epilogues.checks import MISSING, Check, CheckWriter, Held, is_array, is_plain
 from cutlass_ops.epilogues.diagnostics import Line, is_library
 
-_MOST_LINES = 20_000
+_MOST_LINES = 5000
 """With more than this to check, tracing again for every call costs no more."""
 _ESCAPING = Use(escapes=True)
 _SEQUENCES = (list, tuple, collections.deque)
 _WRITERS = frozenset(("append", "appendleft", "add", "extend", "insert", "update", "clear"))
 _FACTS_OF_ARRAYS = ("shape", "dtype", "ndim", "device", "is_cuda", "requires_grad")
 _WALKS_MODULES = frozenset(("children", "named_children", "modules", "named_modules", "get_submodule"))
-_SPECIALS_THAT_GIVE_NOTHING = """init new del init_subclass post_init setattr delattr getattr getattribute repr str eq
+_SPECIALS_THAT_GIVE_NOTHING = """init new del init_subclass post_init setattr delattr getattr getattribute repr eq
     hash dir getstate setstate reduce reduce_ex copy deepcopy setitem delitem iadd annotate annotate_func replace"""
 """Of an instance. What `__getattr__` gives is checked by asking for it."""
 _REFLECTIVE = frozenset(("vars", "dir", "asdict", "astuple", "attrgetter", "methodcaller", "getmembers"))
@@ -49,14 +48,8 @@ _SETTINGS = {"get_default_dtype", "get_float32_matmul_precision", "is_autocast_e
 _SETTINGS |= {"is_inference_mode_enabled", "are_deterministic_algorithms_enabled"}
 
 
-def _is_followed(module: object) -> bool:
-    """Whether code of this module is. PyTorch's layers are, since they read their settings from `self`."""
-    name = str(module)
-    return not is_library(name) or (name.startswith("torch.nn.modules.") and name != "torch.nn.modules.module")
-
-
 def _is_followed_function(value: Any) -> bool:
-    return inspect.isfunction(value) and _is_followed(value.__globals__.get("__name__"))
+    return inspect.isfunction(value) and not is_library(value.__globals__.get("__name__"))
 
 
 def _is_of_torch(value: Any, name: str) -> bool:
@@ -78,6 +71,14 @@ def _never_repeats(value: Any) -> bool:
     return module in ("random", "secrets", "uuid") or module.startswith("numpy.random") or isinstance(value, Iterator)
 
 
+def _is_stock_member(stored: Any) -> bool:
+    """A library's method, or something that every object has."""
+    if isinstance(stored, types.GetSetDescriptorType | types.MemberDescriptorType):
+        return stored.__objclass__.__module__ == "builtins"
+    kinds = types.FunctionType | types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType
+    return isinstance(stored, kinds) and not _is_followed_function(inspect.unwrap(stored))
+
+
 def _contents_of(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
@@ -86,9 +87,17 @@ def _contents_of(cell: types.CellType) -> Any:
 
 
 def _own_names(value: Any) -> list[str]:
-    """Those that the followed classes of an object, or of a class itself, define."""
+    """Those that the user's classes of an object, or of a class itself, define."""
     bases = (value if inspect.isclass(value) else type(value)).__mro__
-    return [name for base in bases if _is_followed(base.__module__) for name in vars(base)]
+    return [name for base in bases if not is_library(base.__module__) for name in vars(base)]
+
+
+def _read_by_layer(module: Any) -> dict[str, Any]:
+    """PyTorch's own layers read their settings, and its containers call their children."""
+    stock = [base for base in type(module).__mro__ if base.__module__.startswith("torch.")]
+    attributes = vars(module) if len(stock) > 1 else {}
+    names = [name for name in attributes if not name.startswith("_") or (name == "_modules" and attributes[name])]
+    return {f"{{}}.{name}": attributes[name] for name in names}
 
 
 def _wrapped_by(value: Any) -> dict[str, Any]:
@@ -104,7 +113,7 @@ def _wrapped_by(value: Any) -> dict[str, Any]:
     if isinstance(value, property):
         return {"{}.fget": value.fget}
     if _is_of_torch(value, "nn.Module"):
-        return {f"{{}}.{name}": getattr(value, name) for name in ("_forward_pre_hooks", "_forward_hooks")}
+        return _read_by_layer(value)
     attributes = {} if inspect.ismodule(value) or inspect.isclass(value) else getattr(value, "__dict__", {})
     if "__wrapped__" in attributes:
         return {"{}.__wrapped__": value.__wrapped__}
@@ -128,6 +137,7 @@ class Watch:
         self._seen: set[tuple[Any, ...]] = set()
         self._escaped: dict[Held, None] = {}
         self._loose: dict[Use, Use] = {}
+        self._comparable: dict[type, list[Held]] = {}
         self._optional: set[str] = set()
         self._is_reflective, self._unsteady = False, ""
 
@@ -205,16 +215,19 @@ class Watch:
         stored = inspect.getattr_static(value, name, MISSING)
         if self._property(held, name, stored):
             return self._loosen(rest)
-        is_method = inspect.isroutine(stored) and name not in getattr(value, "__dict__", ())
-        is_stock_method = is_method and not inspect.ismethoddescriptor(stored) and not _is_followed(stored.__module__)
-        is_stock_method |= isinstance(stored, types.MethodDescriptorType)
-        if is_loose and (is_stock_method or (stored is MISSING and inspect.ismodule(value))):
+        is_inherited = stored is not MISSING and name not in getattr(value, "__dict__", ())
+        if is_inherited and _is_followed_function(stored) and not inspect.isclass(value):
+            self._enter(self._step(held, f"{{}}.{name}.__func__", stored, Use(), label), held)
+            return self._loosen(rest)
+        if is_loose and (_is_stock_member(stored) if is_inherited else stored is MISSING and inspect.ismodule(value)):
             return None  # The value has escaped already. A library's `__getattr__` may import, or warn.
         try:
             found, again = getattr(value, name), getattr(value, name)
         except Exception:
-            if not is_loose or name in self._optional:
+            if not is_loose or (name in self._optional and not inspect.isroutine(value)):
                 self._writer.require(f"not hasattr({held.variable}, {name!r})", label)
+            return None
+        if is_loose and found is not again and type(found) is type(value):  # As a path's parent: there is no end.
             return None
         source = f"{{}}.{name}" if name.isidentifier() else f"getattr({{}}, {name!r})"
         return self._step(held, source, found, rest, label, is_fresh=found is not again)
@@ -302,7 +315,7 @@ class Watch:
 
     def _everything(self, held: Held) -> None:
         value = held.value
-        is_stock = (inspect.ismodule(value) or inspect.isclass(value)) and not _is_followed(_module_of(value))
+        is_stock = (inspect.ismodule(value) or inspect.isclass(value)) and is_library(_module_of(value))
         if is_stock or is_array(value) or inspect.isroutine(value):
             return
         if attributes := getattr(value, "__dict__", {}):
@@ -337,6 +350,8 @@ class Watch:
             for source, item in _wrapped_by(value).items():
                 self._step(held, source, item, _ESCAPING, held.label)
             self._special_methods(held)
+            if _is_of_torch(value, "nn.Module"):
+                self._module_call(held)
 
     def _library_calls(self, held: Held) -> None:
         """The library functions that read more than their arguments."""
@@ -355,11 +370,23 @@ class Watch:
         value = held.value
         names = {name for name in _own_names(value) if name.startswith("__")}
         if not inspect.isclass(value):
-            unused = {f"__{word}__" for word in _SPECIALS_THAT_GIVE_NOTHING.split()}
-            names -= unused - {"__eq__"} if dataclasses.is_dataclass(value) else unused
-        for name in sorted(names | {"forward"} if _is_of_torch(value, "nn.Module") else names):
-            if name == "forward" or callable(inspect.getattr_static(value, name, None)):
+            names -= {f"__{word}__" for word in _SPECIALS_THAT_GIVE_NOTHING.split()}
+        kind = value if inspect.isclass(value) else type(value)
+        if "__eq__" in _own_names(value):  # It reads every field, so it counts only if there are two to compare.
+            (alike := self._comparable.setdefault(kind, [])).append(held)
+            for each in alike if len(alike) > 1 else ():
+                self._attribute(each, "__eq__", _ESCAPING, is_loose=True)
+        for name in sorted(names):
+            if callable(inspect.getattr_static(value, name, None)):
                 self._attribute(held, name, _ESCAPING, is_loose=True)
+
+    def _module_call(self, held: Held) -> None:
+        hooks = {name: getattr(held.value, name) for name in ("_forward_pre_hooks", "_forward_hooks")}
+        if not any(hooks.values()):
+            self._writer.require(f"not ({' or '.join(f'{held.variable}.{name}' for name in hooks)})", held.label)
+        for name in hooks if any(hooks.values()) else ():
+            self._step(held, f"{{}}.{name}", hooks[name], _ESCAPING)
+        self._attribute(held, "forward", _ESCAPING, is_loose=True)
 
     def _array(self, held: Held) -> None:
         """The tracer refuses to read a torch tensor's data, but it cannot see another library's being read."""

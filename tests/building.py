@@ -17,6 +17,7 @@ from cutlass_ops.emitter.export.names import member_names
 needs_nvcc = pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
 
 SUCCESS, NULL_ARGUMENT, SHAPE, STRIDES, MISALIGNED, OVERLAP, _, NO_DEVICE, _ = range(9)
+UNSUPPORTED_NUMBER = 9
 _NUMBERS = {"float": ctypes.c_float, "double": ctypes.c_double, "int64_t": ctypes.c_int64, "bool": ctypes.c_bool}
 
 

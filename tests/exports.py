@@ -48,6 +48,11 @@ def _stock(new, m, n, k):
     return {**operands, "alpha": 0.5, "beta": 2.0, "bias": new(n, dtype=F32)}
 
 
+def with_numbers(x, beta, bits):
+    y = x * (1 - beta) * 1e8 / x.shape[-1] ** 0.5
+    return y + (x * 64).long() % 2**bits if beta > 0 else y
+
+
 def _product(new, m, n, k, **others):
     return {"A": new(m, k), "B": new(n, k).T, **others}
 
@@ -132,6 +137,11 @@ CASES = {
         [(4, 16, 24), (1, 1, 4), (7, 100, 333), (0, 8, 8)],
     ),
     "in_place": (ops.Elementwise(lambda up, gate: up * F.silu(gate)), _in_place, [(16, 64), (1, 8), (999, 2056)]),
+    "numbers": (
+        ops.Elementwise(with_numbers),
+        lambda new, m, n: {"x": new(m, n, dtype=F32), "beta": 0.99999999, "bits": 5},
+        [(16, 64), (3, 8), (99, 200)],
+    ),
     "transpose": (ops.Elementwise(lambda x: x.T * 2), lambda new, m, n: {"x": new(m, n)}, [(64, 72), (8, 200), (0, 8)]),
     "layer": (
         layer,

@@ -28,7 +28,24 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES = (*FLOATS, *FLOATS, *INTEGERS, torch.bool, *FP8)
 NUMBERS = (0, 1, 2, 3, -1, -2, 4, 7, 127, 255, 300, -129, 2**31, 2**40 + 1, True, False)
-NUMBERS += (0.0, -0.0, 0.5, -0.5, 1.0, 2.0, 0.1, 0.99999999, 2.5, -1e4, 1e-8, 65504.0, 1e9, math.inf, -math.inf, math.nan)
+NUMBERS += (
+    0.0,
+    -0.0,
+    0.5,
+    -0.5,
+    1.0,
+    2.0,
+    0.1,
+    0.99999999,
+    2.5,
+    -1e4,
+    1e-8,
+    65504.0,
+    1e9,
+    math.inf,
+    -math.inf,
+    math.nan,
+)
 INEXACT = ("approximate", "fused", "activation")
 """The kinds of line that are not one correctly rounded operation."""
 NAMES = {"torch": torch, "F": F, "np": np, "E": epilogues, "math": math, "inf": math.inf, "nan": math.nan}
@@ -66,7 +83,9 @@ def _saturated(x, dtype):
     if not x.is_floating_point():
         return x.long().clamp(limits.min, limits.max).to(dtype)
     x = x.double().nan_to_num(0, math.inf, -math.inf)
-    return torch.where(x >= limits.max, limits.max, x.clamp(limits.min, min(limits.max, 2.0**63 - 1024)).long()).to(dtype)
+    return torch.where(x >= limits.max, limits.max, x.clamp(limits.min, min(limits.max, 2.0**63 - 1024)).long()).to(
+        dtype
+    )
 
 
 def _is_close(a, b, dtype, line):
@@ -118,7 +137,9 @@ class RandomFunction:
 
     @staticmethod
     def _copy(tensor):
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(
+            tensor
+        )
 
     def _start_with_a_product(self):
         left = torch.tensor(self.rng.choices([*range(-4, 5), 0.5, 100], k=ROWS * COLUMNS)).view(ROWS, COLUMNS)
@@ -126,8 +147,12 @@ class RandomFunction:
         A, B = left.to(self.device, dtype), torch.eye(COLUMNS, device=self.device).to(dtype)
         del self.arguments["a"]
         self.arguments |= {"A": A, "B": B.T}
-        self.tensors["a"] = A.to(A.dtype if self.kind == "product" else torch.int32 if dtype is torch.int8 else torch.float32, copy=True)
-        self.lines += [self.rng.choice(["a = A @ B", "a = F.linear(A, B.T)", "a = torch.mm(A, B)"])] * (self.kind == "product")
+        self.tensors["a"] = A.to(
+            A.dtype if self.kind == "product" else torch.int32 if dtype is torch.int8 else torch.float32, copy=True
+        )
+        self.lines += [self.rng.choice(["a = A @ B", "a = F.linear(A, B.T)", "a = torch.mm(A, B)"])] * (
+            self.kind == "product"
+        )
 
     def _shadow(self, tensor):
         shadow = self._shadows[tensor.untyped_storage().data_ptr()]
@@ -148,7 +173,14 @@ class RandomFunction:
         rng, names = self.rng, [*self.numbers, "a.shape[-1]"]
         if rng.random() < 0.5:
             return f"({rng.choice(NUMBERS)!r})"
-        forms = ["{0}"] * 6 + ["(1 - {0})", "({0} * {1})", "(2 ** ({0} % 9))", "({0} / 3)", "(-{0})", "({0} // 2 + {1})"]
+        forms = ["{0}"] * 6 + [
+            "(1 - {0})",
+            "({0} * {1})",
+            "(2 ** ({0} % 9))",
+            "({0} / 3)",
+            "(-{0})",
+            "({0} // 2 + {1})",
+        ]
         forms += ["max({0}, 1)", "({0} > 1)", "math.sqrt(abs({0}))", "({0} if isinstance({0}, float) else 2)"]
         return rng.choice(forms).format(rng.choice(names), rng.choice(names))
 
@@ -173,7 +205,11 @@ class RandomFunction:
 
     def _statement(self, text, fields, name="result"):
         text = text.format(**fields)
-        return f"{text}; {name} = {fields['x']}" if re.match(r"\w+(\[.*\])? ([-+*/%&|^]+|<<|>>)?= ", text) else f"{name} = {text}"
+        return (
+            f"{text}; {name} = {fields['x']}"
+            if re.match(r"\w+(\[.*\])? ([-+*/%&|^]+|<<|>>)?= ", text)
+            else f"{name} = {text}"
+        )
 
     def _try(self, line):
         try:
@@ -228,7 +264,7 @@ class RandomFunction:
         target = self.tensors[fields["x"]]
         others = [self.tensors[name] for name in fields.values() if name in self.tensors]
         overlaps = any(each is not target and each.untyped_storage() is target.untyped_storage() for each in others)
-        return overlaps or 0 in target.stride() or target._is_view() and 0 in target._base.stride()
+        return overlaps or 0 in target.stride() or (target._is_view() and 0 in target._base.stride())
 
     def _judge(self, line, text, fields, inputs, before, result):
         """Works out the new elements' trust. `inputs` are as they were before the line."""
@@ -295,15 +331,24 @@ class RandomFunction:
         looks = [f"{name}.ndim" for name in parameters] + [f"isinstance({name}, int)" for name in self.numbers]
         returned = ", ".join(f"{name!r}: {text}" for name, text in results.items())
         body = [", ".join(looks), *self.lines, f"return {{{returned}}}"]
-        self.source = f"def function({', '.join([*parameters, *self.numbers])}):\n" + "".join(f"    {s}\n" for s in body)
+        self.source = f"def function({', '.join([*parameters, *self.numbers])}):\n" + "".join(
+            f"    {s}\n" for s in body
+        )
 
     def _reduce(self, name, results):
         line, value = self.rng.choice(REDUCTIONS), self.tensors[name]
         text = self._statement(line.eager, {"x": name})
         is_mild = (self._shadow(value).trust == EXACT).all() and (value.double().nan_to_num(0, 0, 0).abs() < 1e3).all()
-        if (is_mild and (value.double() * 4).frac().nan_to_num().eq(0).all()) and (value.is_floating_point() or "mean" not in text):
+        if (is_mild and (value.double() * 4).frac().nan_to_num().eq(0).all()) and (
+            value.is_floating_point() or "mean" not in text
+        ):
             result = self.expected["r"] = self._run(text, self.tensors)
-            self._shade(result, torch.tensor(int(result.is_floating_point())), self._in_floats(text, {name: value}, torch.float64), line)
+            self._shade(
+                result,
+                torch.tensor(int(result.is_floating_point())),
+                self._in_floats(text, {name: value}, torch.float64),
+                line,
+            )
             self.lines += [self._statement(line.ours, {"x": name}, "r"), "seen.append(r.dtype)"]
             self.dtypes.append(result.dtype)
             results["r"] = "r.to(r.dtype)"
@@ -326,7 +371,9 @@ class RandomFunction:
             if self.kind in ("jit", "product"):
                 self._compare(f"the argument {name}", given[name], self.tensors[name])
             else:
-                torch.testing.assert_close(given[name].double(), self.arguments[name].double(), rtol=0, atol=0, equal_nan=True)
+                torch.testing.assert_close(
+                    given[name].double(), self.arguments[name].double(), rtol=0, atol=0, equal_nan=True
+                )
         return count
 
     def _compare(self, name, found, expected):
@@ -346,7 +393,9 @@ class RandomFunction:
         return int((shadow.trust < UNKNOWN).sum())
 
     def __str__(self):
-        tensors = {name: (tensor.dtype, tuple(tensor.shape), tensor.stride()) for name, tensor in self.arguments.items()}
+        tensors = {
+            name: (tensor.dtype, tuple(tensor.shape), tensor.stride()) for name, tensor in self.arguments.items()
+        }
         return f"{self.kind}: {tensors} {self.numbers}\n{self.source}"
 
 

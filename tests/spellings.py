@@ -49,7 +49,9 @@ def _activations(kind, names, arguments=""):
     lines = []
     for name in names.split():
         eager = f"F.{name}({{x}}{arguments})"
-        lines += _lines(kind, eager, (f"E.{name}({{x}}{arguments})", eager), f"F.{name}({{x}}{arguments}, inplace=True)")
+        lines += _lines(
+            kind, eager, (f"E.{name}({{x}}{arguments})", eager), f"F.{name}({{x}}{arguments}, inplace=True)"
+        )
     return lines
 
 
@@ -94,19 +96,33 @@ LINES = [
     *_lines("exact", "torch.where({m}, {x}, {o})", "torch.where({m}, {n}, {o})", "{x}.where({m}, {y})") * 3,
     *_lines("exact", *((f"{name}.where({{m}}, {{x}}, {{o}})", "torch.where({m}, {x}, {o})") for name in ("np", "E"))),
     *_spelt("exact", "masked_fill", "{m}, {n}") * 2,
-    *_lines("exact", "{x}.masked_fill({m}, torch.finfo({x}.dtype).min)", "{x}.clamp(max=torch.iinfo({x}.dtype).max - 1)"),
+    *_lines(
+        "exact", "{x}.masked_fill({m}, torch.finfo({x}.dtype).min)", "{x}.clamp(max=torch.iinfo({x}.dtype).max - 1)"
+    ),
     *_activations("activation", "silu hardsigmoid hardswish mish elu leaky_relu softplus gelu"),
     *_activations("activation", "leaky_relu elu", ", 0.25"),
     *_spelt("activation", "sigmoid"),
     *_lines("activation", _TANH_FORM, *((f"E.gelu_{form}({{x}})", _TANH_FORM) for form in ("tanh", "fast", "new"))),
-    *_lines("activation", "F.softplus({x}, 2, 5)", ("E.gelu_quick({x})", "{x} * torch.sigmoid(1.702 * {x}.double()).to((1.0 * {x}).dtype)")),
+    *_lines(
+        "activation",
+        "F.softplus({x}, 2, 5)",
+        ("E.gelu_quick({x})", "{x} * torch.sigmoid(1.702 * {x}.double()).to((1.0 * {x}).dtype)"),
+    ),
     *_lines("constant", "torch.zeros_like({x})", "torch.ones_like({x}, dtype={dtype})", "torch.full_like({x}, {n})"),
-    *_lines("constant", ("torch.empty_like({x})", "torch.zeros_like({x})"), ("np.ones_like({x})", "torch.ones_like({x})")),
+    *_lines(
+        "constant", ("torch.empty_like({x})", "torch.zeros_like({x})"), ("np.ones_like({x})", "torch.ones_like({x})")
+    ),
     *_lines("constant", "torch.tensor({n}, device={x}.device)", "{x}.new_full((), {n})", "{x}.new_ones({x}.shape)"),
     *_lines("constant", "torch.arange({x}.shape[-1], device={x}.device)", "E.row_index({x})", "E.column_index({x})"),
     *_lines("constant", "{x}.fill_({n})", "{x}.zero_()", "{x}[...] = {n}"),
     *_lines("cast", "{x}.to({dtype})", ("{x}.astype({dtype})", "{x}.to({dtype}, copy=True)"), "{x}.type({dtype})") * 3,
-    *_lines("cast", *(f"{{x}}.{name}()" for name in "half bfloat16 float double int long bool short char byte".split())),
+    *_lines(
+        "cast",
+        *(
+            f"{{x}}.{name}()"
+            for name in ["half", "bfloat16", "float", "double", "int", "long", "bool", "short", "char", "byte"]
+        ),
+    ),
     *_lines("cast", "{x}.to({y}.dtype)", "{x}.type_as({y})", "{x}.copy_({y})", "{x}[...] = {y}"),
     *_lines("copy", "{x}.clone()", "{x}.contiguous()", ("np.copy({x})", "{x}.clone()")) * 3,
     *_lines("view", "{x}.T", "{x}.mT", "{x}.t()", "{x}.transpose(0, -1)", "{x}.permute(1, 0)", "{x}.movedim(0, -1)"),
@@ -118,7 +134,9 @@ LINES = [
 ]
 
 REDUCTIONS = [
-    *_lines("approximate", *(f"{{x}}.{name}({dim})" for name in ("sum", "mean", "amax", "amin") for dim in ("0", "-1"))),
+    *_lines(
+        "approximate", *(f"{{x}}.{name}({dim})" for name in ("sum", "mean", "amax", "amin") for dim in ("0", "-1"))
+    ),
     *_lines("approximate", "{x}.sum()", "torch.amax({x}, dim=(0, 1), keepdim=True)", "{x}.min()"),
     *_lines("approximate", ("np.sum({x}, axis=1)", "{x}.sum(1)"), ("np.max({x}, axis=0)", "{x}.amax(0)")),
 ]

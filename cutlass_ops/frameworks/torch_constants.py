@@ -34,6 +34,8 @@ def encode(value: Any) -> tuple[Any, ...]:
     if dataclasses.is_dataclass(type(value)):
         fields = [(field.name, encode(getattr(value, field.name))) for field in dataclasses.fields(value) if field.init]
         return "dataclass", _name_of(type(value)), fields
+    if isinstance(value, torch.nn.Module):  # Otherwise it would share the graph of any other module of its class.
+        return "object", _name_of(value), id(value)
     return "object", _name_of(value)
 
 

@@ -96,7 +96,10 @@ class Jit(Plan):
         return self._run(objects, stream, form.key, form)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        # torch.compile cannot make a bound method.
+        return functools.partial(self.__call__, instance) if is_in_graph() else types.MethodType(self, instance)
 
     def par_compile(self, calls: Iterable[Mapping[str, Any]], workers: int | None = None) -> list[Program]:
         """Builds many specialisations at once. Each dict has keywords for `lower`."""

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import cutlass_ops as ops
+from cutlass_ops import epilogues
+from cutlass_ops.arguments.expressions import MATH_FUNCTIONS
 from cutlass_ops.arguments.mirror import ctype_of, placed_fields
 from cutlass_ops.arguments.packing import Template
 from cutlass_ops.compiler.headers import library_headers
@@ -97,3 +100,35 @@ def test_a_bad_pointer_is_a_status_and_launches_nothing(tmp_path):
         assert library.status(members, **changes) == status
         assert not library.launches and not library.driver.taken("fill")
     assert library.status(given, C=None, beta=0.0) == library.status(given | {"C": given["D"]}) == building.SUCCESS
+
+
+def test_numbers_are_worked_out_as_in_python_or_refused(tmp_path):
+    plan, make, (sizes, *_) = CASES["numbers"]
+    library = Recorded(tmp_path, "numbers", plan.lower(**make(on_host, *sizes)))
+    given = make(on_host, 8, 16) | {"beta": 1e-3, "bits": 40}
+    objects, _ = with_outputs(plan, given, "cpu")
+    assert library.status(as_members(objects)) == building.SUCCESS
+    assert_launches_as_run_does(library, plan.lower(**given)._request.schedule(), objects)
+    for changes, reason in (({"beta": -1.0}, "beta > 0"), ({"bits": -1}, "bits < 0"), ({"bits": 63}, "has no value")):
+        assert library.status(as_members(objects), **changes) == building.UNSUPPORTED_NUMBER
+        assert reason in library.text("last_error") and not library.launches
+
+
+def test_every_operator_on_numbers_gives_pythons_result(tmp_path):
+    def function(x, s, n):
+        floats = [s + n, s - 1, s * n, n / s, s // 0.3, s % -0.7, abs(-s) ** 0.3, n**2 / 3, -(n // 2) / (n % -5 - 1)]
+        floats += [getattr(epilogues, name)(abs(s)) for name in MATH_FUNCTIONS]
+        floats += [
+            epilogues.maximum(s, 0.5),
+            epilogues.minimum(s, n),
+            (s < n) + (s <= 1) * (s >= 0) - (s != 2) * (s == n),
+        ]
+        whole = [(n & 6 | 9) ^ ~n, (n << 3) + (n >> 1), n**3 // -7, n % 4]
+        return sum(x * each for each in floats) + sum(x.long() * each for each in whole) + x.long().fill_(s)
+
+    plan, given = ops.Elementwise(function), {"x": on_host(8, dtype=torch.float64), "s": 2.5, "n": 7}
+    library = Recorded(tmp_path, "operators", plan.lower(**given))
+    for given["s"], given["n"] in ((2.5, 7), (-0.125, -13), (0.7, 100_003)):
+        objects, _ = with_outputs(plan, given, "cpu")
+        assert library.status(as_members(objects)) == building.SUCCESS, library.text("last_error")
+        assert_launches_as_run_does(library, plan.lower(**given)._request.schedule(), objects)

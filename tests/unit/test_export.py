@@ -8,12 +8,13 @@ import torch
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec
+from cutlass_ops.arguments.expressions import Computed
 from cutlass_ops.arguments.mirror import placed_fields
 from cutlass_ops.arguments.packing import entries_of
 from cutlass_ops.arguments.sources import Late
 from cutlass_ops.arguments.terms import substituter
 from cutlass_ops.emitter.export.names import member_names
-from cutlass_ops.emitter.export.project import Address, Given
+from cutlass_ops.emitter.export.project import Address, Given, Worked
 from cutlass_ops.plans.export.exporting import describe
 from cutlass_ops.plans.export.folder import MANIFEST
 from cutlass_ops.plans.export.generalising import DEVICE, SM_COUNT, values_of
@@ -47,6 +48,8 @@ def assert_plans_as_run_does(project, request):
                 assert expected in (Late(each.buffer, value(each.offset)), 0)  # `run` gives empty memory no address.
             elif isinstance(each, Given):
                 assert expected in (Late(each.label), True)
+            elif isinstance(each, Worked):  # tests/compile runs its C++.
+                assert isinstance(expected, Computed | float)
             elif at not in kept:
                 assert value(each) == expected, (launch.kernel.name, at)
 

@@ -2,15 +2,17 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec
+from cutlass_ops.compiler import packs
 from cutlass_ops.compiler.cache import Cache
 from cutlass_ops.planning.shortlist import shortlist
 from cutlass_ops.plans.tuning import records
-from tests import machine
+from tests import machine, tuned_functions
 from tests.exports import CASES, on_host
 
 X, W = TensorSpec((512, 256), "bf16"), TensorSpec((256, 384), "bf16", (1, 256))
@@ -57,6 +59,18 @@ def test_a_record_of_format_1_steers_its_own_problem_and_its_export(cache, tmp_p
     assert "256x128x64" in (lowered().export(tmp_path / "mlp", "mlp") / "src" / "kernel_0.cu").read_text()
     assert lowered(TensorSpec((520, 256), "bf16")).kernels[0].tile != TILE
     assert ops.Gemm(activation="relu", api=2).lower(X, W).kernels[0].api == 2
+
+
+@pytest.mark.parametrize("name", tuned_functions.NAMES)
+def test_the_records_that_the_first_release_packed_are_used(cache, name):
+    assert tuned_functions.lowered(name).kernels[0].tile != TILE
+    packs.unpack(cache, Path(__file__).parents[1] / "data" / "tuning_0.1.0.zip")
+    assert tuned_functions.lowered(name).kernels[0].tile == TILE
+
+
+def test_a_record_serves_no_other_function(cache):
+    cache.write(STORED_KEY, "tuning", json.dumps(STORED).encode())
+    assert all(ops.Gemm(activation=name).lower(X, W).kernels[0].tile != TILE for name in (None, "relu6", "gelu"))
 
 
 def test_a_record_belongs_to_its_model_of_gpu(cache):

@@ -18,6 +18,7 @@ from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.shortlist import ORDERS
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.operands import Operands
+from cutlass_ops.plans.tuning.migration import earlier_records
 
 FORMAT_VERSION = 1
 _TILE_FIELDS = ("m", "n", "k", "stages", "cluster", "schedule")
@@ -90,6 +91,10 @@ def tuned_choices(problem: str, bound: Bound, gpu: Gpu) -> Choices | None:
     cache, key = Cache.current(), _key(problem, gpu.model)
     if not gpu.model:
         key = next((path.stem for path in sorted(cache.folder.glob(f"{key[:PRODUCT_DIGITS]}*.{TUNING}"))), key)
+    if not cache.has(key, TUNING):
+        found = earlier_records(cache, problem, bound.epilogue)
+        mine = (each for each in found if not gpu.model or each[0][PRODUCT_DIGITS:] == key[PRODUCT_DIGITS:])
+        key, problem = next(mine, (key, problem))
     payload, path = cache.read(key, TUNING), cache.folder / f"{key}.{TUNING}"
     if payload is None and not cache.has(key, TUNING):
         return None

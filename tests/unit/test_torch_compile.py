@@ -1,0 +1,69 @@
+"""What torch.compile guards on for a `jit` function. `reference` stands in for the kernel."""
+
+import gc
+import itertools
+import types
+import weakref
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+import cutlass_ops as ops
+from cutlass_ops.plans.jit import Jit
+
+X = torch.ones(4)
+
+
+@pytest.fixture(autouse=True)
+def without_a_gpu(monkeypatch):
+    def run(self, objects, stream, key, form):
+        objects["result[0]"].copy_(self._reference(self._read(objects, form)))
+
+    monkeypatch.setattr(Jit, "_run", run)
+    torch._dynamo.reset()
+
+
+def test_a_change_of_what_the_function_reads_compiles_the_caller_again():
+    config, counter = types.SimpleNamespace(scale=2.0, dtype=torch.float32), CompileCounter()
+    scaled = ops.jit(lambda x: (x * config.scale).to(config.dtype))
+    model = torch.compile(lambda x: scaled(x) + 1, backend=counter, fullgraph=True)
+    for config.scale, config.dtype in (
+        (2.0, torch.float32),
+        (2.0, torch.float32),
+        (5.0, torch.half),
+        (2.0, torch.float32),
+    ):
+        torch.testing.assert_close(model(X), (X * config.scale + 1).to(config.dtype))
+    assert counter.frame_count == 2
+
+
+def test_a_value_that_changes_with_every_call_is_refused():
+    counter = itertools.count()
+    stepping = ops.jit(lambda x: x * next(counter))
+    with pytest.raises(RuntimeError, match=r"reads counter, which changes with every call\. Pass it"):
+        torch.compile(lambda x: stepping(x), backend="eager", fullgraph=True)(X)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    @ops.jit
+    def tail(self, x):
+        return x * self.scale + self.training
+
+    def forward(self, x):
+        return self.tail(x) - 1
+
+
+def test_methods_follow_their_own_modules_and_do_not_keep_them():
+    layers = [Layer(2.0), Layer(5.0)]
+    compiled = [torch.compile(layer, backend="aot_eager", fullgraph=True) for layer in layers]
+    assert [model(X)[0] for model in compiled] == [2, 5]
+    assert [model.eval()(X)[0] for model in compiled] == [1, 4]
+    references = [*map(weakref.ref, layers)]
+    del layers, compiled
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
