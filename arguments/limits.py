@@ -14,7 +14,7 @@ MOST_COPIED_NODES = 20_000
 MOST_SIZE_TERMS = 256
 """In one number that a function computes from sizes and other numbers, with each use of a shared part counted."""
 MOST_VARIANTS = 16
-"""Different formulas that one function gives for the same operands, as the globals and attributes that it reads change."""
+"""Formulas that one function gives for the same operands, as the globals and attributes that it reads change."""
 MOST_PORTS = 128
 """A formula's inputs and outputs together."""
 MOST_GROUPS = 65_536

@@ -58,6 +58,8 @@ class Reads:
     """Whether it reads attributes whose names it computes."""
     asks_identity: bool = False
     """Whether it has an `is` with something other than None."""
+    compares_variables: bool = False
+    """Whether it asks if two variables hold one object."""
     type_tests: dict[int, set[str]] = field(default_factory=dict)
     """For each line that calls `type`, the globals and attributes that it names."""
 
@@ -133,6 +135,12 @@ def _looked_up(code: list[_Instruction], at: int) -> str | None:
     return code[at].value if code[at].name == "LOAD_CONST" and type(code[at].value) is str and ends else None
 
 
+def _note_type_test(line: list[_Instruction], reads: Reads) -> None:
+    """Unless the type only goes into a message."""
+    if not any(each.name.startswith("FORMAT_") for each in line):
+        reads.type_tests[line[0].line] = {each.value for each in line if type(each.value) is str}
+
+
 def _scan(code: types.CodeType, followed: set[str], reads: Reads) -> None:
     """`followed` has the variables that belong in `reads.variables`."""
     instructions, at = _instructions(code), 0
@@ -152,7 +160,8 @@ def _scan(code: types.CodeType, followed: set[str], reads: Reads) -> None:
                 reads.is_reflective |= attribute is None
                 reads.optional |= {attribute} if attribute else set()
             elif name in _GLOBALS and value == "type":
-                reads.type_tests[line] = {i.value for i in instructions if i.line == line and type(i.value) is str}
+                _note_type_test([each for each in instructions if each.line == line], reads)
+            reads.compares_variables |= name in _GLOBALS and value == "id"
             at = end
             continue
         if name in ("IMPORT_FROM", "LOAD_SUPER_ATTR"):
@@ -161,6 +170,7 @@ def _scan(code: types.CodeType, followed: set[str], reads: Reads) -> None:
             reads.imports.add((value, instructions[at - 2].value))
         reads.is_reflective |= name == "MATCH_CLASS"
         reads.asks_identity |= name == "IS_OP" and instructions[at - 1][:2] != ("LOAD_CONST", None)
+        reads.compares_variables |= name == "IS_OP" and {each.name for each in instructions[at - 2 : at]} <= _VARIABLES
         at += 1
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):

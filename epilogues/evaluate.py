@@ -57,7 +57,10 @@ def _compute(node: Node, inputs: list[Any], rank: int, operands: Mapping[str, An
 
 
 def _held(value: Any, node: Node, real: DType) -> Any:
-    """An integer wraps at its type. A float keeps its digits but has the range of `real`, to which numbers and integers are rounded."""
+    """An integer wraps at its type. A float keeps its digits, but has only the range of `real`.
+
+    Numbers and converted integers are rounded to `real`, since the kernel never has more of them.
+    """
     if node.dtype.kind != "float":
         return value.astype(node.dtype.numpy, copy=False).astype(_WIDEST[node.dtype.kind], copy=False)
     value = value.astype(np.float64, copy=False)

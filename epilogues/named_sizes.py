@@ -9,7 +9,7 @@ from typing import Any
 
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.epilogues.recording import is_tracing, jit_recording
-from cutlass_ops.epilogues.values import number
+from cutlass_ops.epilogues.values import StandIn, number
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,13 @@ class NamedSize:
 
     def __index__(self) -> int:
         return operator.index(self.in_body())
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
+        return StandIn.__torch_function__(*args, **kwargs)
+
+    def __neg__(self) -> Any:
+        return -self.in_body()
 
     def __float__(self) -> float:
         return float(self.in_body())

@@ -291,7 +291,8 @@ def call(spelling: str, *args: Any, **kwargs: Any) -> Any:
         except TypeError as error:
             raise EpilogueError(f"`{spelling}` cannot be fused with these arguments: {error}.") from None
     if in_place:
-        return results.update(as_traced(args[0]), function(*args, **kwargs))
+        target, result = as_traced(args[0]), function(*args, **kwargs)
+        return target if result is target else results.update(target, result)
     if name in _F32_UNDER_AUTOCAST and kwargs.get("dtype") is None and recording_of(*args) is not None:
         args = _under_autocast(args)
     return function(*args, **kwargs)

@@ -13,7 +13,7 @@ from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.epilogues.applying import captured
 from cutlass_ops.epilogues.creation import FACTORIES
 from cutlass_ops.epilogues.spellings import attribute, call
-from cutlass_ops.epilogues.values import Traced, as_scalar, is_stand_in
+from cutlass_ops.epilogues.values import Traced, as_scalar, is_stand_in, spelling_of
 
 _READS_DATA = frozenset(
     ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__contains__")
@@ -48,7 +48,7 @@ def interception(torch: Any) -> Any:
 
     class Interception(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+            name, kwargs = spelling_of(function), kwargs or {}
             is_table = name in ("tensor", "as_tensor") and not (args and as_scalar(args[0]) is not None)
             if _holds_stand_in((*args, *kwargs.values())) or (name in FACTORIES and not is_table):
                 return call(name, *args, **kwargs)

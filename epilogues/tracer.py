@@ -81,10 +81,15 @@ class Invocation:
 
     @property
     def twins(self) -> dict[str, str]:
-        """For each tensor that was passed before under another name, that name."""
-        first: dict[int, str] = {}
-        named = ((n, o.identity) for n, o in self.operands.items() if isinstance(o, TensorOperand) and o.identity)
-        return {name: first[identity] for name, identity in named if first.setdefault(identity, name) != name}
+        return twins_among(
+            {n: o.identity for n, o in self.operands.items() if isinstance(o, TensorOperand) and o.identity}
+        )
+
+
+def twins_among(identities: Mapping[str, int]) -> dict[str, str]:
+    """For each tensor that was passed before under another name, that name."""
+    first: dict[int, str] = {}
+    return {name: first[identity] for name, identity in identities.items() if first.setdefault(identity, name) != name}
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,7 +249,7 @@ class Tracer(Generic[Result]):
         # Asked before the function runs, which may itself switch autocast off for a while.
         asked = {name: functools.partial(getattr(torch, name), *args) for name, args in _SETTINGS.items() if torch}
         answers = {name: function() for name, function in asked.items()}
-        twins = invocation.twins if watch.asks_identity else None
+        twins = invocation.twins if watch.compares_variables else None
         with self._running(recording):
             values = {name: _stand_in(recording, name, o, invocation.axes, watch) for name, o in operands.items()}
             returned = invocation.invoke(values | {name: values[first] for name, first in (twins or {}).items()})

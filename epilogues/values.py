@@ -54,6 +54,13 @@ def _call(name: str, *args: Any, **kwargs: Any) -> Any:
     return call(name, *args, **kwargs)
 
 
+def spelling_of(function: Any) -> str:
+    """The name of one of torch's functions. Another library's keeps its prefix, lest it pass for torch's."""
+    module, name = getattr(function, "__module__", None) or "torch", getattr(function, "__name__", "")
+    is_torchs = module.partition(".")[0] == "torch" and not module.startswith(("torch._ops", "torch.masked"))
+    return name if is_torchs or module == "torch._ops.aten" else f"{module}.{name}"
+
+
 def as_number(value: Any) -> bool | int | float | None:
     """A plain Python number for any of Python's or NumPy's real scalars, and otherwise None."""
     kind = type(value)  # Not `isinstance`, which a stand-in for a number passes.
@@ -83,7 +90,7 @@ class StandIn:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _call(function.__name__, *args, **(kwargs or {}))
+        return _call(spelling_of(function), *args, **(kwargs or {}))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         suffix = "" if method == "__call__" else f".{method}"

@@ -130,7 +130,7 @@ class Watch:
         """`objects` are those among its arguments, and `operands` name the parameters that get stand-ins."""
         self.packages = {_module_of(each).partition(".")[0] for each in (function, *objects.values())}
         """Those whose values it uses."""
-        self.asks_identity = False
+        self.asks_identity = self.compares_variables = False
         self.type_tests: dict[Line, set[str]] = {}
         self._writer = CheckWriter()
         self._waiting: collections.deque[tuple[Any, ...]] = collections.deque()
@@ -264,6 +264,7 @@ class Watch:
             self._captures(held, reads)
             self._globals(function.__globals__, reads)
             self.asks_identity |= reads.asks_identity
+            self.compares_variables |= reads.compares_variables
             self.type_tests |= {Line(code.co_filename, line): names for line, names in reads.type_tests.items()}
             self._optional |= reads.optional
             self._loosen(reads.loose)

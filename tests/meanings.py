@@ -1,6 +1,7 @@
 """Small functions that a tracer easily gets wrong, each with the calls to make, in order, on one plan."""
 
 import collections
+import enum
 import math
 import numbers
 
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map
 import cutlass_ops as ops
 
 f16, bf16, i8, i64 = torch.float16, torch.bfloat16, torch.int8, torch.int64
+Mode = enum.IntEnum("Mode", "OFF ON")
 Pair = collections.namedtuple("Pair", "low high")
 
 
@@ -87,6 +89,7 @@ CASES = {
     "an abstract number": (lambda x, s: x * 2 if isinstance(s, numbers.Integral) else x, (ONE, 2.0), (ONE, 2)),
     "type of a number": (lambda x, s: x * s if type(s) is float else -x, (ONE, 2.0), (ONE, 3.0), (ONE, 3)),
     "a flag by identity": (lambda x, flag: x * 2 if flag is True else x, (ONE, True), (ONE, False), (ONE, 1)),
+    "an enum by identity": (lambda x, mode: x * 2 if mode is Mode.ON else x, (ONE, Mode.ON), (ONE, Mode.OFF)),
     "match": (by_match, (ONE, True), (ONE, False), (ONE, 2.0), (ONE, 1)),
     "one tensor twice": (lambda x, y: x + y * (2 if x is y else 3), (ONE, ONE), (ONE, ONE.clone()), (ONE, ONE)),
     "sizes are ints": (lambda x: x + isinstance(x.shape[0], int) + 2 * isinstance(x.shape, torch.Size), (GRID,)),

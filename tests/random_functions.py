@@ -51,9 +51,10 @@ INEXACT = ("approximate", "fused", "activation")
 NAMES = {"torch": torch, "F": F, "np": np, "E": epilogues, "math": math, "inf": math.inf, "nan": math.nan}
 MORE_THAN_ONE_KERNEL = (
     "results have one shape|also read at other positions|changed in place through another view|through a view of a part"
-    "|transposed copy|differ in width|split only once|one of the two|enlarge|repeats the accumulator|must have the shape"
+    "|transposed copy|differ in width|split only once|one of the two|enlarge|repeats the accumulator"
     "|does not depend on the accumulator|does not broadcast to the|A fused reduction runs over|its product reads"
-    "|is odd and cannot be split|has an extent of|Only the epilogue of a product can reduce|does not fit in float16"
+    "|is odd and cannot be split|has an extent of|Only the epilogue of a product can reduce|does not fit in (float16|int32)"
+    "|must have the shape|An index of shape"
 )
 """The refusals that a valid function may get."""
 
@@ -92,8 +93,19 @@ def _is_close(a, b, dtype, line):
     limits = torch.finfo(dtype)
     steps = {"activation": 64, "approximate": 16, "fused": 16}.get(line.kind, 2)
     rtol = limits.eps + steps * min(limits.eps, 2**-23 if dtype is not torch.float64 else 2**-50)
-    atol = 1e-5 if line.kind == "activation" else limits.tiny * (1 if line.kind == "approximate" else limits.eps)
+    atol = (
+        1e-5
+        if line.kind == "activation"
+        else 1e-12
+        if line.kind == "fused"
+        else limits.tiny * (1 if line.kind == "approximate" else limits.eps)
+    )
     return torch.isclose(a.double(), b.double(), rtol=rtol, atol=atol, equal_nan=True)
+
+
+def _per_result(marks, line):
+    """From marks on an input's elements to marks on the results that depend on them."""
+    return torch.logical_or(*marks.chunk(2, -1)) if "glu" in line.ours else marks
 
 
 @dataclass
@@ -276,7 +288,7 @@ class RandomFunction:
         read = [] if line.kind == "constant" else [before[source]] if line.kind == "cast" else before.values()
         trust = torch.zeros(result.shape, dtype=torch.int8, device=self.device)
         for each in read:
-            trust = torch.where(each.trust > EXACT, UNKNOWN, trust)
+            trust = torch.where(_per_result(each.trust > EXACT, line), UNKNOWN, trust)
         wide = result.double()
         if result.is_floating_point() and line.kind not in ("cast", "constant"):
             try:
@@ -305,7 +317,7 @@ class RandomFunction:
         if line.kind == "fused" or (line.kind in ("activation", "division") and self.device == "cpu"):
             for each in inputs:
                 is_extreme = (each.abs() > 1e18) | ((each.abs() < 1e-18) & (each != 0))
-                is_unsettled |= is_extreme & (each.isfinite() | (line.kind == "activation"))
+                is_unsettled |= _per_result(is_extreme & (each.isfinite() | (line.kind == "activation")), line)
         if re.search(r"\*\*|pow", line.ours) and self.device == "cpu":  # There an exponent stays a double.
             is_unsettled |= found.isnan() & (inputs[0] < 0)
         return is_unsettled

@@ -114,6 +114,9 @@ LINES = [
     ),
     *_lines("constant", "torch.tensor({n}, device={x}.device)", "{x}.new_full((), {n})", "{x}.new_ones({x}.shape)"),
     *_lines("constant", "torch.arange({x}.shape[-1], device={x}.device)", "E.row_index({x})", "E.column_index({x})"),
+    *_lines("constant", "torch.zeros((), device={x}.device)", "torch.ones({x}.shape, device={x}.device)"),
+    *_lines("constant", "torch.full({x}.shape, {n}, device={x}.device)", "{x}.new_zeros((), dtype={dtype})"),
+    *_lines("activation", "F.glu({x})"),
     *_lines("constant", "{x}.fill_({n})", "{x}.zero_()", "{x}[...] = {n}"),
     *_lines("cast", "{x}.to({dtype})", ("{x}.astype({dtype})", "{x}.to({dtype}, copy=True)"), "{x}.type({dtype})") * 3,
     *_lines(

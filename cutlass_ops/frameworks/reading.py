@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 import sys
@@ -74,6 +75,8 @@ def _find_reader(name: str, operand: Any) -> Reader:
         return CUPY.read
     if isinstance(operand, np.ndarray):
         return NUMPY.read
+    if isinstance(operand, enum.Enum):  # Even one of ints, which the function may tell apart with `is`.
+        return READERS[str]
     if as_number(operand) is not None:
         return _read_other_number
     if hasattr(operand, "__dlpack__") or hasattr(operand, "__cuda_array_interface__"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.packing import Template
-from cutlass_ops.epilogues.tracer import is_same
+from cutlass_ops.epilogues.tracer import is_same, twins_among
 from cutlass_ops.frameworks.library import Library
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, Staged
 from cutlass_ops.frameworks.reading import stream_handle
@@ -24,22 +24,17 @@ _recent: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 """Checked and packed launches, by their call, stream, addresses and numbers. A model's come round again."""
 
 
-def _twins(objects: Mapping[str, Any], names: Sequence[str]) -> list[int]:
-    first: dict[int, int] = {}
-    return [first.setdefault(id(objects[name]), index) for index, name in enumerate(names)]
-
-
 def _guard(operands: Operands, bound: Bound) -> Callable[[Mapping[str, Any], Sequence[Any]], bool] | None:
     guards = bound.guards
     names = [*operands.tensors] if any(trace.twins is not None for trace in bound.traces) else []
-    twins = _twins(operands.objects, names)
+    twins = twins_among({name: id(operands.objects[name]) for name in names})
 
     def fits(objects: Mapping[str, Any], values: Sequence[Any]) -> bool:
+        if names and twins_among({name: id(objects[name]) for name in names}) != twins:
+            return False
         numbers = dict(zip(objects, values, strict=True))
         try:
-            return (
-                all(is_same(each.value(numbers), value) for each, value in guards) and _twins(objects, names) == twins
-            )
+            return all(is_same(each.value(numbers), value) for each, value in guards)
         except OperandError:  # A new trace shows the line.
             return False
 

@@ -52,6 +52,13 @@ def test_conv():
     )
 
 
+def test_tracing():
+    x, mask = quarters(40, 64), quarters(40, 64) > 0
+    page = followed("tracing", x=x, mask=mask)
+    assert torch.equal(page.y, (x * 0.125).masked_fill(mask, -65504))
+    assert torch.equal(page.z, (x * 0.5).masked_fill(mask, -65504))
+
+
 def test_elementwise():
     x, bias = quarters(40, 64), quarters(64)
     expected = F.gelu(x.double() * 0.5 + bias)

@@ -112,7 +112,16 @@ def transposing(length):
     return lambda accum: functools.reduce(lambda x, _: (F.relu(x.T) * x.T + 0.5).T, range(length // 3), accum)
 
 
-@pytest.mark.parametrize("function", [chain, gated, transposing])
+def in_place(length):
+    return lambda accum: functools.reduce(lambda x, _: x.float().T.add_(1).T, range(length), accum)
+
+
+def test_a_long_formula_is_compiled_once_and_not_for_each_element():
+    sources = [ops.Gemm(epilogue=chain(length)).lower(X, X).source for length in (100, 1000)]
+    assert ["__noinline__" in source for source in sources] == [False, True]
+
+
+@pytest.mark.parametrize("function", [chain, gated, transposing, in_place])
 @pytest.mark.parametrize("plan", [lambda f: ops.Gemm(epilogue=f).lower(X, X), lambda f: ops.Elementwise(f).lower(X)])
 def test_tracing_and_emitting_grow_linearly(function, plan):
     """A usual epilogue has up to 30 operations."""

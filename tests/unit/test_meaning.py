@@ -84,6 +84,32 @@ def test_what_would_differ_is_refused_at_its_line(function, message):
         ops.Elementwise(function).lower(TensorSpec((2,), "f32"), 2)
 
 
+def test_an_operator_of_another_library_does_not_pass_for_torchs():
+    library = torch.library.Library("meaning", "DEF")
+    library.define("relu(Tensor x) -> Tensor")
+    with pytest.raises(ops.EpilogueError, match=r"meaning\.relu` cannot be fused"):
+        ops.jit(lambda x: torch.ops.meaning.relu(x)).lower(X)
+
+
+def test_a_named_size_is_an_int_in_the_body():
+    M, N = ops.dynamic("M"), ops.const("N")
+
+    @ops.jit
+    def function(x: ops.Tensor[[M, N]]):
+        return x + torch.arange(N) * isinstance(N, int) + torch.arange(M)[:, None] * -N
+
+    assert function.reference(torch.zeros(2, 2)).tolist() == [[0, 1], [-2, -1]]
+
+
+def test_5000_changes_in_place():
+    def function(accum):
+        for _ in range(5000):
+            accum = accum.float().add_(1)
+        return accum
+
+    assert ops.Gemm(epilogue=function).reference(tensor([[1.0]]), tensor([[1.0]])) == 5001
+
+
 def test_a_later_number_that_fails_shows_the_line():
     plan, x = ops.Elementwise(lambda x, s: x * (1 / s)), tensor([1.0])
     assert plan.reference(x, 2.0) == 0.5

@@ -134,6 +134,11 @@ def _context():
     return lambda x: x * variable.get(), variable.set
 
 
+def _through_containers(settings):
+    tree = {"a": [Forwarding(settings)]}
+    return lambda x: x * tree["a"][0].inner.scale
+
+
 def _through_a_local(settings):
     def function(x):
         chosen = settings if x.ndim else None
@@ -154,7 +159,7 @@ READERS = {
     "a default": _default,
     "a keyword's default": _keyword_default,
     "an attribute": lambda: _attribute(lambda s: lambda x: x * s.scale),
-    "a deep attribute": lambda: _attribute(lambda s: lambda x, c={"a": [Forwarding(s)]}: x * c["a"][0].inner.scale),
+    "a deep attribute": lambda: _attribute(_through_containers),
     "a local's attribute": lambda: _attribute(_through_a_local),
     "a helper's argument": lambda: _attribute(lambda s: lambda x: scaled(x, s)),
     "a result's attribute": lambda: _attribute(lambda s: lambda x: x * Forwarding(s).inner.scale),
@@ -200,8 +205,6 @@ def restored(monkeypatch):
 @pytest.mark.parametrize("reader", READERS)
 def test_a_change_reaches_the_next_call(reader, plan):
     function, change = READERS[reader]()
-    if plan == "jit" and reader in ("a deep attribute",):  # A dict is no argument of a `jit` function.
-        function = functools.partial(lambda f, x: f(x), function)
     call, results = PLANS[plan](function), []
     for value in (5.0, 7.0, 2.0, None):
         results.append(call(ONE).item())

@@ -1,7 +1,7 @@
 """Turns a visitor's graph into an ordinary epilogue, whose operands and outputs all have the accumulator's axes.
 
-Plans cannot reshape the accumulator, so the reshapes move into the operands' strides, and the arithmetic that remains is
-applied again to the plan's stand-ins.
+Plans cannot reshape the accumulator, so the reshapes move into the operands' strides, and the arithmetic that remains
+is applied again to the plan's stand-ins.
 """
 
 from __future__ import annotations
