@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import enum
+import gc
 import inspect
 import operator
+import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +22,7 @@ Check = Callable[[], str | None]
 
 MISSING = object()
 """The check knows it as `missing`."""
+_CONTAINERS = (dict, list, tuple, types.MappingProxyType)
 _PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis)))
 
 
@@ -34,6 +37,14 @@ def is_plain(value: Any) -> bool:
 
 def is_array(value: Any) -> bool:
     return hasattr(type(value), "__dlpack__") or hasattr(type(value), "__cuda_array_interface__")
+
+
+def cached_results(function: Any) -> list[Any]:
+    """What a function under `functools.lru_cache` holds, which only the garbage collector is told."""
+    own = {id(each) for each in (vars(function), function.__wrapped__, type(function), type(function.cache_info()))}
+    held = [each for each in gc.get_referents(function) if id(each) not in own]
+    values = (value for each in held for value in (each.values() if type(each) is dict else [each]))
+    return [value for value in values if type(value).__name__ not in ("object", "_lru_list_elem")]
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -53,6 +64,15 @@ def _is_lasting(value: Any) -> bool:
     return isinstance(value, types.ModuleType | enum.Enum) or (is_named and is_library(value.__module__))
 
 
+def _is_opaque(value: Any) -> bool:
+    """Whether it is a small object of Python's own that is used whole, such as a fraction, a slice or a sentinel."""
+    kind = type(value)
+    is_stock = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return is_stock and not (
+        kind.__weakrefoffset__ or kind.__dictoffset__ or callable(value) or isinstance(value, Sized)
+    )
+
+
 @dataclass(eq=False)
 class Held:
     """A value that the check reaches."""
@@ -68,7 +88,12 @@ class Held:
 class CheckWriter:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._scope: dict[str, Any] = {"same": _same, "same_items": _same_items, "missing": MISSING}
+        self._scope: dict[str, Any] = {
+            "same": _same,
+            "same_items": _same_items,
+            "missing": MISSING,
+            "cached": cached_results,
+        }
         self._held: dict[int, Held] = {}
 
     def constant(self, value: Any) -> str:
@@ -110,9 +135,14 @@ class CheckWriter:
             return known
         if not is_fresh and (value is MISSING or _is_lasting(value)):
             self.require(f"{source} is {(variable := self.constant(value))}", label)
+        elif _is_opaque(value):
+            name = self.constant(value)
+            self.require(f"({variable} := {source}) is {name} or same({variable}, {name})", label)
         elif kind.__weakrefoffset__ and not (is_fresh or is_array(value)):
             # A dead reference gives None, which may also be the new value.
             self.require(f"({variable} := {source}) is {self.constant(weakref.ref(value))}() is not None", label)
+        elif not is_fresh and not is_array(value) and not isinstance(value, _CONTAINERS):
+            self.require(f"id({variable} := {source}) == {id(value)}", label)  # What is read from it is checked too.
         else:
             self.require(f"type({variable} := {source}) is {self.constant(kind)}", label)
         return self._held.setdefault(id(value), Held(value, variable, label))

@@ -62,7 +62,8 @@ def _held(value: Any, node: Node, real: DType) -> Any:
     Numbers and converted integers are rounded to `real`, since the kernel never has more of them.
     """
     if node.dtype.kind != "float":
-        return value.astype(node.dtype.numpy, copy=False).astype(_WIDEST[node.dtype.kind], copy=False)
+        wrapped = value if isinstance(node.op, Access) else value.astype(node.dtype.numpy, copy=False)
+        return wrapped.astype(_WIDEST[node.dtype.kind], copy=False)
     value = value.astype(np.float64, copy=False)
     if real is F64:
         return value

@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from cutlass_ops.epilogues.bytecode import Reads, Step, Use, parameters_of, reads_of
-from cutlass_ops.epilogues.checks import MISSING, Check, CheckWriter, Held, is_array, is_plain
+from cutlass_ops.epilogues.checks import MISSING, Check, CheckWriter, Held, cached_results, is_array, is_plain
 from cutlass_ops.epilogues.diagnostics import Line, is_library
 
 _MOST_LINES = 5000
@@ -44,6 +44,7 @@ _NEVER_REPEAT = {
     "posix": ("urandom",),
     "time": tuple(f"{name}{unit}" for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
 }
+_ASKS_OUTSIDE = ("now", "today", "utcnow", "read_text", "read_bytes")
 _SETTINGS = {"get_default_dtype", "get_float32_matmul_precision", "is_autocast_enabled", "is_grad_enabled"}
 _SETTINGS |= {"is_inference_mode_enabled", "are_deterministic_algorithms_enabled"}
 
@@ -66,7 +67,9 @@ def _module_of(value: Any) -> str:
 def _never_repeats(value: Any) -> bool:
     """A clock, a source of random numbers, or anything else that gives a new answer when it is asked again."""
     module = _module_of(value).lstrip("_")
-    if inspect.isbuiltin(value) and value.__name__ in (*_NEVER_REPEAT.get(module, ()), "now", "today", "utcnow"):
+    if inspect.isroutine(value) and getattr(value, "__name__", "") in (*_NEVER_REPEAT.get(module, ()), *_ASKS_OUTSIDE):
+        return is_library(module) or module == "None"
+    if inspect.isbuiltin(value) and value.__module__ and not is_library(value.__module__):  # It has no code to follow.
         return True
     return module in ("random", "secrets", "uuid") or module.startswith("numpy.random") or isinstance(value, Iterator)
 
@@ -110,6 +113,8 @@ def _wrapped_by(value: Any) -> dict[str, Any]:
         return {"{}.get(missing)": value.get(MISSING)}
     if isinstance(value, weakref.ref):
         return {"{}()": value()}
+    if type(value) is type(reads_of):  # Under `functools.lru_cache`
+        return {"{}.__wrapped__": value.__wrapped__, "cached({})": cached_results(value)}
     if isinstance(value, property):
         return {"{}.fget": value.fget}
     if _is_of_torch(value, "nn.Module"):

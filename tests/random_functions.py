@@ -53,8 +53,8 @@ MORE_THAN_ONE_KERNEL = (
     "results have one shape|also read at other positions|changed in place through another view|through a view of a part"
     "|transposed copy|differ in width|split only once|one of the two|enlarge|repeats the accumulator"
     "|does not depend on the accumulator|does not broadcast to the|A fused reduction runs over|its product reads"
-    "|is odd and cannot be split|has an extent of|Only the epilogue of a product can reduce|does not fit in (float16|int32)"
-    "|must have the shape|An index of shape"
+    "|is odd and cannot be split|has an extent of|Only the epilogue of a product can reduce"
+    "|does not fit in (float16|int32)|must have the shape|An index of shape"
 )
 """The refusals that a valid function may get."""
 

@@ -48,7 +48,7 @@ def allocations(
     for size in _constant_sizes(types, tensors):
         int(size)
     for guard, value in trace.guards.items():
-        bool(evaluate(guard, known) == value)
+        type(value)(evaluate(guard, known))
 
     sizes = epilogue.factors.shape if epilogue.factors else epilogue.outputs[0].extents
     product, found = tuple(evaluate(size, known) for size in sizes), {}

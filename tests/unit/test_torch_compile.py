@@ -38,6 +38,13 @@ def test_a_change_of_what_the_function_reads_compiles_the_caller_again():
     assert counter.frame_count == 2
 
 
+def test_a_branch_on_a_size_is_guarded_and_leaves_the_size_a_symbol():
+    branching, counter = ops.jit(lambda x: x.half() if x.shape[0] > 16 else x.squeeze() * 2), CompileCounter()
+    model = torch.compile(lambda x: branching(x), backend=counter, fullgraph=True, dynamic=True)
+    assert [model(torch.ones(size)).itemsize for size in (8, 12, 20, 24)] == [4, 4, 2, 2]
+    assert counter.frame_count == 2
+
+
 def test_a_value_that_changes_with_every_call_is_refused():
     counter = itertools.count()
     stepping = ops.jit(lambda x: x * next(counter))

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import copy
 import dataclasses
+import fractions
 import functools
 import gc
 import itertools
@@ -25,6 +26,7 @@ import cutlass_ops.compat as cutlass_cppgen
 
 ONE = torch.ones(1, 1)
 SCALE = 2.0
+SENTINELS = {value: object() for value in (2.0, 5.0, 7.0)}
 STATE = types.SimpleNamespace()
 
 
@@ -134,6 +136,17 @@ def _context():
     return lambda x: x * variable.get(), variable.set
 
 
+def _wrapped(wrap, function):
+    STATE.value = wrap(2.0)
+    return function, lambda value: setattr(STATE, "value", wrap(value))
+
+
+def _caching(settings, size):
+    made = [settings]
+    get = functools.lru_cache(size)(lambda: made.pop())
+    return lambda x: x * get().scale
+
+
 def _through_containers(settings):
     tree = {"a": [Forwarding(settings)]}
     return lambda x: x * tree["a"][0].inner.scale
@@ -184,6 +197,13 @@ READERS = {
     "a list": lambda: _item(lambda items: lambda x: x * sum(items), [1.0, 2.0], 1),
     "a UserDict": lambda: _item(lambda d: lambda x: x * d["a"], collections.UserDict(a=2.0), "a"),
     "an array": lambda: _item(lambda array: lambda x: x * float(array[1]), np.array([1.0, 2.0]), 1),
+    "a fraction": lambda: _wrapped(fractions.Fraction, lambda x: x * float(STATE.value)),
+    "a slice": lambda: _wrapped(lambda n: slice(int(n)), lambda x: x * len(range(9)[STATE.value])),
+    "a sentinel": lambda: _wrapped(
+        SENTINELS.get, lambda x: x * next(n for n in SENTINELS if SENTINELS[n] is STATE.value)
+    ),
+    "a cached object": lambda: _attribute(lambda s: _caching(s, None)),
+    "an object in a bounded cache": lambda: _attribute(lambda s: _caching(s, 4)),
     "a layer's setting": _layer,
     "a replaced helper": _replaced_helper,
     "a context variable": _context,
