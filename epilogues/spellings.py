@@ -266,8 +266,9 @@ def call(spelling: str, *args: Any, **kwargs: Any) -> Any:
     name = _resolve(spelling)
     if name is None and spelling.endswith("_") and not spelling.endswith("__"):
         name, in_place = _resolve(spelling[:-1]), True
-    if "input" in kwargs and not args:
-        args = (kwargs.pop("input"),)
+    first = "condition" if name == "where" else "input"
+    if first in kwargs and not args:
+        args = (kwargs.pop(first),)
     args = tuple(map(resolved, args))
     if args and not is_stand_in(args[0]) and as_scalar(args[0]) is None and hasattr(args[0], "shape"):
         raise captured(args[0])  # Whichever of its methods led here.

@@ -94,6 +94,7 @@ LINES = [
     *_activations("extremum", "hardtanh", ", -2, {n}"),
     *_activations("exact", "threshold", ", 0.5, {k}"),
     *_lines("exact", "torch.where({m}, {x}, {o})", "torch.where({m}, {n}, {o})", "{x}.where({m}, {y})") * 3,
+    *_lines("exact", "torch.where(condition={m}, input={x}, other={y})"),
     *_lines("exact", *((f"{name}.where({{m}}, {{x}}, {{o}})", "torch.where({m}, {x}, {o})") for name in ("np", "E"))),
     *_spelt("exact", "masked_fill", "{m}, {n}") * 2,
     *_lines(

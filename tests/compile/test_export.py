@@ -38,7 +38,7 @@ def test_a_moved_hopper_export_builds_and_checks_shapes(tmp_path):
     built = build(folder)
     assert ("Passed" if machine.has_gpu() else "Skipped") in run("ctest", "--test-dir", built)
     symbols = run("nm", "-D", "--defined-only", "-C", built / "libstock_3x.so")
-    assert "stock_3x_create" in symbols and "cutlass" not in symbols and " cu" not in symbols
+    assert "stock_3x_create" in symbols and all(" T stock_3x_" in line for line in symbols.splitlines())
 
     library, operands = Exported(folder, "stock_3x"), CASES["stock_3x"][1]
     for sizes in CASES["stock_3x"][2]:

@@ -70,15 +70,15 @@ READ_BACK = {
         UNIVERSAL_2X
         | {
             "get<2>(a.epilogue).value": 5,
-            "get<3>(a.epilogue).strides.column": 24,
-            "get<4>(a.epilogue).data": 0x50000,
+            "get<3>(a.epilogue).data": 0x50000,
+            "get<4>(a.epilogue).strides.column": 24,
         },
     ),
     "3x, six ops": (
         3,
         LARGE,
         UNIVERSAL_3X
-        | {"get<3>(a.epilogue.thread).is_read": 1, "get<4>(a.epilogue.thread).strides.column": 2}
+        | {"get<3>(a.epilogue.thread).strides.column": 2, "get<4>(a.epilogue.thread).is_read": 1}
         | {"a.epilogue.ptr_C": 0x30000, "get<1>(a.epilogue.dC)": 24, "get<2>(a.epilogue.dC)": 2000},
     ),
 }
