@@ -148,7 +148,10 @@ def promoted(*args: Any, to_float: bool = False) -> list[Any]:
 
 def _operands(recording: Recording, operation: Operation, args: tuple[Any, ...], rounds: bool) -> list[Traced]:
     if operation.typing == "logic":
-        return [converted(recording, arg, BOOL) for arg in promoted(*args)]
+        # A tensor of shape () takes the other's type, in which it may be zero.
+        dtype = computable(common_type(recording, *args))
+        fitted = ((exactly if is_traced(arg) and not arg.sizes else converted)(recording, arg, dtype) for arg in args)
+        return [converted(recording, arg, BOOL) for arg in fitted]
     if operation.typing == "select":
         dtype = common_type(recording, *args[1:])
         for arg in args[1:] if dtype.kind == "int" else ():

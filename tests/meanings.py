@@ -79,6 +79,11 @@ CASES = {
         (GRID, double),
         (ONE, abs),
     ),
+    "the truth of a tensor of shape () beside a narrower one": (
+        lambda x, y: torch.logical_and(x, y),
+        (HALVES, tensor(1e-30)),
+        (tensor([1, 0], i8), tensor(256, i64)),
+    ),
     "is_tensor": (lambda x, b: x + b if torch.is_tensor(b) else x, (ONE, tensor([10.0])), (ONE, 10.0)),
     "isinstance of a tensor": (lambda x, b: x + b if isinstance(b, torch.Tensor) else x, (ONE, ONE), (ONE, 2.0)),
     "a parameter": (

@@ -320,6 +320,8 @@ class RandomFunction:
                 is_unsettled |= _per_result(is_extreme & (each.isfinite() | (line.kind == "activation")), line)
         if re.search(r"\*\*|pow", line.ours) and self.device == "cpu":  # There an exponent stays a double.
             is_unsettled |= found.isnan() & (inputs[0] < 0)
+        if "trunc" in line.ours and self.device == "cpu":  # There a quotient by one number is not rounded first.
+            is_unsettled |= len(inputs) > 1 and inputs[-1].numel() == 1
         return is_unsettled
 
     def _in_floats(self, text, inputs, dtype):

@@ -105,12 +105,14 @@ def test_a_product_under_autocast_has_its_type():
             torch.testing.assert_close(plan(x, x, x[0]), F.linear(x, x, x[0]))
 
 
-@pytest.mark.parametrize("record", [make_fx, functools.partial(make_fx, pre_dispatch=True), torch.jit.trace])
+@pytest.mark.parametrize(
+    "record", [make_fx, functools.partial(make_fx, pre_dispatch=True), lambda f: functools.partial(torch.jit.trace, f)]
+)
 def test_a_known_call_is_refused_while_its_caller_is_recorded(record):
     plan, x = ops.Elementwise(lambda x: x + 1), ones(64)
     plan.run(x)
     with pytest.raises(ops.UnsupportedError, match="recording this call"):
-        record(lambda x: plan.run(x), x) if record is torch.jit.trace else record(lambda x: plan.run(x))(x)
+        record(lambda x: plan.run(x))(x)
 
 
 def test_make_fx_records_a_layer_as_its_operator():
