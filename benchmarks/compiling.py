@@ -59,8 +59,32 @@ def _cold_and_again(lower: Callable[[Any], ops.Program]) -> tuple[float, float]:
         return _seconds(lower(_gelu)), _seconds(lower(_silu))
 
 
+def _chain(operations: int) -> Callable[[Any, Any], Any]:
+    def chain(accum: Any, bias: Any) -> Any:
+        for step in range(operations // 4):
+            accum = (accum * (1 + step / 1000) + bias).tanh() * accum
+        return accum
+
+    return chain
+
+
+def long_formulas() -> dict[int, float]:
+    """Seconds to trace and compile a second formula of a 3.x GEMM, by its number of operations."""
+    lower, times = CASES["3.x GEMM"], {}
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, CUTLASS_OPS_CACHE_DIR=cache):
+        lower(_gelu).compile()
+        for operations in (100, 1000, 9900):
+            start = time.perf_counter()
+            lower(_chain(operations)).compile()
+            times[operations] = time.perf_counter() - start
+    return times
+
+
 def rows() -> Iterator[Row]:
-    """A second formula over the same operands, against the first one in an empty cache."""
+    """A second formula over the same operands, against the first one in an empty cache, and long ones against short."""
+    (shortest, first), *longer = long_formulas().items()
+    for operations, seconds in longer:
+        yield Row("long formula", f"{shortest} operations", f"{operations} operations", seconds, first, "s")
     for case, lower in CASES.items():
         cold, again = map(statistics.median, zip(*(_cold_and_again(lower) for _ in range(ROUNDS)), strict=True))
         yield Row("new formula", "a cold compile", case, again, cold, "s", f"kernels: {len(lower(_gelu).kernels)}")
