@@ -194,7 +194,7 @@ def test_every_type_layout_and_alignment_gets_a_kernel(arch):
 
 def test_users_names_never_reach_cpp():
     def epilogue(accum, **operands):
-        return {'a"); x(': accum + sum(operands.values())}
+        return {'a"); x(': sum(operands.values(), accum)}
 
     source = (
         ops.Gemm(epilogue=epilogue).lower(*linear(), **dict.fromkeys(("class", "größe", "gr-e", "a;}"), 1.0)).source
