@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import time
 
 import pytest
 import torch.nn.functional as F
@@ -72,12 +71,15 @@ PAST_A_LIMIT = {
 
 
 @pytest.mark.parametrize("case", PAST_A_LIMIT)
-def test_past_a_limit_the_refusal_takes_under_a_second(case):
+def test_past_a_limit_the_refusal_comes_early(case):
     call, message = PAST_A_LIMIT[case]
-    start = time.thread_time()  # Unlike the wall clock, it leaves out other tests' work.
-    with pytest.raises(ops.Error, match=message):
-        call()
-    assert time.thread_time() - start < 1
+
+    def refused():
+        with pytest.raises(ops.Error, match=message):
+            call()
+
+    ops.Elementwise(chain(3)).lower(X)  # For the imports
+    assert calls_made(refused) < 4_000_000
 
 
 def test_calls_at_the_limits_are_planned():
