@@ -15,7 +15,7 @@ from cutlass_ops.arguments.ports import Port
 from cutlass_ops.emitter.cpp import literal, value_type
 from cutlass_ops.epilogues.graph import Cast, Constant, Node, Op, reachable
 from cutlass_ops.epilogues.operations import Operation
-from cutlass_ops.epilogues.promotion import promoted
+from cutlass_ops.epilogues.promotion import holds
 
 _MOST_INLINED_COST = 400
 """A kernel has dozens of copies of an inlined formula, so a longer one would take minutes to compile. It is called."""
@@ -93,7 +93,7 @@ def _is_idle(cast: Node, source: Node, real: DType) -> bool:
     """Whether a cast cannot change a value."""
     if cast.dtype.kind == "float":
         return source.dtype.kind == "float" and cast.dtype.bytes >= real.bytes
-    return cast.dtype.kind == source.dtype.kind and promoted(cast.dtype, source.dtype) is cast.dtype
+    return holds(cast.dtype, source.dtype)
 
 
 def _expression(formula: Formula, node: Node, arguments: list[str]) -> str:

@@ -161,7 +161,7 @@ def _operands(recording: Recording, operation: Operation, args: tuple[Any, ...],
         return [converted(recording, args[0], BOOL), *choices]
     if operation.typing == "compare":
         dtype = common_type(recording, *args)
-        # Rounding keeps a float's sign, and the usual test against zero should cost no more than it did.
+        # Rounding keeps a float's sign, so the usual test against zero can do without it.
         is_exact = rounds and not any(as_number(arg) == 0 for arg in args)
         return [(exactly if is_exact else converted)(recording, arg, dtype) for arg in args]
     return promoted(*args, to_float=operation.typing == "float")

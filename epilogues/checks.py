@@ -64,11 +64,14 @@ def _is_lasting(value: Any) -> bool:
     return isinstance(value, types.ModuleType | enum.Enum) or (is_named and is_library(value.__module__))
 
 
+def is_of_stdlib(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+
+
 def _is_opaque(value: Any) -> bool:
     """Whether it is a small object of Python's own that is used whole, such as a fraction, a slice or a sentinel."""
     kind = type(value)
-    is_stock = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    return is_stock and not (
+    return is_of_stdlib(value) and not (
         kind.__weakrefoffset__ or kind.__dictoffset__ or callable(value) or isinstance(value, Sized)
     )
 

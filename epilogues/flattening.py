@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression
 from cutlass_ops.arguments.limits import MOST_COPIED_NODES
@@ -32,7 +31,7 @@ from cutlass_ops.epilogues.graph import (
     Requirement,
 )
 from cutlass_ops.epilogues.operations import OPERATIONS
-from cutlass_ops.epilogues.promotion import promoted
+from cutlass_ops.epilogues.promotion import holds
 from cutlass_ops.epilogues.shaping import SLICES
 
 Axes = tuple[Axis, ...]
@@ -49,10 +48,6 @@ class _Placement(NamedTuple):
     """The accumulator's axis along each of the value's."""
     parts: frozenset[Part]
     """The halves of its columns that the value reads. With none, it reads them all."""
-
-
-def _holds(wide: DType, narrow: DType) -> bool:
-    return wide.kind == narrow.kind and promoted(wide, narrow) is wide
 
 
 def _axes_of_input(node: Node, axes: Axes, source: Node) -> Axes:
@@ -167,9 +162,9 @@ class _Flattening(Builder):
             return False
         op, _, _, dtype = self.nodes[inputs[0]]
         if node.op == Convert():
-            return dtype.kind == node.dtype.kind == "float" or _holds(node.dtype, dtype)
+            return dtype.kind == node.dtype.kind == "float" or holds(node.dtype, dtype)
         is_rounded = isinstance(op, Cast) or (isinstance(op, Access) and op.source != ACCUMULATOR)
-        return is_rounded and _holds(node.dtype, dtype)
+        return is_rounded and holds(node.dtype, dtype)
 
     def _refuse_enlarging(self, access: Access) -> None:
         if any(axis.target == _ADDED for axis in access.axes):

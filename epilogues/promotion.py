@@ -22,6 +22,11 @@ def promoted(a: DType, b: DType) -> DType:
     return I16 if a.kind == "int" else BF16 if a in FP8 else F32
 
 
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether two types are of one kind, and the first has every value of the second."""
+    return wide.kind == narrow.kind and promoted(wide, narrow) is wide
+
+
 def result_type(operands: Iterable[tuple[int, DType]]) -> DType:
     """From each operand's say and type. One with less say counts only if it is of a higher kind."""
     groups: dict[int, list[DType]] = {}

@@ -25,7 +25,16 @@ from typing import Any
 import numpy as np
 
 from cutlass_ops.epilogues.bytecode import Reads, Step, Use, parameters_of, reads_of
-from cutlass_ops.epilogues.checks import MISSING, Check, CheckWriter, Held, cached_results, is_array, is_plain
+from cutlass_ops.epilogues.checks import (
+    MISSING,
+    Check,
+    CheckWriter,
+    Held,
+    cached_results,
+    is_array,
+    is_of_stdlib,
+    is_plain,
+)
 from cutlass_ops.epilogues.diagnostics import Line, is_library
 
 _MOST_LINES = 5000
@@ -122,7 +131,7 @@ def _wrapped_by(value: Any) -> dict[str, Any]:
     attributes = {} if inspect.ismodule(value) or inspect.isclass(value) else getattr(value, "__dict__", {})
     if "__wrapped__" in attributes:
         return {"{}.__wrapped__": value.__wrapped__}
-    is_stock = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    is_stock = is_of_stdlib(value)
     if isinstance(value, collections.UserDict | collections.UserList) or (is_stock and isinstance(value, Collection)):
         return {f"{{}}.{name}": item for name, item in attributes.items()}
     return {f"{{}}.{name}": item for name, item in attributes.items() if is_stock and is_plain(item)}
