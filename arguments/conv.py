@@ -5,13 +5,18 @@ Sizes have CUTLASS's letters: an image is N x H x W x C, a filter K x R x S x C,
 
 from __future__ import annotations
 
-from ctypes import c_int32, c_int64
-from typing import Any, Literal
+import math
+from ctypes import c_bool, c_int32, c_int64
+from dataclasses import dataclass
+from typing import Literal
 
+from cutlass_ops.arguments.divisors import divisor
+from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.gemm import coord
-from cutlass_ops.arguments.mirror import Array, Field, Struct, struct
-from cutlass_ops.arguments.ports import NULL, WORKSPACE, Port, pointer, setting, visitor_arguments
-from cutlass_ops.arguments.sources import Constant
+from cutlass_ops.arguments.mirror import Field, Struct, struct
+from cutlass_ops.arguments.ports import NULL, PROGRESS, WORKSPACE, Port, pointer, setting, visitor_arguments
+from cutlass_ops.arguments.sources import Bindings, Constant, Extent, Pointer
+from cutlass_ops.arguments.tensor_maps import Encoded, TensorMap
 
 ConvKind = Literal["fprop", "dgrad", "wgrad"]
 
@@ -24,7 +29,6 @@ LETTERS: dict[ConvKind, tuple[str, str, str]] = {
 
 SERIAL, PARALLEL = 1, 2
 """`cutlass::conv::SplitKMode`"""
-BARRIERS = "barriers"
 
 _ONE = Field(c_int32, Constant(1))
 
@@ -60,32 +64,64 @@ def implicit_2x(ports: tuple[Port, ...]) -> Struct:
         group_stride_b=setting("B.per_group", c_int64),
         groups=setting("groups"),
         sums=pointer(WORKSPACE),
-        barriers=pointer(BARRIERS),
+        barriers=pointer(PROGRESS),
     )
 
 
-def _array(names: Any, ctype: Any = c_int32) -> Struct:
-    return struct("array", __elems_=Array(tuple(setting(name, ctype) for name in names)))
+def _axes(bindings: Bindings, port: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The extents, and the strides in bytes of all but the first, from the channels outward."""
+    view = bindings.views[port]
+    return view.shape[::-1], tuple(bindings.settings[step_of(port, dim)] * view.dtype.bytes for dim in (2, 1, 0))
 
 
-def im2col_3x(universal: Struct, kind: ConvKind) -> Struct:
-    """The GEMM's arguments, with a `ConvProblemShape` and two pointers for a mainloop."""
-    a, b, result = LETTERS[kind]
-    unused = Field(c_int64, Constant())
-    problem = struct(
-        "ConvProblemShape",
-        mode=setting("mode"),
-        shape_A=_array(a),
-        stride_A=_array((step_of("A", dim) for dim in range(4)), c_int64),
-        shape_B=_array(b),
-        stride_B=_array((step_of("B", dim) for dim in range(4)), c_int64),
-        shape_C=_array(result),
-        stride_C=struct("array", __elems_=Array((unused,) * 4)),  # The epilogue has its own strides.
-        lower_padding=_array(("pad_h", "pad_w")),
-        upper_padding=_array(("pad_h", "pad_w")),
-        traversal_stride=_array(("stride_h", "stride_w")),
-        dilation=_array(("dilation_h", "dilation_w")),
-        groups=_ONE,
+@dataclass(frozen=True)
+class Gathered:
+    """The im2col map of an image, whose boxes have so many channels of so many pixels."""
+
+    port: str
+    dtype: DType
+    channels: int
+    pixels: int
+
+    def read(self, bindings: Bindings) -> TensorMap:
+        (extents, strides), settings = _axes(bindings, self.port), bindings.settings
+        lower, steps = (tuple(settings[f"{axis}.{what}"] for axis in "wh") for what in ("first", "stride"))
+        upper = tuple(
+            first + (settings[f"{axis}.positions.value"] - 1) * step + 1 - extent
+            for axis, first, step, extent in zip("wh", lower, steps, extents[1:], strict=False)
+        )
+        address, box = Pointer(self.port).read(bindings), (self.channels, self.pixels)
+        return TensorMap(address, self.dtype, extents, strides, box, (1, *steps, 1), lower, upper)
+
+
+@dataclass(frozen=True)
+class Taps:
+    """The map of a filter, whose boxes have `lines` of `channels` from one tap."""
+
+    port: str
+    dtype: DType
+    channels: int
+    lines: int
+
+    def read(self, bindings: Bindings) -> TensorMap:
+        extents, strides = _axes(bindings, self.port)
+        if self.port == "A":  # The output gradient's pixels are evenly spaced, so it passes for a filter with one tap.
+            extents, strides = (extents[0], 1, 1, math.prod(extents[1:])), (0, 0, strides[0])
+        address, box = Pointer(self.port).read(bindings), (self.channels, 1, 1, self.lines)
+        return TensorMap(address, self.dtype, extents, strides, box, (1, 1, 1, 1))
+
+
+def im2col_loads(gathered: Gathered, other: Taps) -> Struct:
+    def axis(name: str) -> Struct:
+        numbers = {what: setting(f"{name}.{what}") for what in ("first", "stride", "taps", "dilation")}
+        return struct("Axis", positions=divisor(f"{name}.positions"), **numbers)
+
+    return struct(
+        "Im2colLoads",
+        gathered=Field(Encoded, gathered),
+        other=Field(Encoded, other),
+        h=axis("h"),
+        w=axis("w"),
+        channels=Field(c_int32, Extent(gathered.port, 3)),
+        is_reversed=setting("is_reversed", c_bool),
     )
-    mainloop = struct("Mainloop", problem=problem, ptr_A=pointer("A"), ptr_B=pointer("B"))
-    return struct(universal.name, **{**dict(universal.members), "mainloop": mainloop})

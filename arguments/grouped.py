@@ -2,40 +2,25 @@
 
 from __future__ import annotations
 
-from ctypes import c_int32, c_int64, c_uint64
+from ctypes import c_int64, c_uint64
 
-from cutlass_ops.arguments.gemm import (
-    HARDWARE,
-    MODE_GROUPED,
-    PROBLEM_SIZE,
-    PROMOTION_INTERVAL,
-    TILE_ORDER,
-    in_halves,
-    leading,
-)
-from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, Tuple, struct
+from cutlass_ops.arguments.gemm import PROBLEM_SIZE, leading
+from cutlass_ops.arguments.mirror import Array, Field, Struct, struct
 from cutlass_ops.arguments.ports import (
     NULL,
-    REGION,
     STARTS,
     Port,
-    cute_stride,
     pointer,
     setting,
     stride,
     table,
     visitor_arguments,
 )
-from cutlass_ops.arguments.sources import Constant, Entries, Extent
+from cutlass_ops.arguments.sources import Entries, Extent
 from cutlass_ops.arguments.views import Layout
 
 SHAPES = "shapes"
 """The table of each group's M, N and K."""
-
-UPLOAD_WORDS = 504
-"""With its two other fields, an upload stays within the 4 KiB that any kernel's parameters may take."""
-CUTS = TAILS = 4
-"""How many operands the offsets kernel can cut, and how many outputs one launch of it can clear."""
 
 
 def pointers_of(port: str) -> str:
@@ -70,76 +55,43 @@ def grouped_2x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...]) -> S
     )
 
 
-def _operand_3x(slot: str, port: str, layout: Layout, *, halves: bool = False) -> dict[str, Member]:
-    strides = Tuple((*cute_stride(port, layout).elements[:2], 0))
-    return {
-        f"ptr_{slot}": _pointers(port),
-        f"d{slot}": table(strides_of(port), in_halves(strides) if halves else strides),
-    }
+def upload(words: int) -> Struct:
+    count = Field(c_int64, Extent("target", 0))
+    return struct("Upload", target=pointer("target"), count=count, words=Field(c_uint64 * words, Entries()))
 
 
-def grouped_3x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...], *, halves: bool, promotes: bool) -> Struct:
-    """The pointer-array `GemmUniversal::Arguments`, and then its workspace. N counts both halves."""
-    mainloop = _operand_3x("A", "A", layout_a) | _operand_3x("B", "B", layout_b, halves=halves)
-    if promotes:
-        mainloop["mma_promotion_interval"] = PROMOTION_INTERVAL
-    slots: dict[str, Member] = {}
-    for slot in ("C", "D"):
-        port = next((port for port in ports if port.route == slot), None)
-        slots |= _operand_3x(slot, port.name, port.layout) if port else {f"ptr_{slot}": NULL, f"d{slot}": NULL}
-    return struct(
-        "GemmUniversalArguments",
-        mode=Field(c_int32, Constant(MODE_GROUPED)),
-        problem_shape=struct(
-            "GroupProblemShape",
-            num_groups=setting("groups"),
-            problem_shapes=table(SHAPES, Tuple((setting("m"), setting("n"), setting("k")))),
-            host_problem_shapes=NULL,
-        ),
-        mainloop=struct("Mainloop", **mainloop),
-        epilogue=struct("Epilogue", thread=visitor_arguments(ports), **slots),
-        hw_info=HARDWARE,
-        scheduler=TILE_ORDER,
-        workspace=REGION,
-    )
-
-
-UPLOAD_ARGUMENTS = struct(
-    "UploadArguments",
-    target=pointer("target"),
-    count=Field(c_int64, Extent("target", 0)),
-    words=Field(c_uint64 * UPLOAD_WORDS, Entries()),
+OFFSETS = struct(
+    "Offsets", ends=pointer("ends"), stride=stride("ends", 0), groups=setting("groups"), length=setting("length")
 )
 
 
-def _cut(name: str) -> Struct:
+def remainder_of(index: int) -> str:
+    """The name of an output's view whose rows past the last group must be zero."""
+    return f"remainder{index}"
+
+
+def remainders(count: int) -> Array:
+    def remainder(name: str) -> Struct:
+        lines, size = (setting(f"{name}.{what}", c_int64) for what in ("lines", "bytes"))
+        return struct("Remainder", data=pointer(name), lines=lines, bytes=size)
+
+    return Array(tuple(remainder(remainder_of(index)) for index in range(count)))
+
+
+def _cut(port: str) -> Struct:
+    steps = {what: setting(f"{port}.{what}", c_int64) for what in ("per_group", "per_index", "pitch")}
+    tables = {"pointer_table": pointer(pointers_of(port)), "pitch_table": pointer(strides_of(port))}
+    return struct("Cut", data=pointer(port), **steps, **tables)
+
+
+def tables_2x(outputs: int) -> Struct:
     return struct(
-        "Cut",
-        data=pointer(name),
-        per_group=setting(f"{name}.per_group", c_int64),
-        per_index=setting(f"{name}.per_index", c_int64),
-        strides=Array(tuple(setting(f"{name}.stride{i}", c_int64) for i in range(2))),
-        stride_count=setting(f"{name}.stride_count", c_int64),
-        pointer_table=pointer(pointers_of(name)),
-        stride_table=pointer(strides_of(name)),
+        "Tables",
+        offsets=OFFSETS,
+        axis=setting("axis"),
+        extents=Array(tuple(map(setting, "mnk"))),
+        shape_table=pointer(SHAPES),
+        start_table=pointer(STARTS),
+        operands=Array((_cut("A"), _cut("B"))),
+        remainders=remainders(outputs),
     )
-
-
-def _tail(name: str) -> Struct:
-    lines, size = (setting(f"{name}.{what}", c_int64) for what in ("lines", "bytes"))
-    return struct("Tail", data=pointer(name), lines=lines, bytes=size)
-
-
-OFFSETS_ARGUMENTS = struct(
-    "OffsetsArguments",
-    ends=pointer("ends"),
-    ends_stride=stride("ends", 0),
-    groups=setting("groups"),
-    axis=setting("axis"),
-    extents=Array((setting("m"), setting("n"), setting("k"))),
-    blocks=setting("blocks"),
-    shape_table=pointer(SHAPES),
-    start_table=pointer(STARTS),
-    operands=Array(tuple(_cut(f"cut{i}") for i in range(CUTS))),
-    tails=Array(tuple(_tail(f"tail{i}") for i in range(TAILS))),
-)

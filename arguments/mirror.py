@@ -12,7 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutlass_ops.arguments.sources import Pointer, Source
+from cutlass_ops.arguments.tensor_maps import Encoded
 from cutlass_ops.arguments.tuples import CuteTuple, Empty, cute_tuple, is_empty, leaf_name
+
+_PADDING = "_padding_"
+_MOST_ELEMENTS = 16
+"""Of an array, that are named one by one."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +68,29 @@ def ctype_of(member: Member) -> Any:
         return cute_tuple(_spec(member))
     if not member.members:
         return Empty
-    fields = [(name, ctype_of(inner)) for name, inner in member.members]
-    return type(member.name, (ctypes.Structure,), {"_fields_": fields})
+    return _structure(member.name, [(name, ctype_of(inner)) for name, inner in member.members])
+
+
+def alignment_of(ctype: Any) -> int:
+    """In C++. A class that ctypes would align less says so in `aligned_to`."""
+    if issubclass(ctype, ctypes.Array):
+        return alignment_of(ctype._type_)
+    return getattr(ctype, "aligned_to", None) or ctypes.alignment(ctype)
+
+
+def _structure(name: str, members: list[tuple[str, Any]]) -> Any:
+    alignment = max(alignment_of(ctype) for _, ctype in members)
+    if alignment <= ctypes.alignment(ctypes.c_int64):
+        return type(name, (ctypes.Structure,), {"_fields_": members})
+    fields, end = [], 0
+    for member, ctype in members:
+        if gap := -end % alignment_of(ctype):
+            fields.append((f"{_PADDING}{end}", ctypes.c_char * gap))
+        fields.append((member, ctype))
+        end += gap + ctypes.sizeof(ctype)
+    if gap := -end % alignment:
+        fields.append((f"{_PADDING}{end}", ctypes.c_char * gap))
+    return type(name, (ctypes.Structure,), {"_fields_": fields, "aligned_to": alignment})
 
 
 def _spec(member: Member | int) -> Any:
@@ -110,10 +136,11 @@ def cpp_members(ctype: Any, designator: str = "", offset: int = 0) -> Iterator[t
     if issubclass(ctype, CuteTuple):
         for (path, inner), start in zip(ctype.leaves, ctype.offsets, strict=True):
             yield from cpp_members(inner, designator + _eso_designator(ctype.spec, path), offset + start)
-    elif issubclass(ctype, ctypes.Structure) and ctype is not Empty:
+    elif issubclass(ctype, ctypes.Structure) and ctype not in (Empty, Encoded):
         for name, inner, *_ in ctype._fields_:
-            yield from cpp_members(inner, f"{designator}.{name}", offset + getattr(ctype, name).offset)
+            if not name.startswith(_PADDING):
+                yield from cpp_members(inner, f"{designator}.{name}", offset + getattr(ctype, name).offset)
     elif issubclass(ctype, ctypes.Array):
         element: Any = ctype._type_
-        for index in range(ctypes.sizeof(ctype) // ctypes.sizeof(element)):
+        for index in range(min(ctypes.sizeof(ctype) // ctypes.sizeof(element), _MOST_ELEMENTS)):
             yield from cpp_members(element, f"{designator}[{index}]", offset + index * ctypes.sizeof(element))

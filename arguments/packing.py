@@ -6,62 +6,95 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.expressions import Computed, arguments_in, as_python
-from cutlass_ops.arguments.mirror import Field, Member, Struct, ctype_of, placed_fields
+from cutlass_ops.arguments.mirror import Member, ctype_of, placed_fields
 from cutlass_ops.arguments.sources import Bindings, Entries, Entry, Late
+from cutlass_ops.arguments.tensor_maps import Encoded, TensorMap
 from cutlass_ops.arguments.tuples import check_range
 
 _FORMATS: dict[Any, str] = {
     ctypes.c_void_p: "Q",
+    ctypes.c_int32: "i",
+    ctypes.c_uint32: "I",
     ctypes.c_int64: "q",
+    ctypes.c_uint64: "Q",
     ctypes.c_float: "f",
     ctypes.c_double: "d",
     ctypes.c_bool: "?",
+    Encoded: f"{ctypes.sizeof(Encoded)}s",
 }
+
+Encoder = Callable[[TensorMap], Callable[[int], bytes]]
+"""Gives what encodes a map at any address."""
+
+
+class Fields:
+    """A mirror's, in memory order."""
+
+    def __init__(self, mirror: Member) -> None:
+        self.size = ctypes.sizeof(ctype_of(mirror))
+        self.placed = [(offset, field.ctype, field.source) for offset, field in placed_fields(mirror)]
+
+    def entries(self, bindings: Bindings, start: int = 0) -> list[Entry]:
+        """Their values, if the mirror lies at `start`."""
+        entries = [(start + offset, ctype, source.read(bindings)) for offset, ctype, source in self.placed]
+        if self.placed and isinstance(self.placed[-1][2], Entries):
+            block, _, inner = entries.pop()
+            entries += [(block + offset, ctype, value) for offset, ctype, value in inner]
+        return entries
+
+    def check_ranges(self, entries: Sequence[Entry]) -> None:
+        sources = {offset: source for offset, _, source in self.placed}
+        for offset, ctype, value in entries:
+            check_range(ctype, value, sources.get(offset, "A size or a stride of a group"))
 
 
 @functools.lru_cache(maxsize=256)
-def _fields(mirror: Member) -> tuple[tuple[int, Field], ...]:
-    return tuple(placed_fields(mirror))
-
-
-def entries_of(mirror: Member, bindings: Bindings, start: int = 0) -> Iterator[Entry]:
-    """The values of a mirror that lies at `start`, in memory order."""
-    for offset, field in _fields(mirror):
-        if isinstance(field.source, Entries):
-            yield from ((start + offset + at, ctype, value) for at, ctype, value in field.source.read(bindings))
-        else:
-            value = field.source.read(bindings)
-            check_range(field.ctype, value, field.source)
-            yield start + offset, field.ctype, value
+def _packer(size: int, places: tuple[tuple[int, Any], ...]) -> struct.Struct:
+    """Of these types at these offsets, with zeros around them."""
+    layout, end = "=", 0
+    for offset, ctype in places:
+        layout, end = f"{layout}{offset - end}x{_FORMATS[ctype]}", offset + ctypes.sizeof(ctype)
+    return struct.Struct(f"{layout}{size - end}x")
 
 
 class Template:
     """The bytes of one launch's arguments. It is never changed, so threads can share it."""
 
-    def __init__(self, mirror: Struct, bindings: Bindings, slots: Mapping[str, int]) -> None:
+    def __init__(self, fields: Fields, bindings: Bindings, slots: Mapping[str, int], encoder: Encoder) -> None:
         """`slots` gives the position of each buffer's address, and of each number, in `pack`'s list."""
-        arguments, holes = ctype_of(mirror)(), []
-        for offset, ctype, value in entries_of(mirror, bindings):
-            if isinstance(value, Late | Computed):
-                holes.append((offset, ctype, value))
-            elif value:
-                ctype.from_buffer(arguments, offset).value = value
+        holes, places, values = [], [], []
+        for entry in (entries := fields.entries(bindings)):
+            offset, ctype, value = entry
+            if type(value) not in (Late, Computed, TensorMap):
+                places.append((offset, ctype))
+                values.append(_fitted(value, ctype, "A number") if isinstance(value, float) else value)
+            elif ctype is not Encoded or not value.is_unused:
+                holes.append(entry)
+        try:
+            fixed = _packer(fields.size, tuple(places)).pack(*values)
+        except struct.error:
+            fields.check_ranges(entries)
+            raise
 
         # One struct.pack call over the fixed runs and the holes costs less than setting ctypes fields.
-        fixed, end, layout = bytes(arguments), 0, "="
+        end, layout = 0, "="
         self._parts: list[Any] = []
         self._holes: list[tuple[int, int, int]] = []
         self._computed: list[tuple[int, Computed, dict[str, int]]] = []
+        self._maps: list[tuple[int, int, int, Callable[[int], bytes]]] = []
         self._late = [(ctype, late) for _, ctype, late in holes]
         for offset, ctype, late in holes:
             layout += f"{offset - end}s{_FORMATS[ctype]}"
             if isinstance(late, Late):
                 self._holes.append((len(self._parts) + 1, slots[late.name], late.offset))
+            elif isinstance(late, TensorMap):
+                assert isinstance(late.address, Late)
+                self._maps.append((len(self._parts) + 1, slots[late.address.name], late.address.offset, encoder(late)))
             else:
                 used = {argument.name: slots[argument.name] for argument in arguments_in(late.expression)}
                 self._computed.append((len(self._parts) + 1, late, used))
@@ -74,12 +107,16 @@ class Template:
         parts = self._parts.copy()
         for position, slot, offset in self._holes:
             parts[position] = values[slot] + offset if offset else values[slot]
+        for position, slot, offset, encode in self._maps:
+            parts[position] = encode(values[slot] + offset)
         for position, computed, used in self._computed:
             parts[position] = computed.value({name: values[slot] for name, slot in used.items()})
         try:
             return self._pack(*parts)
         except (OverflowError, struct.error):
             for index, (ctype, late) in enumerate(self._late):
+                if ctype is Encoded:
+                    continue
                 name = late.name if isinstance(late, Late) else as_python(late.expression)
                 parts[2 * index + 1] = _fitted(parts[2 * index + 1], ctype, name)
             return self._pack(*parts)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I64, DType
 from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, Table, Tuple, struct
 from cutlass_ops.arguments.sources import Constant, Extent, IsRead, Offset, Pointer, Scalar, Setting, Stride
+from cutlass_ops.arguments.tensor_maps import Boxes, Encoded
 from cutlass_ops.arguments.views import Layout
 
 BATCH, ROW, COLUMN = 0, 1, 2
@@ -28,21 +29,22 @@ Route = Literal[
     "store",
     "tma_load",  # a matrix that TMA moves through shared memory
     "tma_store",
-    "C",  # the same, in the SM90 collective's own two slots
+    "C",  # the same, in the two slots of a stock kernel's collective
     "D",
     "to_row",  # a reduction over M
     "to_column",  # a reduction over N
     "to_scalar",
 ]
 TMA_ROUTES = ("tma_load", "tma_store", "C", "D")
-STOCK_ROUTES = ("accumulator", "left", "right", *TMA_ROUTES)
-"""Those that are not one of our nodes, and know nothing of groups."""
+PRODUCT_ROUTES = ("accumulator", "left", "right")
 
 Grouping = Literal["listed", "stacked", "pixels"]
 """How a node finds its rows: by a group's own arguments, as a stretch of one matrix, or by image, line and position."""
 
 STARTS, WORKSPACE = "starts", "workspace"
-"""The names of two views: each group's first row, and the memory that CUTLASS's kernel manages itself."""
+"""The names of two views: each group's first row, and the memory in which a kernel's blocks share sums."""
+PROGRESS = "progress"
+"""The name of the view in which those blocks count how far they are. It must start as zeros."""
 SWITCHED = "in_C"
 """The port of the stock formula's C, which a beta of 0 leaves unread."""
 
@@ -117,14 +119,15 @@ def pixels_of(port: str) -> str:
     return f"{port}.pixels"
 
 
-def _strides(port: str) -> Struct:
-    return struct("Strides", batch=stride(port, BATCH), row=stride(port, ROW), column=stride(port, COLUMN))
+def _strides(port: str) -> Tuple:
+    return Tuple(tuple(stride(port, dim) for dim in (BATCH, ROW, COLUMN)))
 
 
-def port_arguments(port: Port) -> Struct:
+def port_arguments(port: Port, boxes: Boxes | None = None) -> Struct:
+    """`boxes` is the map of a port that TMA serves."""
     name = port.name
     if port.grouping is not None:
-        whole = port_arguments(replace(port, grouping=None))
+        whole = port_arguments(replace(port, grouping=None), boxes)
         if port.grouping == "listed":
             return struct("Listed", table=table(f"{name}.table", whole))
         if port.grouping == "pixels":
@@ -133,7 +136,7 @@ def port_arguments(port: Port) -> Struct:
             strides = Array(tuple(stride(view, dim) for dim in range(3)))
             return struct("Pixels", whole=whole, strides=strides, lines=lines, positions=positions)
         return struct("Stacked", whole=whole, starts=pointer(STARTS))
-    if port.route in ("accumulator", "left", "right", "D"):
+    if port.route in (*PRODUCT_ROUTES, "D"):
         return struct("Empty")
     if port.route == "C":
         return struct("FromC", is_read=Field(c_bool, IsRead(name)))
@@ -141,8 +144,9 @@ def port_arguments(port: Port) -> Struct:
         return struct("Number", value=Field(NUMBERS[port.dtype], Scalar(name)))
     if port.route == "index":
         return struct("Index", first=Field(c_int64, Offset(name)), strides=_strides(name))
-    if port.route in ("tma_load", "tma_store"):
-        return struct("Staged", ptr_aux=pointer(name), dAux=cute_stride(name, port.layout))
+    if boxes is not None:
+        switch = {"is_read": Field(c_bool, IsRead(name))} if port.route == "tma_load" else {}
+        return struct("Staged", map=Field(Encoded, boxes), **switch)
     if port.reduction is not None:
         return struct(
             "Reduce",

@@ -14,9 +14,9 @@ from cutlass_ops.arguments.ports import (
     ZERO,
     Port,
     pointer,
+    port_arguments,
     setting,
     stride,
-    visitor_arguments,
 )
 
 
@@ -25,7 +25,7 @@ def _tensor_ref(data: Field, pitch: Field) -> Struct:
 
 
 def reduce_split_k(ports: tuple[Port, ...]) -> Struct:
-    """`ReduceSplitK::Params`, and what it has no place for. The visitor stands in for its source and destination."""
+    """`ReduceSplitK::Params`, and what it has no place for. The ports stand in for its source and destination."""
     params = struct(
         "ReduceSplitKParams",
         problem_size=coord(setting("m"), setting("n")),
@@ -34,14 +34,14 @@ def reduce_split_k(ports: tuple[Port, ...]) -> Struct:
         workspace=_tensor_ref(pointer("partials"), stride("partials", ROW)),
         destination=_tensor_ref(NULL, ZERO),
         source=_tensor_ref(NULL, ZERO),
-        output=visitor_arguments(ports),
+        output=struct("Empty"),
         reduction=struct("Empty"),
     )
-    return struct(
-        "ReduceArguments",
+    partials = struct(
+        "Partials",
         split_k=params,
         batch_stride=stride("partials", BATCH),
         column_stride=stride("partials", COLUMN),
         pair_distance=setting("pair_distance", c_int64),
-        batches=setting("batches"),
     )
+    return struct("ReduceArguments", partials=partials, **{port.name: port_arguments(port) for port in ports})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from cutlass_ops.arguments.expressions import Computed
 from cutlass_ops.arguments.symbolic import may_hold
@@ -20,8 +20,8 @@ class Late:
 
 
 Value = Late | Computed | float
-Entry = tuple[int, Any, Value]
-"""A byte offset, the ctypes type that lies there, and its value."""
+Entry = tuple[int, Any, Any]
+"""A byte offset, the ctypes type that lies there, and its `Value` or `TensorMap`."""
 
 
 @dataclass(frozen=True)
@@ -120,4 +120,5 @@ class Entries:
         return bindings.entries
 
 
-Source = Constant | Setting | Scalar | Pointer | IsRead | Offset | Extent | Stride | Entries
+class Source(Protocol):
+    def read(self, bindings: Bindings) -> Any: ...

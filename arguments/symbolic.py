@@ -142,6 +142,8 @@ def largest(*sizes: int) -> int:
 
 
 def select(condition: bool, if_true: int, if_false: int) -> int:
+    if type(condition) is bool:
+        return if_true if condition else if_false
     return combine("select", condition, if_true, if_false)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from cutlass_ops.arguments.dtypes import DType
@@ -52,6 +52,11 @@ class Dynamic(int):
         return repr(self.name)
 
 
+def doubled(extent: int) -> int:
+    """A dynamic one stays so."""
+    return Dynamic(2 * extent, f"2 * {extent.name}") if isinstance(extent, Dynamic) else 2 * extent
+
+
 @dataclass(frozen=True)
 class View:
     """Elements at `offset + sum(index * strides)` in `buffer`. It holds no address."""
@@ -74,9 +79,9 @@ class View:
 
     def arranged(self, dims: Sequence[int | None]) -> View:
         """The given axes in the given order; None makes an axis of extent 1."""
-        shape = tuple(1 if dim is None else self.shape[dim] for dim in dims)
-        strides = tuple(0 if dim is None else self.strides[dim] for dim in dims)
-        return replace(self, shape=shape, strides=strides)
+        shape = tuple([1 if dim is None else self.shape[dim] for dim in dims])
+        strides = tuple([0 if dim is None else self.strides[dim] for dim in dims])
+        return View(self.buffer, self.dtype, shape, strides, self.offset, self.base_alignment)
 
     def transposed(self) -> View:
         return self.arranged([*range(self.rank - 2), -1, -2])
@@ -85,13 +90,13 @@ class View:
         """Stretches axes of extent 1, and adds leading ones, to reach `shape`."""
         view = self.arranged([*[None] * (len(shape) - self.rank), *range(self.rank)])
         strides = (s if have == want else 0 for s, have, want in zip(view.strides, view.shape, shape, strict=True))
-        return replace(view, shape=tuple(shape), strides=tuple(strides))
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), self.offset, self.base_alignment)
 
     def narrowed(self, dim: int, start: int, extent: int, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
         shape[dim], strides[dim] = extent, strides[dim] * step
         offset = self.offset + start * self.strides[dim]
-        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+        return View(self.buffer, self.dtype, tuple(shape), tuple(strides), offset, self.base_alignment)
 
     def part(self, dim: int, part: Part) -> View:
         """One of the two halves, or every other element, of an axis of even extent."""

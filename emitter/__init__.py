@@ -16,7 +16,7 @@ def _read(path: str, changed: int) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _included(text: str) -> tuple[str, ...]:
-    return tuple(re.findall(r'^#include "(cutlass_ops/\w+\.hpp)"', text, re.MULTILINE))
+    return tuple(re.findall(r'^#include "(cutlass_ops/\w+/\w+\.hpp)"', text, re.MULTILINE))
 
 
 def included_headers(source: str) -> dict[str, str]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from cutlass_ops.arguments.conv import ConvKind, im2col_3x, implicit_2x
+from cutlass_ops.arguments.conv import ConvKind, Gathered, Taps, im2col_loads, implicit_2x
 from cutlass_ops.arguments.mirror import Struct
-from cutlass_ops.emitter.cpp import template
+from cutlass_ops.emitter.cpp import boolean, template
 from cutlass_ops.emitter.gemm_2x import Gemm2x
 from cutlass_ops.emitter.gemm_3x import Gemm3x
 
@@ -21,7 +21,7 @@ class Conv2x(Gemm2x):
 
     @property
     def headers(self) -> tuple[str, ...]:
-        return ("conv_2x.hpp",)
+        return ("sm80/conv.hpp",)
 
     @property
     def name(self) -> str:
@@ -43,14 +43,15 @@ class Conv3x(Gemm3x):
 
     @property
     def headers(self) -> tuple[str, ...]:
-        return ("conv_3x.hpp",)
+        return (*super().headers, "sm90/im2col.hpp")
 
     @property
     def name(self) -> str:
         return f"cutlass_ops_conv_3x_{self.a.dtype.short}_{self.tile.label}_{self.tile.schedule}_{self.kind}"
 
-    def mirror(self) -> Struct:
-        return im2col_3x(super().mirror(), self.kind)
-
-    def _mainloop(self) -> str:
-        return f"Im2col<Mainloop, Operator::k{self.kind.capitalize()}, {str(self.gathers_b).lower()}>"
+    def _loads(self) -> tuple[str, Struct]:
+        gathered, other = self.sides[::-1] if self.gathers_b else self.sides
+        image, rest = "BA" if self.kind == "wgrad" else "AB"  # The ports keep the convolution's names.
+        dtype, line = self.a.dtype, self.tile.k
+        maps = Gathered(image, dtype, line, gathered.lines), Taps(rest, dtype, line, other.lines)
+        return f"Im2colLoads<Tile, A, B, k{self.kind.capitalize()}, {boolean(self.gathers_b)}>", im2col_loads(*maps)

@@ -7,16 +7,20 @@ from dataclasses import dataclass
 from cutlass_ops.arguments.copy import COPY_ARGUMENTS
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.mirror import Struct
-from cutlass_ops.emitter.cpp import ELEMENTS
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter.family import Direct
+
+COPY_TILE = 64
+"""`cutlass_ops::copy::kTile`"""
 
 
 @dataclass(frozen=True)
-class Copy(Description):
+class Copy(Direct):
     source: DType
     target: DType
 
     namespace = "copy"
+    threads = 256
+    uses_cutlass = False
 
     @property
     def name(self) -> str:
@@ -26,6 +30,13 @@ class Copy(Description):
         return COPY_ARGUMENTS
 
     def types(self) -> str:
-        if self.source is self.target:  # Only the width matters, so many types share a kernel.
-            return "using Launcher = LauncherOf<uint{0}_t, uint{0}_t>;".format(8 * self.source.bytes)
-        return f"using Launcher = LauncherOf<{ELEMENTS[self.source]}, {ELEMENTS[self.target]}>;"
+        # Between equal types only the width matters, so many share a kernel.
+        names = (
+            [f"s{8 * self.source.bytes}"] * 2 if self.source is self.target else [self.source.short, self.target.short]
+        )
+        return f"""\
+static_assert(kTile == {COPY_TILE} && kThreads == {self.threads});
+using Arguments = Copy<elementwise::{names[0]}, elementwise::{names[1]}>;"""
+
+    def body(self) -> str:
+        return "arguments.run();"

@@ -46,6 +46,10 @@ def value_type(kind: Kind, real: DType) -> str:
     return {"bool": "bool", "int": "long long", "float": "double" if real is F64 else "float"}[kind]
 
 
+def boolean(value: bool) -> str:
+    return "true" if value else "false"
+
+
 def layout_tag(layout: Layout, *, transposed: bool = False) -> str:
     """CUTLASS names B's layout as that of a (K, N) matrix, while our port is (N, K)."""
     return "cutlass::layout::RowMajor" if (layout == "row") != transposed else "cutlass::layout::ColumnMajor"
@@ -63,7 +67,7 @@ def identifier(prefix: str, name: str, taken: Collection[str]) -> str:
 
 def literal(value: bool | int | float, real: DType) -> str:
     if isinstance(value, bool):
-        return "true" if value else "false"
+        return boolean(value)
     if isinstance(value, int):
         text = f"{value}LL"
     else:

@@ -31,6 +31,7 @@ class ElementwiseKernel(Direct):
 
     namespace = "elementwise"
     threads = 256
+    uses_cutlass = False
 
     @property
     def is_tiled(self) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
 from cutlass_ops.arguments.mirror import Struct
+from cutlass_ops.arguments.packing import Fields
 
 BLOCKS = "blocks"
 
@@ -24,17 +26,11 @@ class Description(ABC):
     api: ClassVar[int | None] = None
     """The CUTLASS generation, for a kernel that is built on one."""
     namespace: ClassVar[str]
-    clears_barriers: ClassVar[bool] = False
-    """Whether its header has the kernel `cutlass_ops_clear`."""
+    uses_cutlass: ClassVar[bool] = True
 
     @property
     def headers(self) -> tuple[str, ...]:
-        return (f"{self.namespace}.hpp",)
-
-    @property
-    def starts_early(self) -> str:
-        """As a template argument: whether the GPU can launch a kernel while its predecessor still runs."""
-        return "true" if capability_of(self.arch) >= 90 else "false"
+        return (f"common/{self.namespace}.hpp",)
 
     @property
     def macros(self) -> tuple[str, ...]:
@@ -48,7 +44,7 @@ class Description(ABC):
 
     @abstractmethod
     def mirror(self) -> Struct:
-        """`Launcher::Arguments`."""
+        """Of its `Arguments`."""
 
     @abstractmethod
     def types(self) -> str:
@@ -59,14 +55,36 @@ class Description(ABC):
         return ""
 
 
+@functools.lru_cache(maxsize=256)
+def fields_of(description: Description) -> Fields:
+    return Fields(description.mirror())
+
+
 @dataclass(frozen=True)
 class Direct(Description):
-    """A kernel whose `Arguments` are its parameters, so that it needs neither a host library nor CUTLASS.
+    """A kernel whose `Arguments` are its parameters, so that it needs no host library.
 
     Its `types` declare `Arguments`, and each launch has the setting `BLOCKS`.
     """
 
     threads: ClassVar[int]
+    waits_for_predecessor: ClassVar[bool] = False
+    private_members: ClassVar[tuple[str, ...]] = ()
+    """Of CUTLASS's classes in its `Arguments`. NVRTC cannot name them, and proves those classes as wholes."""
+
+    @property
+    def shared_bytes(self) -> int:
+        """That a launch has to ask for."""
+        return 0
+
+    @property
+    def cluster_size(self) -> int:
+        return 1
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether the GPU may launch it while its predecessor still runs."""
+        return self.waits_for_predecessor and capability_of(self.arch) >= 90
 
     @abstractmethod
     def body(self) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from cutlass_ops.arguments import dtypes
 from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.arguments.ports import Port
 from cutlass_ops.emitter.cpp import literal, value_type
 from cutlass_ops.epilogues.graph import Cast, Constant, Node, Op, reachable
@@ -46,7 +47,7 @@ class Formula:
     is_fast: bool
     """Whether operations take their fast forms."""
 
-    @property
+    @cached_property
     def cost(self) -> int:
         """Roughly, instructions for each element."""
         operations = [node.op for node in self.nodes if isinstance(node.op, Operation)]

@@ -20,6 +20,10 @@ class Gemm2x(GemmDescription):
     """What the header's kernel and launcher templates start with."""
 
     @property
+    def headers(self) -> tuple[str, ...]:
+        return ("sm80/gemm.hpp",)
+
+    @property
     def name(self) -> str:
         return f"cutlass_ops_gemm_2x_{self.a.dtype.short}_{self.tile.label}"
 

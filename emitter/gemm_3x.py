@@ -1,138 +1,235 @@
-"""The CUTLASS 3.x GEMM: TMA and WGMMA on sm_90a, warp-specialised and persistent."""
+"""Our Hopper kernel: TMA and WGMMA on sm_90a, warp-specialised and persistent."""
 
 from __future__ import annotations
 
+import math
+import os
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from cutlass_ops.arguments.dtypes import FP8, TF32
-from cutlass_ops.arguments.gemm import Producer, universal_3x
-from cutlass_ops.arguments.mirror import Struct
-from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag, template
-from cutlass_ops.emitter.gemm import GemmDescription
-from cutlass_ops.epilogues.epilogue import Pairing
+from cutlass_ops.arguments.dtypes import F16, I8, TF32, DType
+from cutlass_ops.arguments.locks import cached_property
+from cutlass_ops.arguments.mirror import Struct, struct
+from cutlass_ops.arguments.ports import Port, port_arguments
+from cutlass_ops.arguments.sm90 import STREAM_K, STRIPES, second_of, tiled_loads
+from cutlass_ops.arguments.sources import Constant, Setting
+from cutlass_ops.arguments.tensor_maps import Boxes
+from cutlass_ops.emitter.cpp import ELEMENTS, boolean, template
+from cutlass_ops.emitter.family import Direct
+from cutlass_ops.emitter.gemm import Matrix, WgmmaGemm
+from cutlass_ops.emitter.placing import Placement, Staged, Team, alias_of, members_of, running
 
-_LIGHT_ROUTES = ("accumulator", "number", "scalar", "row", "column", "D")
+_CONTROL_BYTES, _LINE_BYTES = 1024, 128
 _USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})
+"""CuTe has the instructions of other widths in a further header, which takes a third of a second."""
+_PAIRS = {None: "kNoPairs", "rows": "kPairedRows", "columns": "kPairedColumns", "interleaved": "kInterleaved"}
+
+BoxKinds = Literal["kWholeBoxes", "kShortLastBox", "kTailBoxes", "kRaggedK"]
+"""`Boxes` in operands.hpp"""
 
 
-def _shape(*extents: int | str) -> str:
-    return "cute::Shape<" + ", ".join(f"cute::Int<{e}>" if isinstance(e, int) else e for e in extents) + ">"
+class Side(NamedTuple):
+    """One operand's stage."""
+
+    port: str
+    matrix: Matrix
+    rows: int
+    """Of one member."""
+    members: int
+    depth: int
+    sharing: int
+    """The blocks of a cluster that each load a part of it."""
+
+    @property
+    def is_k_major(self) -> bool:
+        return self.matrix.layout == "row"
+
+    @property
+    def line(self) -> int:
+        return math.gcd(self.depth if self.is_k_major else self.rows, _LINE_BYTES // self.matrix.dtype.bytes)
+
+    @property
+    def lines(self) -> int:
+        """That one block loads."""
+        return (self.rows if self.is_k_major else self.depth) // self.sharing
 
 
 @dataclass(frozen=True)
-class Gemm3x(GemmDescription):
-    pairing: Pairing | None
-    """How a gated kernel finds the two members of a pair in B. `tile.n` counts both."""
+class Gemm3x(WgmmaGemm, Direct):
+    """With whole tiles of one width. Its subclasses have other schedules and loads."""
 
-    api = 3
-    namespace = "gemm_3x"
+    namespace = "sm90"
+    threads = 384
+    uses_cutlass = waits_for_predecessor = True
 
     @property
     def headers(self) -> tuple[str, ...]:
-        return ("gated_3x.hpp" if self.pairing else "gemm_3x.hpp",)
+        return ("sm90/gemm.hpp",)
 
     @property
     def macros(self) -> tuple[str, ...]:
-        # Without them CUTLASS makes such a tile from narrow instructions, at two thirds of the speed.
-        # They take seconds to parse, so other tiles go without.
-        is_usual = _USUAL_WIDTHS.issuperset((self.tile.n, self.output_n))
-        return () if is_usual else ("CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
+        return ("CUTLASS_OPS_UNROLL " + os.environ.get("UNROLL", "1"),) + (
+            () if _USUAL_WIDTHS.issuperset(self.widths) else ("CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
+        )
 
     @property
-    def name(self) -> str:
-        return f"cutlass_ops_gemm_3x_{self.a.dtype.short}_{self.tile.label}_{self.tile.schedule}"
+    def cluster_size(self) -> int:
+        return math.prod(self.tile.cluster)
 
     @property
-    def threads(self) -> int:
-        """That share one tile."""
-        return 256 if self.tile.schedule == "cooperative" else 128
+    def widths(self) -> range:
+        """That a launch can give its tiles."""
+        return range(self.tile.n, self.tile.n + 1)
 
     @property
-    def output_n(self) -> int:
-        return self.tile.n // 2 if self.pairing else self.tile.n
+    def sides(self) -> tuple[Side, Side]:
+        tile, a_members, b_members = self.tile, 1 + (self.pairs == "rows"), 1 + (self.pairs == "columns")
+        return (
+            Side("A", self.a, tile.m // a_members, a_members, tile.k, tile.cluster[1]),
+            Side("B", self.b, tile.n // b_members, b_members, tile.k, tile.cluster[0]),
+        )
 
     @property
-    def subtile_n(self) -> int:
-        """The epilogue stores a tile in pieces this wide, with two barriers for each."""
-        d = self.visitor.port("D")
-        if d and self.output_n % 64 == 0 and self.threads == 128:
-            # Wide pieces need more registers and shared memory, which further matrices and reductions would lack.
-            is_light = self.tile.m > 64 and all(port.route in _LIGHT_ROUTES for port in self.visitor.ports)
-            if d.dtype.bytes == 1 or (d.dtype.bytes == 2 and is_light):
-                return 64
-        return 32 if self.output_n % 32 == 0 else 16
+    def epilogue_bytes(self) -> int:
+        return _CONTROL_BYTES + self._placement.bytes
 
     @property
-    def producer(self) -> Producer:
-        """Ours compiles much faster, but serves only the MMA that reads nothing but shared memory."""
-        if self.a.dtype.bytes != self.b.dtype.bytes:
-            return "converting"
-        is_transposed = self.a.dtype is TF32 and "column" in (self.a.layout, self.b.layout)
-        return "stock" if is_transposed or (self.a.dtype in FP8 and not self.fast_accum) else "own"
+    def shared_bytes(self) -> int:
+        return (self.tile.stages or 0) * self.stage_bytes + self.epilogue_bytes
+
+    def _box_kinds(self, side: Side) -> BoxKinds:
+        return "kShortLastBox" if side.is_k_major else "kWholeBoxes"
+
+    def _operand_maps(self, side: Side) -> list[Boxes]:
+        kinds, whole = self._box_kinds(side), Constant(side.lines)
+        heights: dict[BoxKinds, list[Constant | Setting]] = {
+            "kShortLastBox": [whole, Setting(f"{side.port}.last_box")],
+            "kTailBoxes": [Setting(f"{side.port}.{box}_box") for box in ("wide", "last", "tail")],
+        }
+        return [
+            Boxes(port, side.matrix.dtype, side.matrix.layout, side.line, lines, kinds == "kRaggedK")
+            for port in (side.port, second_of(side.port))[: side.members]
+            for lines in heights.get(kinds, [whole])
+        ]
+
+    def _map_kind(self, port: Port) -> str:
+        return "kPlainMap"
+
+    @cached_property
+    def _staged_maps(self) -> dict[Port, Boxes]:
+        """A narrowed tile ends with a whole box."""
+        rows, columns = self.team_threads // 2, self.widths.step if len(self.widths) > 1 else self.subtile_n
+        maps = {}
+        for port in self.visitor.ports:
+            if port.route in ("tma_load", "tma_store"):
+                along, lines = (columns, rows) if port.layout == "row" else (rows, columns)
+                line, is_ragged = min(along, _LINE_BYTES // port.dtype.bytes), self._map_kind(port) == "kRaggedMap"
+                maps[port] = Boxes(port.name, port.dtype, port.layout, line, Constant(lines), is_ragged)
+        return maps
+
+    @cached_property
+    def _placement(self) -> Placement:
+        elements, staged = self.team_threads // 2 * self.subtile_n, {}
+        subtiles = self.output_m * self.output_n // elements
+        for port, boxes in self._staged_maps.items():
+            node, stages = ("TmaLoad", min(subtiles, 4)) if port.route == "tma_load" else ("TmaStore", min(subtiles, 2))
+            assert isinstance(boxes.lines, Constant)
+            box = f"{boolean(port.layout == 'row')}, {boxes.line}, {boxes.lines.value}, {self._map_kind(port)}"
+            staged[port.name] = Staged(f"{node}<TileMap, {{element}}, {box}>", stages * elements * port.dtype.bytes)
+        team = Team(self.output_m, self.output_n, self.team_threads // 32, 256 // self.team_threads)
+        return Placement(self.visitor, team, staged)
+
+    def _schedule(self) -> tuple[str, Struct]:
+        """Its C++ type, and the mirror of its arguments."""
+        return "Stripes<Tile, false>", STRIPES
+
+    def _loads(self) -> tuple[str, Struct]:
+        """Likewise."""
+        return "TiledLoads<Tile, A, B>", tiled_loads(*map(self._operand_maps, self.sides))
 
     def mirror(self) -> Struct:
-        return universal_3x(self.a.layout, self.b.layout, self.visitor.ports, self.producer, self.pairing == "halves")
+        ports = {port.name: port_arguments(port, self._staged_maps.get(port)) for port in self.visitor.ports}
+        return struct("HopperArguments", schedule=self._schedule()[1], operands=self._loads()[1], **ports)
 
-    def _subtile(self) -> str:
-        return str(self.subtile_n)
+    @property
+    def _multiply(self) -> str:
+        if self.a.dtype is I8 and self.b.dtype is not I8:
+            return "kToF16" if self.b.dtype is F16 else "kToBf16"
+        if self.a.dtype is TF32 and self.a.layout == "column":
+            return "kTransposing"
+        return "kPromoting" if self.promotes else "kFromShared"
 
-    def _slot(self, route: str) -> str:
-        port = self.visitor.port(route)
-        return f"""\
-using Element{route} = {ELEMENTS[port.dtype] if port else "void"};
-using Layout{route} = {layout_tag(port.layout if port else "row")};"""
+    def _atom(self, width: int) -> str:
+        source = "SS" if self._multiply in ("kFromShared", "kPromoting") else "RS"
+        types: list[DType] = [self.accumulator, self.a.dtype if source == "SS" else self.b.dtype, self.b.dtype]
+        atom = (
+            f"gmma::MMA_64x{width}x{32 // self.b.dtype.bytes}_{''.join(each.short for each in types).upper()}_{source}"
+        )
+        if self.b.dtype.bytes == 2:
+            return template(atom, (f"gmma::Major::{'K' if side.is_k_major else 'MN'}" for side in self.sides))
+        return f"{atom}_TN" if self.b.dtype is I8 else f"{atom}_TN<>"
 
-    def _schedule(self) -> str:
-        schedule = "Cooperative" if self.tile.schedule == "cooperative" else "Pingpong"
-        return f"TmaWarpSpecialized{schedule}" + ("FP8FastAccum" if self.fast_accum and self.a.dtype in FP8 else "")
-
-    def _layouts(self) -> tuple[str, str]:
-        halves = "HalvesKMajor" if self.b.layout == "row" else "HalvesNMajor"
-        plain = layout_tag(self.b.layout, transposed=True)
-        return layout_tag(self.a.layout), halves if self.pairing == "halves" else plain
-
-    def _collective(self, variant: str) -> str:
-        return f"{variant}EpilogueOf<TileMap, {self.tile.k}, ElementC, LayoutC, ElementD, LayoutD, EpilogueVisitor>"
-
-    def _epilogue(self, variant: str = "") -> str:
-        epilogue = self._collective(variant)
-        if self.pairing:
-            epilogue = f"{variant}Gated<{epilogue}, TileMap, {self.pairing.capitalize()}>"
-        return f"using Epilogue = {epilogue};"
-
-    def _mainloop(self) -> str:
-        if self.producer == "own":
-            return "Loading<Mainloop>"
-        return "WithSpareTiles<Mainloop>" if self.pairing == "halves" else "Mainloop"
-
-    def _universal(self, scheduler: str) -> str:
-        is_halved = self.pairing == "halves"
-        shape = f"cute::Shape<int, {'cute::Shape<int, cute::_2>' if is_halved else 'int'}, int, int>"
-        arguments = (shape, self._mainloop(), "Epilogue", scheduler)
-        return f"using Kernel = {template('cutlass::gemm::kernel::GemmUniversal', arguments)};"
-
-    def _launcher(self) -> list[str]:
-        """The declarations from `Epilogue` to `Launcher`."""
-        return [self._epilogue(), self._universal("Stripes"), "using Launcher = LauncherOf<Kernel>;"]
+    def _operand(self, side: Side) -> str:
+        sizes = (side.rows, side.members, side.depth, side.line, side.sharing)
+        arguments = (side.matrix.dtype.bytes, boolean(side.is_k_major), *sizes, self._box_kinds(side))
+        return f"using {side.port} = {template('Operand', arguments)};  // {side.matrix.dtype}"
 
     def types(self) -> str:
-        a, b, tile, (layout_a, layout_b) = self.a, self.b, self.tile, self._layouts()
-        n = _shape(self.output_n, 2) if self.pairing == "halves" else tile.n
+        tile, teams = self.tile, 256 // self.team_threads
+        shape = (tile.m, tile.n, tile.k, tile.stages, *tile.cluster, teams, _PAIRS[self.pairs], self.subtile_n)
+        mainloop = (f"Tile, A, B, {ELEMENTS[self.accumulator]}, {self._multiply}", *map(self._atom, self.widths[::-1]))
+        parts = ("Tile, Schedule, Loads, Mainloop, Formula", *map(alias_of, self.visitor.ports))
         return f"""\
-using Mainloop = MainloopOf<
-    {ELEMENTS[a.dtype]}, {layout_a},  // A
-    {ELEMENTS[b.dtype]}, {layout_b},  // B
-    {ELEMENTS[self.accumulator]},  // accumulator
-    {_shape(tile.m, n, tile.k)},  // tile
-    {_shape(*tile.cluster, 1)},  // cluster
-    {tile.stages},  // stages
-    cutlass::gemm::Kernel{self._schedule()}>;
+using Tile = {template("TileOf", shape)};  // sides, stages, cluster, teams, pairs, subtile width
+using TileMap = Tile::Map;
+// Element bytes, whether it is K-major, rows, members, depth, line, blocks that share it
+{self._operand(self.sides[0])}
+{self._operand(self.sides[1])}
+using Schedule = {self._schedule()[0]};
+using Loads = {self._loads()[0]};
+using Mainloop = {template("MainloopOf", mainloop)};
 
-// void: the epilogue does not use that slot of the collective.
-{self._slot("C")}
-{self._slot("D")}
-using TileMap = Map<{tile.m}, {self.output_n}, {self.threads}, {self._subtile()}>;  // tile, threads, subtile width
+{self._placement.aliases(self.shared_bytes - self._placement.bytes)}
 
-{self.visitor.types("ElementC", "ElementD")}
+{self.visitor.functor()}
 
-""" + "\n".join(self._launcher())
+using Kernel = {template("Gemm", parts)};
+
+struct Arguments {{
+  Schedule::Arguments schedule;
+  Loads::Arguments operands;
+{members_of(self.visitor)}}};"""
+
+    def body(self) -> str:
+        return running(self.visitor, "schedule", "operands")
+
+
+@dataclass(frozen=True)
+class Elastic3x(Gemm3x):
+    """Each launch chooses the tiles' width."""
+
+    variant = "_elastic"
+
+    @cached_property
+    def widths(self) -> range:
+        """A box of 16 columns would be slow along a row-major matrix, and a far narrower tile wastes the stages."""
+        staged = [port for port in self.visitor.ports if port.route in ("tma_load", "tma_store")]
+        granule = 32 if any(port.layout == "row" for port in staged) else 16
+        return range(max(self.tile.n // 4 // granule, 1) * granule, self.tile.n + 1, granule)
+
+    def _box_kinds(self, side: Side) -> BoxKinds:
+        return "kTailBoxes" if side.port == "B" and side.is_k_major else super()._box_kinds(side)
+
+    def _schedule(self) -> tuple[str, Struct]:
+        return "Stripes<Tile, true>", STRIPES
+
+
+@dataclass(frozen=True)
+class StreamK3x(Gemm3x):
+    """Its blocks share tiles along K, for stream-K and serial split-K alike."""
+
+    variant = "_stream_k"
+    shares_tiles = True
+
+    def _schedule(self) -> tuple[str, Struct]:
+        return "StreamK<Tile>", STREAM_K

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
-from cutlass_ops.arguments.dtypes import FP8
-from cutlass_ops.arguments.grouped import OFFSETS_ARGUMENTS, UPLOAD_ARGUMENTS, UPLOAD_WORDS, grouped_2x, grouped_3x
+from cutlass_ops.arguments.grouped import grouped_2x, tables_2x, upload
 from cutlass_ops.arguments.mirror import Struct
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.arguments.ports import Port
+from cutlass_ops.arguments.sm90 import LISTED_GROUPS, cut_groups, listed_loads
+from cutlass_ops.emitter.cpp import boolean
+from cutlass_ops.emitter.family import Direct
 from cutlass_ops.emitter.gemm_2x import Gemm2x
-from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.gemm_3x import BoxKinds, Gemm3x, Side
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Grouped2x(Gemm2x):
 
     @property
     def headers(self) -> tuple[str, ...]:
-        return ("grouped_2x.hpp",)
+        return ("sm80/grouped.hpp",)
 
     @property
     def name(self) -> str:
@@ -30,59 +33,89 @@ class Grouped2x(Gemm2x):
 
 @dataclass(frozen=True)
 class Grouped3x(Gemm3x):
+    cut: Literal["m", "k"] | None
+    """The axis that running totals cut. Otherwise the operands are lists."""
+
+    variant = "_grouped"
+
     @property
     def headers(self) -> tuple[str, ...]:
-        return ("grouped_3x.hpp",)
+        return (*super().headers, "sm90/groups.hpp")
 
     @property
-    def name(self) -> str:
-        return f"{super().name}_grouped"
+    def remainders(self) -> int:
+        """How many outputs it can clear past the last group."""
+        return len(self.visitor.outputs) if self.cut == "m" else 1
 
-    def mirror(self) -> Struct:
-        halves, promotes = self.pairing == "halves", self.a.dtype in FP8 and not self.fast_accum
-        return grouped_3x(self.a.layout, self.b.layout, self.visitor.ports, halves=halves, promotes=promotes)
+    def _box_kinds(self, side: Side) -> BoxKinds:
+        return "kRaggedK" if self.cut == "k" else "kWholeBoxes"
 
-    def _schedule(self) -> str:
-        return f"PtrArray{super()._schedule()}"
+    def _map_kind(self, port: Port) -> str:
+        """A load may run on into the next group's rows, as their results are not used."""
+        return (
+            "kListedMap"
+            if self.cut is None
+            else "kRaggedMap"
+            if (self.cut, port.route) == ("m", "tma_store")
+            else "kPlainMap"
+        )
 
-    def _layouts(self) -> tuple[str, str]:
-        a, b = super()._layouts()
-        return f"{a}*", f"Grouped{b}*" if self.pairing == "halves" else f"{b}*"
+    def _schedule(self) -> tuple[str, Struct]:
+        if self.cut is None:
+            return "ListedGroups<Tile>", LISTED_GROUPS
+        return f"CutGroups<Tile, {boolean(self.cut == 'm')}, {self.remainders}>", cut_groups(self.remainders)
 
-    def _launcher(self) -> list[str]:
-        mainloop = "Cleared<InHalves<Mainloop>>" if self.pairing == "halves" else "Cleared<Mainloop>"
-        return [
-            self._epilogue("Grouped"),
-            f"using Kernel = cutlass::gemm::kernel::GemmUniversal<GroupShapes, {mainloop}, Epilogue>;",
-            "using Launcher = GroupedLauncherOf<Kernel>;",
-        ]
+    def _loads(self) -> tuple[str, Struct]:
+        if self.cut is None:
+            return "ListedLoads<Tile, A, B>", listed_loads(*map(self._operand_maps, self.sides))
+        return super()._loads()
 
 
 @dataclass(frozen=True)
-class Offsets(Description):
-    namespace = "offsets"
+class Offsets(Direct):
+    """Fills the tables of a 2.x kernel."""
+
+    remainders: int
+
+    namespace = "tables"
+    threads = 256
+    uses_cutlass, waits_for_predecessor = False, True
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        return ("sm80/tables.hpp",)
 
     @property
     def name(self) -> str:
         return "cutlass_ops_offsets"
 
     def mirror(self) -> Struct:
-        return OFFSETS_ARGUMENTS
+        return tables_2x(self.remainders)
 
     def types(self) -> str:
-        return f"using Launcher = LauncherOf<{self.starts_early}>;"
+        return f"using Arguments = Tables<{self.remainders}>;"
+
+    def body(self) -> str:
+        return "arguments.fill();"
 
 
 @dataclass(frozen=True)
-class Upload(Description):
+class Upload(Direct):
+    words: int
+
     namespace = "upload"
+    threads = 256
+    uses_cutlass, waits_for_predecessor = False, True
 
     @property
     def name(self) -> str:
         return "cutlass_ops_upload"
 
     def mirror(self) -> Struct:
-        return UPLOAD_ARGUMENTS
+        return upload(self.words)
 
     def types(self) -> str:
-        return f"using Launcher = LauncherOf<{UPLOAD_WORDS}, {self.starts_early}>;"
+        return f"using Arguments = Piece<{self.words}>;"
+
+    def body(self) -> str:
+        return "upload::write(arguments);"

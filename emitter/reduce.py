@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.mirror import Struct
 from cutlass_ops.arguments.reduce import reduce_split_k
-from cutlass_ops.emitter.cpp import ELEMENTS
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter.cpp import ELEMENTS, boolean, template
+from cutlass_ops.emitter.family import Direct
+from cutlass_ops.emitter.placing import Placement, Team, alias_of, members_of, running
 from cutlass_ops.emitter.visitor import Visitor
 
 REDUCE_TILE = (8, 128)
@@ -16,12 +17,23 @@ REDUCE_TILE = (8, 128)
 
 
 @dataclass(frozen=True)
-class ReduceSplitK(Description):
+class ReduceSplitK(Direct):
     partials: DType
     visitor: Visitor
 
     api = 2
     namespace = "reduce"
+    threads = 32 * REDUCE_TILE[0]
+    waits_for_predecessor = True
+    private_members = ("idx", "ptr_", "layout_")
+
+    @property
+    def _placement(self) -> Placement:
+        return Placement(self.visitor, Team(*REDUCE_TILE, self.threads // 32), {})
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._placement.bytes
 
     @property
     def name(self) -> str:
@@ -31,13 +43,22 @@ class ReduceSplitK(Description):
         return reduce_split_k(self.visitor.ports)
 
     def types(self) -> str:
-        is_gated = "true" if self.visitor.port("left") or self.visitor.port("right") else "false"
+        element, is_gated = ELEMENTS[self.partials], boolean(self.visitor.port("right") is not None)
         return f"""\
 static_assert(TileMap::kTileM == {REDUCE_TILE[0]} && TileMap::kTileN == {REDUCE_TILE[1]});
 
-{self.visitor.types()}
+{self._placement.aliases(0)}
 
-using Launcher = LauncherOf<{ELEMENTS[self.partials]}, EpilogueVisitor, {is_gated}, {self.starts_early}>;"""
+{self.visitor.functor()}
+
+using Kernel = {template("Reduction", [f"{element}, {is_gated}, Formula", *map(alias_of, self.visitor.ports)])};
+
+struct Arguments {{
+  Partials<{element}> partials;
+{members_of(self.visitor)}}};"""
+
+    def body(self) -> str:
+        return running(self.visitor, "partials")
 
     def device_code(self) -> str:
         return self.visitor.definition()

@@ -1,4 +1,4 @@
-"""The translation units of a kernel: one for NVRTC and one for its host library, or one for an export."""
+"""The translation units of a kernel: one for NVRTC and one for any host library, or one for an export."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import ctypes
 import functools
 from typing import Any
 
-from cutlass_ops.arguments.mirror import Struct, cpp_members, ctype_of, struct, tables_of
-from cutlass_ops.emitter.cpp import SCALARS
+from cutlass_ops.arguments.mirror import Struct, alignment_of, cpp_members, ctype_of, struct, tables_of
+from cutlass_ops.emitter.cpp import SCALARS, boolean, template
 from cutlass_ops.emitter.family import Description, Direct
 
 
@@ -32,15 +32,14 @@ using namespace cutlass_ops::{description.namespace};
 def _entry_point(description: Description) -> str:
     if isinstance(description, Direct):
         return f"""\
-__global__ void __launch_bounds__({description.threads})
+__global__ void __launch_bounds__({description.threads}{", 1" * (description.api == 3)})
 {description.name}(__grid_constant__ const Arguments arguments) {{
   {description.body()}
 }}"""
     return f"""\
 __global__ void __launch_bounds__(Launcher::kThreads, 1)
 {description.name}(__grid_constant__ const Launcher::Params params) {{
-  extern __shared__ __align__(1024) char shared[];
-  Launcher::run(params, shared);
+  Launcher::run(params, shared_memory());
 }}"""
 
 
@@ -48,43 +47,50 @@ __global__ void __launch_bounds__(Launcher::kThreads, 1)
 def device_source(description: Description, *, with_formula: bool = True) -> str:
     parts = [description.device_code() * with_formula, f'extern "C" {_entry_point(description)}']
     if isinstance(description, Direct):
-        parts.append(f"using Proved = Arguments;\n{layout_proof(ctype_of(description.mirror()))}")
+        parts.append(_proofs("Arguments", description.mirror(), description.private_members))
     else:
         parts.insert(1, 'extern "C" __device__ const Facts cutlass_ops_facts = Launcher::kFacts;')
-    return _unit(description, ("math.hpp",), "\n\n".join(filter(None, parts)))
+    return _unit(description, ("common/math.hpp", "common/proof.hpp"), "\n\n".join(filter(None, parts)))
 
 
 def formula_source(description: Description) -> str:
     """What `device_source` is without its formula has to be linked with."""
-    return f'#include "cutlass_ops/math.hpp"\n\nnamespace kernel {{\n\n{description.device_code()}\n\n}}\n'
+    return f'#include "cutlass_ops/common/math.hpp"\n\nnamespace kernel {{\n\n{description.device_code()}\n\n}}\n'
 
 
 def exported_source(description: Description, namespace: str) -> str:
-    """For nvcc, which cannot name private members. The pinned headers' whole layout is proved by `host_source`."""
+    """For nvcc, which cannot name private members. The whole layout is proved when the kernel is built for `run`."""
     arguments = ctype_of(description.mirror())
     if isinstance(description, Direct):
-        header, proved = "exported_kernel.hpp", "Arguments"
-        made = f"direct_kernel<{description.threads}>({description.name})"
+        header, proved = "export/kernel.hpp", "Arguments"
+        launch = (
+            description.threads,
+            description.shared_bytes,
+            description.cluster_size,
+            boolean(description.starts_early),
+        )
+        made = f"{template('direct_kernel', launch)}({description.name})"
     else:
-        header, proved = "exported_launcher.hpp", "Launcher::Arguments"
-        made = f"kernel_of<Launcher>({description.name}{', cutlass_ops_clear' * description.clears_barriers})"
+        header, proved = "export/launcher.hpp", "Launcher::Arguments"
+        made = f"kernel_of<Launcher>({description.name})"
     proof = [f"static_assert(sizeof({proved}) == {ctypes.sizeof(arguments)});"]
-    proof += [
-        f"static_assert(offsetof({proved}, {n}) == {getattr(arguments, n).offset});" for n, _ in arguments._fields_
-    ]
+    members = (name for name, _ in description.mirror().members)
+    proof += [f"static_assert(offsetof({proved}, {name}) == {getattr(arguments, name).offset});" for name in members]
     parts = [description.device_code(), _entry_point(description), "\n".join(proof)]
     parts.append(f"extern exported::Kernel const kernel = exported::{made};")
-    return _unit(description, ("math.hpp", header), "\n\n".join(filter(None, parts)), namespace)
+    return _unit(description, ("common/math.hpp", header), "\n\n".join(filter(None, parts)), namespace)
 
 
-def layout_proof(arguments: Any) -> str:
+def layout_proof(arguments: Any, private: tuple[str, ...] = ()) -> str:
     """Assertions that the struct called `Proved` is laid out exactly as this ctypes class."""
-    size, align = ctypes.sizeof(arguments), ctypes.alignment(arguments)
+    size, align = ctypes.sizeof(arguments), alignment_of(arguments)
     lines = [
         f'static_assert(sizeof(Proved) == {size}, "mirror mismatch: the struct\'s size is not {size}");',
         f'static_assert(alignof(Proved) == {align}, "mirror mismatch: the alignment is not {align}");',
     ]
     for designator, offset, ctype in cpp_members(arguments):
+        if any(f".{name}" in designator for name in private):
+            continue
         if ctype in SCALARS:
             lines.append(f"CUTLASS_OPS_PROVE_TYPED({designator}, {offset}, {SCALARS[ctype]});")
         else:
@@ -92,15 +98,15 @@ def layout_proof(arguments: Any) -> str:
     return "\n".join(lines)
 
 
-def _table_proofs(mirror: Struct) -> str:
-    """The same for the elements of each table that `Launcher::Arguments` points to."""
-    tables, proofs = tables_of(mirror), ""
+def _proofs(name: str, mirror: Struct, private: tuple[str, ...] = ()) -> str:
+    """For the struct of this name, and for the elements of each table that it points to."""
+    tables, proofs = tables_of(mirror), f"using Proved = {name};\n{layout_proof(ctype_of(mirror), private)}"
     for designator, offset, ctype in cpp_members(ctype_of(mirror)):
         if offset in tables and ctype is ctypes.c_void_p:
             proofs += f"""
 
 namespace table_at_{offset} {{
-struct Proved {{ std::remove_pointer_t<decltype(std::declval<Launcher::Arguments>().{designator})> element; }};
+using Proved = ElementOf<decltype((({name}*)0)->{designator})>;
 {layout_proof(ctype_of(struct("Proved", element=tables[offset].element)))}
 }}"""
     return proofs
@@ -108,15 +114,12 @@ struct Proved {{ std::remove_pointer_t<decltype(std::declval<Launcher::Arguments
 
 @functools.lru_cache(maxsize=256)
 def host_source(description: Description) -> str:
-    mirror = description.mirror()
     body = f"""\
-using Proved = Launcher::Arguments;
-{layout_proof(ctype_of(mirror))}{_table_proofs(mirror)}
+{_proofs("Launcher::Arguments", description.mirror())}
 
 CUTLASS_OPS_EXPORT Facts const cutlass_ops_facts = Launcher::kFacts;
 
-CUTLASS_OPS_EXPORT int cutlass_ops_launch(
-    Target const* target, void const* arguments, CUstream stream, CUdeviceptr zeroed, size_t zeroed_bytes) {{
-  return launch<Launcher>(*target, arguments, stream, zeroed, zeroed_bytes);
+CUTLASS_OPS_EXPORT int cutlass_ops_launch(Target const* target, void const* arguments, CUstream stream) {{
+  return launch<Launcher>(*target, arguments, stream);
 }}"""
-    return _unit(description, ("host.hpp",), body)
+    return _unit(description, ("common/host.hpp",), body)

@@ -4,19 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.arguments.ports import Port
-from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag, template, value_type
+from cutlass_ops.emitter.cpp import ELEMENTS, template, value_type
 from cutlass_ops.emitter.formula import Formula, declaration, definition
 
-_STOCK_OPS = {
-    "accumulator": "Accumulator",
-    "left": "Paired<0>",
-    "right": "Paired<1>",
-    "tma_load": "TmaLoad<TileMap, {element}, {layout}>",
-    "tma_store": "TmaStore<TileMap, {element}, {layout}>",
-    "C": "FromC",
-    "D": "IntoD<{element}>",
-}
+_STOCK_OPS = {"accumulator": "Accumulator", "C": "FromC", "D": "IntoD<{element}>"}
 _INPUT_NODES = {
     "number": "Number<TileMap, {element}>",
     "index": "Index<TileMap>",
@@ -33,18 +26,20 @@ _OUTPUT_NODES = {
 }
 
 
-def _op(port: Port) -> str:
-    text = (_STOCK_OPS | _INPUT_NODES | _OUTPUT_NODES)[port.route]
-    if port.grouping is not None:
-        text = f"{port.grouping.capitalize()}<{text}>"
-    if port.route not in _STOCK_OPS:
-        text = f"{'Input' if port.route in _INPUT_NODES else 'Output'}<{text}>"
-    return text.format(
+def node_type(port: Port, text: str | None = None) -> str:
+    """`text` is for a node that only one family has."""
+    text = text or (_INPUT_NODES | _OUTPUT_NODES)[port.route]
+    return (f"{port.grouping.capitalize()}<{text}>" if port.grouping else text).format(
         element=ELEMENTS[port.dtype],
-        layout=layout_tag(port.layout),
         reduction=(port.reduction or "").capitalize(),
         partial=value_type(port.partial.kind, port.partial),
     )
+
+
+def _op(port: Port) -> str:
+    if port.route in _STOCK_OPS:
+        return node_type(port, _STOCK_OPS[port.route])
+    return f"{'Input' if port.route in _INPUT_NODES else 'Output'}<{node_type(port)}>"
 
 
 @dataclass(frozen=True)
@@ -53,27 +48,36 @@ class Visitor:
     outputs: tuple[Port, ...]
     formula: Formula
 
-    @property
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.inputs, self.outputs, self.formula))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
     def ports(self) -> tuple[Port, ...]:
         return self.inputs + self.outputs
 
     def port(self, route: str) -> Port | None:
         return next((port for port in self.ports if port.route == route), None)
 
-    def types(self, *slots: str) -> str:
-        """Declares `formula` and `EpilogueVisitor`. `slots` are the generation's further template arguments."""
-        lists = [
-            template(name, map(_op, ports), "    ")
-            for name, ports in (("Inputs", self.inputs), ("Outputs", self.outputs))
-        ]
+    def functor(self) -> str:
+        """Declares `formula`, and `Formula`, which calls it."""
         return f"""\
 {declaration(self.formula, self.inputs, self.outputs)};
 
 struct Formula {{
   template <class... Values> CUTLASS_DEVICE void operator()(Values&... values) const {{ formula(values...); }}
-}};
+}};"""
 
-using EpilogueVisitor = {template("Visitor", ["Formula", *slots, *lists])};"""
+    def types(self, *slots: str) -> str:
+        """Declares `EpilogueVisitor`, for CUTLASS's kernels. `slots` are the generation's own template arguments."""
+        lists = [
+            template(name, map(_op, ports), "    ")
+            for name, ports in (("Inputs", self.inputs), ("Outputs", self.outputs))
+        ]
+        return f"{self.functor()}\n\nusing EpilogueVisitor = {template('Visitor', ['Formula', *slots, *lists])};"
 
     def definition(self) -> str:
         return definition(self.formula, self.inputs, self.outputs)

@@ -113,6 +113,13 @@ def _gated(plan, d):
     return Call(plan, {"A": A, "B": B, "D": D}, [D], lambda to: [swiglu(to(A) @ to(B))])
 
 
+def _two_weights(plan, d):
+    m, n, k = d.size(), d.line(), d.line()
+    A, D = d.input(m, k), d.output(m, n)
+    gate, up = (d.matrices(d.input, k, n, letter="T") for _ in range(2))
+    return Call(plan, {"A": A, "B": (gate, up), "D": D}, [D], lambda to: [F.silu(to(A) @ to(gate)) * (to(A) @ to(up))])
+
+
 def _with_sums(accum, scale):
     y = accum * scale + 1
     return {"D": y, "rows": y.sum(-1), "columns": y.sum(-2)}
@@ -230,6 +237,15 @@ FAMILIES = {
     "gated_3x": Family(partial(_gated, ops.Gemm(epilogue=swiglu, **_WHOLE_3X)), 3),
     "reductions_3x": Family(partial(_reductions, ops.Gemm(epilogue=_with_sums, **_WHOLE_3X)), 3),
     "stream_k_3x": Family(partial(_stock, ops.Gemm(**_SHARED_3X, scheduler="stream_k"), "NTN", most_k=3000), 3),
+    "gated_elastic_3x": Family(
+        partial(_gated, elastic(Tile(128, 192, 64, cluster=(2, 1)), -1, True, epilogue=swiglu)), 3
+    ),
+    "two_weights_3x": Family(partial(_two_weights, ops.Gemm(epilogue=swiglu)), 3),
+    "reductions_elastic_3x": Family(partial(_reductions, elastic(Tile(128, 192, 64), 64, epilogue=_with_sums)), 3),
+    "reductions_swapped_3x": Family(partial(_reductions, elastic(Tile(64, 128, 64), 48, True, epilogue=_with_sums)), 3),
+    "serial_3x": Family(partial(_stock, ops.Gemm(**_SHARED_3X, split_k=3), "NNN", most_k=1000), 3),
+    "stock_3x": Family(partial(_stock, ops.Gemm(stock=True), "NTN"), 3),
+    "stock_stream_k_3x": Family(partial(_stock, ops.Gemm(stock=True, scheduler="stream_k"), "TNT", most_k=3000), 3),
     "lists_3x": Family(partial(_lists, ops.GroupedGemm(**_SHARED_3X)), 3),
     "cut_rows_3x": Family(partial(_cut_rows, ops.GroupedGemm(**_SHARED_3X)), 3),
     "cut_sums_3x": Family(partial(_cut_sums, ops.GroupedGemm(**_SHARED_3X)), 3),

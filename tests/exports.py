@@ -10,7 +10,12 @@ from cutlass_ops.arguments.sources import Setting
 from cutlass_ops.plans.jit import Jit
 
 F16, BF16, F32, E4M3 = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
-KEPT_FROM_THE_EXAMPLE = {Setting(name) for name in ("swizzle", "raster", "hint_A", "hint_B")}
+_STRIPES = [
+    f"{side}.{part}" for side in ("stripe", "breadth", "last_breadth") for part in ("value", "multiplier", "shift")
+]
+KEPT_FROM_THE_EXAMPLE = {
+    Setting(name) for name in ("swizzle", "raster", "hint_A", "is_along_m", "length", "last_stripe", *_STRIPES)
+}
 
 
 def scaled(accum, s, b):
@@ -32,10 +37,10 @@ def layer(x: ops.Tensor[["M", "K"], "f32"], w, bias):  # noqa: F821
     return F.gelu(F.linear(x, w, bias))
 
 
-def elastic(tile, width):
+def elastic(tile, width, swaps=False, **options):
     """Only tuning chooses a width, so no keyword does."""
-    plan = ops.Gemm(api=3, tile=tile, scheduler="data_parallel")
-    plan._options = replace(plan._options, choices=replace(plan._options.choices, width=width, swaps=False))
+    plan = ops.Gemm(api=3, tile=tile, scheduler="data_parallel", **options)
+    plan._options = replace(plan._options, choices=replace(plan._options.choices, width=width, swaps=swaps))
     return plan
 
 
@@ -82,6 +87,10 @@ def _offsets(new, groups, t, n, k):
     return {"A": new(t, k), "B": new(groups, n, k).mT, "offsets": ends}
 
 
+def _cut_sums(new, groups, t, m, n):
+    return {"A": new(t, m).T, "B": new(t, n), "offsets": _offsets(new, groups, t, 8, 8)["offsets"]}
+
+
 def _lists(new, *sizes):
     return {"A": [new(m, k) for m, _, k in sizes], "B": [new(n, k).T for _, n, k in sizes], "alpha": 2.0}
 
@@ -94,10 +103,11 @@ def _in_place(new, rows, d):
 _PRODUCTS = [(256, 128, 64), (1, 8, 8), (77, 264, 520), (0, 8, 8), (16, 0, 8), (24, 16, 0)]
 _WITH_TAILS = [(1032, 1448, 520), (2312, 648, 72), (17000, 104, 64)]
 _LONG = [(256, 256, 2048), (8, 128, 64), (1000, 2176, 1040), (16, 384, 8192), (2048, 1536, 1024), (8, 8, 0)]
+_LISTS = [((8, 16, 32), (100, 8, 8), (5, 72, 64)), ((0, 8, 8), (130, 264, 40), (1, 8, 0))]
 
 CASES = {
-    "stock_3x": (ops.Gemm(activation="relu", api=3), _stock, _PRODUCTS),
-    "stock_2x": (ops.Gemm(activation="relu", api=2), _stock, _PRODUCTS),
+    "gemm_3x": (ops.Gemm(activation="relu", api=3), _stock, _PRODUCTS),
+    "gemm_2x": (ops.Gemm(activation="relu", api=2), _stock, _PRODUCTS),
     "elastic": (elastic(ops.Tile(128, 192, 64, cluster=(2, 1)), 96), _stock, [*_WITH_TAILS, *_PRODUCTS]),
     "fp8": (ops.Gemm(epilogue=scaled), lambda *a: _scaled(*a, E4M3), [(128, 128, 128), (3, 48, 16), (300, 16, 1024)]),
     "int8": (ops.Gemm(epilogue=scaled, api=2), lambda *a: _scaled(*a, torch.int8), [(16, 16, 16), (130, 48, 64)]),
@@ -114,15 +124,37 @@ CASES = {
     ),
     "copied": (ops.Gemm(api=2), lambda new, m, n, k: {"A": new(m, 2 * k)[:, ::2], "B": new(k, n)}, _PRODUCTS[::2]),
     "stream_k_3x": (ops.Gemm(api=3, scheduler="stream_k"), _product, _LONG),
+    "serial_3x": (ops.Gemm(api=3, split_k=3), _product, _LONG[:4]),
+    "parallel_3x": (ops.Gemm(api=3, split_k=("parallel", 4)), _product, [(16, 24, 256), (100, 72, 8), (8, 8, 1000)]),
+    "stock": (ops.Gemm(activation="relu", stock=True), _stock, _PRODUCTS),
+    "stock_stream_k": (ops.Gemm(stock=True, scheduler="stream_k"), _product, _LONG),
+    "transposed_3x": (
+        elastic(ops.Tile(128, 256, 64, cluster=(1, 2), schedule="cooperative"), 160),
+        lambda new, b, m, n, k: {"A": new(b, k, m).mT, "B": new(b, k, n)},
+        [(3, 264, 200, 72), (1, 8, 8, 8), (5, 136, 1000, 520)],
+    ),
+    "mixed": (
+        ops.Gemm(api=3),
+        lambda new, m, n, k: {"A": new(m, k), "B": new(n, k, dtype=torch.int8).T},
+        [(40, 128, 128), (3, 48, 16), (300, 200, 1040)],
+    ),
+    "two_weights": (
+        ops.Gemm(epilogue=swiglu),
+        lambda new, m, n, k: {"A": new(m, k), "B": (new(n, k).T, new(n, k + 8)[:, :k].T)},
+        [(264, 128, 128), (5, 8, 8), (300, 264, 72)],
+    ),
+    "sums_3x": (
+        ops.Gemm(epilogue=with_sums, api=3),
+        lambda new, m, n, k: _product(new, m, n, k, größe=new(n), **{"class": 0.25}),
+        [(136, 72, 32), (1, 8, 8), (500, 200, 72)],
+    ),
     "stream_k_2x": (ops.Gemm(api=2, scheduler="stream_k"), _product, _LONG),
     "serial": (ops.Gemm(api=2, split_k=3), _product, [(16, 24, 256), (100, 72, 8), (8, 8, 1000)]),
     "parallel": (ops.Gemm(api=2, split_k=("parallel", 4)), _product, [(16, 24, 256), (100, 72, 8), (8, 8, 1000)]),
     "offsets": (ops.GroupedGemm(), _offsets, [(4, 256, 128, 64), (9, 1000, 72, 200), (1, 5, 8, 8), (3, 0, 8, 8)]),
-    "lists": (
-        ops.GroupedGemm(api=2),
-        _lists,
-        [((8, 16, 32), (100, 8, 8), (5, 72, 64)), ((0, 8, 8), (130, 264, 40), (1, 8, 0))],
-    ),
+    "cut_sums": (ops.GroupedGemm(), _cut_sums, [(4, 200, 128, 64), (9, 1000, 72, 200), (1, 5, 8, 8)]),
+    "lists_3x": (ops.GroupedGemm(), _lists, _LISTS),
+    "lists": (ops.GroupedGemm(api=2), _lists, _LISTS),
     "conv_3x": (
         ops.Conv2d(activation="relu"),
         lambda new, n, side, c, k: _conv(new, n, side, c, k, padding=1, bias=new(k)),
@@ -131,6 +163,8 @@ CASES = {
     "conv_2x": (ops.Conv2d(api=2), lambda *a: _conv(*a, stride=2), [(2, 14, 16, 32), (1, 3, 8, 8), (3, 20, 40, 72)]),
     "dgrad": (ops.Conv2d("dgrad", api=2), _dgrad, [(2, 8, 16, 32), (1, 5, 8, 8), (3, 21, 40, 72)]),
     "wgrad": (ops.Conv2d("wgrad", api=2), _wgrad, [(8, 14, 16, 32), (1, 2, 8, 8), (3, 30, 40, 72), (0, 4, 8, 8)]),
+    "dgrad_3x": (ops.Conv2d("dgrad", api=3), _dgrad, [(2, 8, 72, 64), (1, 5, 8, 8), (3, 21, 72, 200)]),
+    "wgrad_3x": (ops.Conv2d("wgrad", api=3), _wgrad, [(8, 14, 64, 32), (1, 2, 64, 8), (3, 30, 128, 72)]),
     "reduce": (
         ops.Reduce(activation="relu"),
         lambda new, p, m, n: {"partials": new(p, m, n, dtype=F32), "bias": new(n, dtype=F32)},
@@ -152,15 +186,22 @@ CASES = {
 """The plan, what makes its keywords from `new` and some sizes, and sizes. The first are those that are exported."""
 
 
-ON_HOPPER = {"stock_3x", "elastic", "stream_k_3x", "conv_3x"}
+SCHEDULES_AND_LOADS = (
+    *("elastic", "transposed_3x", "stream_k_3x", "offsets", "cut_sums", "lists_3x"),
+    *("two_weights", "mixed", "fp8", "conv_3x", "wgrad_3x"),
+)
+"""With "gemm_3x", they have every schedule of the Hopper kernel, every kind of load and every way to multiply."""
+ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.choices.api == 3} | {"conv_3x"}
 
 
 def larger_sizes(case):
     """Than those that are exported, but so near that `run` chooses the same kernels."""
     first = CASES[case][2][0]
-    if case == "lists":
+    if case.startswith("lists"):
         return [tuple(size + 8 for size in group) for group in first]
-    step = 16 if case in ("fp8", "int8", "gated") else 8
+    if case == "wgrad_3x":
+        return [10, 14, 64, 40]
+    step = 16 if case in ("fp8", "int8", "gated", "mixed") else 8
     return [size + step if size >= 16 else size + 2 for size in first]
 
 

@@ -6,6 +6,8 @@ That is enough for all of the host's side: planning, packing, CUTLASS's own chec
 import collections
 import contextlib
 import ctypes
+import functools
+import hashlib
 import itertools
 import math
 import types
@@ -15,9 +17,11 @@ from typing import NamedTuple
 import pytest
 from cuda.bindings import driver as real
 
+from cutlass_ops.arguments.packing import Template
+from cutlass_ops.emitter.family import fields_of
 from cutlass_ops.plans import calls
 from cutlass_ops.plans.plan import Plan
-from cutlass_ops.runtime import direct, driver, loading, memory
+from cutlass_ops.runtime import direct, driver, loading, memory, tensor_maps
 
 CONTEXT, WORKSPACE, SM_COUNT, MODEL = 77, 1 << 46, 132, "Stand-in"
 INVALID_VALUE = 1
@@ -50,6 +54,12 @@ def _is_addressable(address, extents, strides):
     """By the rules of `cuTensorMapEncodeTiled`."""
     has_sizes = all(0 < extent <= 2**32 for extent in extents)
     return address % 16 == 0 and has_sizes and all(stride % 16 == 0 and stride < 2**40 for stride in strides)
+
+
+def _fingerprint(target, *described):
+    """In place of a descriptor."""
+    assert target % 64 == 0
+    ctypes.memmove(target, hashlib.shake_128(repr(described).encode()).digest(128), 128)
 
 
 class EntryPoints:
@@ -90,19 +100,21 @@ class EntryPoints:
     def _fill(self, address, value, size, stream):
         return self._note("fill", address, size, stream)
 
-    def _tiled(self, _, element, rank, address, extents, strides, box, steps, interleave, swizzle):
+    def _tiled(self, target, element, rank, address, extents, strides, box, steps, interleave, swizzle):
         extents, strides, box = extents[:rank], strides[: rank - 1], box[:rank]
         line = box[0] * _ELEMENT_BYTES[element]
         fits = all(0 < side <= 256 for side in box) and line % 16 == 0 and (not swizzle or line <= 16 << swizzle)
         is_valid = fits and _is_addressable(address, extents, strides)
         # Nothing reads the stride of an axis with one element.
         strides = [stride * (extent > 1) for stride, extent in zip(strides, extents[1:], strict=True)]
+        _fingerprint(target, element, address, extents, strides, box, steps[:rank], swizzle)
         return self._note("encode", address, extents, strides, box, is_valid=is_valid) or self.encoding_status
 
-    def _im2col(self, _, element, rank, address, extents, strides, lower, upper, channels, pixels, steps):
+    def _im2col(self, target, element, rank, address, extents, strides, lower, upper, channels, pixels, steps):
         extents, strides, corners = extents[:rank], strides[: rank - 1], lower[: rank - 2] + upper[: rank - 2]
         fits = all(-128 <= corner < 128 for corner in corners) and channels <= 256 and pixels <= 1024
         is_valid = fits and all(0 < step <= 8 for step in steps[:rank]) and _is_addressable(address, extents, strides)
+        _fingerprint(target, element, address, extents, strides, corners, channels, pixels, steps[:rank])
         return self._note("encode", address, extents, corners, steps[:rank], is_valid=is_valid)
 
     def _launch(self, config, function, parameters):
@@ -174,7 +186,7 @@ class Bindings:
 
 
 def _forget_the_driver():
-    for function in (driver.device, loading._driver_table, direct._functions):
+    for function in (driver.device, loading._driver_table, direct._function, tensor_maps._function):
         function.cache_clear()
     calls._recent.clear()
     Plan._forget_all_calls()
@@ -187,9 +199,19 @@ def installed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "_initialised", lambda: (bindings, ""))
         patch.setattr(loading, "_loaded", {})
+        patch.setattr(loading, "_described", {})
         patch.setattr(memory, "StreamBuffer", lambda size, device, stream: workspace)
         _forget_the_driver()
         try:
             yield bindings
         finally:
             _forget_the_driver()
+
+
+def packed(launch, values):
+    """A launch's arguments, for addresses and numbers by their names. The stand-in must be installed."""
+    slots, encoder = (
+        {name: slot for slot, name in enumerate(values)},
+        functools.partial(tensor_maps.encoder, driver.device(0)),
+    )
+    return Template(fields_of(launch.kernel), launch.bindings, slots, encoder).pack(list(values.values()))

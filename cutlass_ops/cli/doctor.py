@@ -52,7 +52,7 @@ def _host_compiler() -> str:
     cxx = os.environ.get("CXX", "")
     source = '#include <string_view>\n#include <vector>\nstd::vector<std::string_view> test{"C++17"};'
     load_library(pool.compile_afresh(HostJob("a test library", source, OWN_HEADERS, cxx)))
-    return " ".join(tools.host_compiler(cxx) or ())
+    return f"{' '.join(tools.host_compiler(cxx) or ())}, for 2.x and stock kernels only"
 
 
 def _cache() -> str:
@@ -74,6 +74,15 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "host compiler": _host_compiler,
     "cache": _cache,
 }
+_FOR_CUTLASS_KERNELS = (_linker, _host_compiler)
+
+
+def _is_hopper() -> bool:
+    """Every device, or else the target that a machine without one compiles for by default."""
+    try:
+        return all(driver.device(index).capability == 90 for index in range(driver.device_count()))
+    except DeviceError:
+        return True
 
 
 def _doctor(flags: argparse.Namespace) -> int:
@@ -84,8 +93,14 @@ def _doctor(flags: argparse.Namespace) -> int:
         try:
             print(f"ok    {name:14} {check()}", flush=True)
         except Error as error:
-            failures += 1
-            print(f"FAIL  {name:14} {error}".replace("\n", "\n" + " " * 21), flush=True)
+            is_spare = check in _FOR_CUTLASS_KERNELS and _is_hopper()
+            failures += not is_spare
+            note = " Hopper's own kernels run without it; only 2.x and stock kernels use it." * (
+                check in _FOR_CUTLASS_KERNELS
+            )
+            print(
+                f"{'note' if is_spare else 'FAIL'}  {name:14} {error}{note}".replace("\n", "\n" + " " * 21), flush=True
+            )
     return min(failures, 1)
 
 

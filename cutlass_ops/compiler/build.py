@@ -39,10 +39,10 @@ def _device_job(description: Description, headers: Headers) -> DeviceJob:
 
 
 def jobs_for(descriptions: Sequence[Description]) -> list[Jobs]:
-    headers = OWN_HEADERS if all(isinstance(d, Direct) for d in descriptions) else library_headers()
+    headers = library_headers() if any(d.uses_cutlass for d in descriptions) else OWN_HEADERS
     cxx = os.environ.get("CXX", "")
     return [
-        (DeviceJob(d.name, device_source(d), OWN_HEADERS, d.arch), None)
+        (DeviceJob(d.name, device_source(d), headers if d.uses_cutlass else OWN_HEADERS, d.arch), None)
         if isinstance(d, Direct)
         else (_device_job(d, headers), HostJob(d.name, host_source(d), headers, cxx))
         for d in descriptions

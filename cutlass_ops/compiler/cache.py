@@ -6,6 +6,7 @@ An entry appears by one rename, and one that fails any check counts as missing. 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -34,6 +35,8 @@ _ENTRY = re.compile(r"[0-9a-f]{40,64}\.[a-z]+|failed-[0-9a-f]{40}\.[a-z]+")
 _LIMIT, _USUAL_LIMIT = "CUTLASS_OPS_CACHE_LIMIT", "4G"
 _LONGEST_BUILD = 3600
 """In seconds."""
+_LONGEST_TICK = 2 * 10**9
+"""In nanoseconds."""
 
 _MOST_UNSAVED = 256
 _unsaved: dict[Path, bytes] = {}
@@ -58,6 +61,11 @@ def read_size(text: str, what: str) -> int:
 
 def size_limit() -> int:
     return read_size(os.environ.get(_LIMIT) or _USUAL_LIMIT, _LIMIT)
+
+
+@functools.lru_cache(maxsize=8)
+def _kinds(folder: Path, changed: int) -> frozenset[str]:
+    return frozenset(path.suffix[1:] for path in folder.glob("*.*"))
 
 
 class Entry(NamedTuple):
@@ -111,6 +119,15 @@ class Cache:
     def has(self, key: str, kind: str) -> bool:
         """Intact or not."""
         return os.path.exists(self.folder / f"{key}.{kind}")
+
+    def may_have(self, kind: str) -> bool:
+        """False only if it has no entry of this kind."""
+        try:
+            changed = self.folder.stat().st_mtime_ns
+        except OSError:
+            return bool(_unsaved)
+        # A change within the same tick of the file system's clock would leave that time as it is.
+        return bool(_unsaved) or time.time_ns() - changed < _LONGEST_TICK or kind in _kinds(self.folder, changed)
 
     def read_from_any_tools(self, key: str, kind: str) -> bytes | None:
         paths = sorted(self.folder.glob(f"{key[:PRODUCT_DIGITS]}*.{kind}"))

@@ -83,7 +83,7 @@ class Job(ABC):
         if status > guardian.KILLED:
             cause, remedy = (
                 f"it was ended by signal {status - guardian.KILLED}.",
-                "A Hopper kernel needs up to 3 GB of free memory.",
+                "A stock kernel needs up to 3 GB of free memory.",
             )
         else:
             cause = "\n  " + "\n  ".join(errors[:3] or log.strip().splitlines()[-3:] or [f"exit status {status}"])
@@ -190,6 +190,6 @@ class HostJob(Job):
             return [*words, *self._FLAGS, *self._includes(), str(source), "-o", str(output)]
         cause = f"CXX is {self.cxx!r}, which was not found" if self.cxx.strip() else "Neither g++ nor c++ is on PATH"
         raise ToolchainError(
-            f"{cause}. Each kernel needs a host C++17 compiler once: install one (`apt install g++`), or set CXX"
-            " to its path."
+            f"{cause}. A 2.x or stock kernel needs a host C++17 compiler once: install one (`apt install g++`),"
+            " or set CXX to its path."
         )

@@ -1,6 +1,6 @@
 """Runs NVRTC once, in a process of its own: `python nvrtc_worker.py SOURCE OUTPUT OPTION...`.
 
-A Hopper kernel takes gigabytes that NVRTC would never give back. This is a plain script, so that starting
+A stock kernel takes gigabytes that NVRTC would never give back. This is a plain script, so that starting
 it imports neither this package nor the user's main module.
 """
 

@@ -21,7 +21,7 @@ from cutlass_ops.compiler.jobs import Job
 
 NO_COMPILE = "CUTLASS_OPS_NO_COMPILE"
 _BYTES_PER_WORKER = 3_000_000_000
-"""NVRTC's peak for a grouped Hopper kernel. The others take a third of it."""
+"""NVRTC's peak for a stock Hopper kernel. The others take far less."""
 
 
 def _free_memory() -> int:

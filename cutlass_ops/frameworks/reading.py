@@ -6,7 +6,7 @@ import enum
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,9 @@ READERS: dict[type, Reader] = {
     np.ndarray: NUMPY.read,
 }
 
+_GUARDED: set[type] = set()
+"""PyTorch's own tensor classes, once one has been seen."""
+
 
 def _read_other_number(value: Any) -> tuple[Any, Any]:
     number = as_number(value)
@@ -62,12 +65,13 @@ def _foreign(package: str) -> Foreign:
 def _find_reader(name: str, operand: Any) -> Reader:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and isinstance(operand, torch.Tensor):
-        from cutlass_ops.frameworks.torch_tensors import TORCH, is_plain
+        from cutlass_ops.frameworks.torch_tensors import OWN_CLASSES, TORCH, is_plain
 
         if not is_plain(type(operand)):
             raise OperandError(
                 f"{name} is a {type(operand).__name__}, which has no memory of its own. Pass a plain tensor."
             )
+        _GUARDED.update(OWN_CLASSES)
         return TORCH.read
     if cupy is not None and isinstance(operand, cupy.ndarray):
         from cutlass_ops.frameworks.cupy_arrays import CUPY
@@ -97,6 +101,34 @@ def read(name: str, operand: Any) -> tuple[Any, Any]:
     except (RuntimeError, BufferError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise OperandError(f"{name} is not a dense, strided tensor that can be read in place ({cause}).") from error
+
+
+def sketch(key: Hashable, objects: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[Any], list[Any]]:
+    """What a repeated call is looked up by, its addresses and numbers, and its torch tensors.
+
+    Asking such a tensor for all of its facts takes longer than a launch. So the key has only its size and alignment,
+    and `matcher` checks the rest. It raises for a type that `read` has not seen.
+    """
+    facts, values, tensors = [key, *objects], [], []
+    for item in objects.values():
+        if type(item) in _GUARDED:
+            tensors.append(item)
+            values.append(address := item.data_ptr())
+            facts.append(item.numel() << 4 | address & 15)
+        else:
+            value, rest = READERS[type(item)](item)
+            values.append(value)
+            facts.append(rest)
+    return tuple(facts), values, tensors
+
+
+def matcher(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """Says whether the tensors of another call with the same sketch have the same facts as these."""
+    if not tensors:
+        return lambda: True
+    from cutlass_ops.frameworks.torch_tensors import guard
+
+    return guard(tensors)
 
 
 def stream_handle(stream: Any) -> int:

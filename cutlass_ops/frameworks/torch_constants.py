@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
+import enum
 import inspect
+import types
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 
 from cutlass_ops.arguments.errors import OperandError
 
 _PLAIN = (torch.Tensor, float, int, str, torch.dtype, torch.device, type(None))
+_CONSTANTS = (
+    enum.Enum,
+    bytes,
+    complex,
+    range,
+    slice,
+    type(...),
+    dict,
+    set,
+    frozenset,
+    tuple,
+    types.ModuleType,
+    np.dtype,
+    torch.layout,
+    torch.memory_format,
+)
+"""Those that torch.compile passes as they are."""
 
 _objects: dict[str, Any] = {}
 """Those that a graph has named. Holding them keeps their ids from being used again."""
@@ -25,6 +46,12 @@ def _name_of(value: Any) -> str:
     return name
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _name_at(address: int) -> str:
+    """PyTorch 2.11 cannot pass an instance to such a function. It keeps it alive while it traces, so its id will do."""
+    return _name_of(ctypes.cast(address, ctypes.py_object).value)
+
+
 def encode(value: Any) -> tuple[Any, ...]:
     """torch.compile traces this, and so guards on all that it reads."""
     if type(value) in (tuple, list, torch.Size):
@@ -34,8 +61,8 @@ def encode(value: Any) -> tuple[Any, ...]:
     if dataclasses.is_dataclass(type(value)):
         fields = [(field.name, encode(getattr(value, field.name))) for field in dataclasses.fields(value) if field.init]
         return "dataclass", _name_of(type(value)), fields
-    if isinstance(value, torch.nn.Module):  # Otherwise it would share the graph of any other module of its class.
-        return "object", _name_of(value), id(value)
+    if isinstance(value, torch.nn.Module) or not (callable(value) or isinstance(value, _CONSTANTS)):
+        return "object", _name_at(id(value))  # The id also keeps it from sharing the graph of another of its class.
     return "object", _name_of(value)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ NEEDS_GRADIENT = (
 )
 _NEGATED = "is a lazily negated view. Pass its `.resolve_neg()`."
 _ON_HOST = "is a torch tensor that is not on a GPU. Move it with `.cuda()`, or pass a NumPy array to have it copied."
+
+OWN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+"""A subclass may answer for its facts itself."""
 
 _is_grad_enabled = torch.is_grad_enabled
 _dispatch_modes, _has_function_mode = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
@@ -105,6 +109,26 @@ class Torch(Library):
     def from_numpy(self, array: Any, like: Any) -> Any:
         bits = torch.from_numpy(array.view(np.dtype(f"i{array.itemsize}")))
         return bits.view(getattr(torch, array.dtype.name)).to(like.device)
+
+
+def guard(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """Compares all that `Torch.read` gives but the address, with torch.compile's own check in C++."""
+    places = [next(index for index, other in enumerate(tensors) if other is tensor) for tensor in tensors]
+    distinct = [*dict.fromkeys(places)]
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *(tensors[index] for index in distinct), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    check, needs_gradient = guards.check, any(tensor.requires_grad for tensor in tensors)
+    if len(distinct) == len(tensors):
+        return (lambda *given: not _is_grad_enabled() and check(*given)) if needs_gradient else check
+
+    def with_twins(*given: Any) -> bool:  # The check refuses a tensor that comes twice.
+        are_twins = all(given[index] is tensor for index, tensor in zip(places, given, strict=True))
+        return (
+            are_twins and not (needs_gradient and _is_grad_enabled()) and check(*[given[index] for index in distinct])
+        )
+
+    return with_twins
 
 
 def is_plain(kind: type) -> bool:

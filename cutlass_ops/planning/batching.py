@@ -36,16 +36,19 @@ def _batch_into_rows(problem: GemmProblem, most_rows: int) -> GemmProblem:
     """`(batch, tokens, K) @ weight` is one tall product, whose tiles are full even if `tokens` is small."""
     dim, fusion = len(problem.batch) - 1, problem.fusion
     if (
-        problem.b.strides[dim] != 0
+        any(view.strides[dim] != 0 for view in (problem.b, problem.second_b) if view)
         or problem.batch[dim] * problem.m > most_rows
         or not all(can_merge(view, dim) for view in (problem.a, *fusion.views))
         or (problem.m > 1 and any(sink.reduced[0] != sink.reduced[1] for sink in fusion.sinks))
     ):
         return problem
     fusion = fusion.with_views(lambda view: merged_with_next(view, dim))
-    sinks = tuple(replace(s, reduced=(s.reduced[0], s.reduced[0], s.reduced[2])) for s in fusion.sinks)
-    b = problem.b.arranged([*range(dim), -2, -1])
-    return replace(problem, a=merged_with_next(problem.a, dim), b=b, fusion=replace(fusion, sinks=sinks))
+    sinks = tuple(s._replace(reduced=(s.reduced[0], s.reduced[0], s.reduced[2])) for s in fusion.sinks)
+    kept = [*range(dim), -2, -1]
+    b, second = problem.b.arranged(kept), problem.second_b and problem.second_b.arranged(kept)
+    return replace(
+        problem, a=merged_with_next(problem.a, dim), b=b, second_b=second, fusion=replace(fusion, sinks=sinks)
+    )
 
 
 def by_extent(extents: Sequence[int]) -> list[int]:

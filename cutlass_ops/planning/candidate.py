@@ -21,11 +21,17 @@ class Candidate:
     most_batches: int
     settings: Mapping[str, int] = field(default_factory=dict)
     workspace: int = 0
-    """The bytes that CUTLASS's kernel manages itself."""
+    """The bytes in which its blocks share sums."""
     time: float = 0
     """In nanoseconds, if the family has a model of it."""
     pinned: Choices | None = None
     """What gives a problem of other sizes this same kernel, if the family can say."""
+    launch_settings: Callable[[GemmProblem], Mapping[str, int]] = lambda problem: {}
+    """Those that depend on which batches one launch takes."""
+    counters: int = 0
+    """That must be zero when it starts."""
+    tiles_n: int | None = None
+    """The tiles across, unless they all have the full width."""
 
 
 Offer = Callable[[GemmProblem, Choices, Gpu], Candidate | str]
@@ -47,7 +53,7 @@ def first_candidate(
 
 
 def refusal(reasons: list[str], choices: Choices) -> UnsupportedError:
-    given = {"api": choices.api, "tile": choices.tile}
+    given = {"stock": True, "tile": choices.tile} if choices.is_stock else {"api": choices.api, "tile": choices.tile}
     names = [f"`{name}`" for name, value in given.items() if value is not None]
     if not names and choices.splits_k:
         names = ["`scheduler`", "`split_k`"]

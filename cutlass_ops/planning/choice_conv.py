@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from cutlass_ops.arguments.conv import PARALLEL, SERIAL
+from cutlass_ops.arguments.divisors import divisor_settings
 from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.symbolic import example, heuristic, largest, parts_within
@@ -26,6 +28,7 @@ from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor
 from cutlass_ops.planning.stream_k import workspace_bytes
+from cutlass_ops.planning.stripes import Columns, stripe_settings
 from cutlass_ops.planning.timing_3x import blocks_of, wave_time
 from cutlass_ops.planning.tma import tma_visitor
 
@@ -72,18 +75,42 @@ def _candidate_2x(launch: Implicit, product: GemmProblem, choices: Choices, gpu:
     return Candidate(kernel, product, legal, MOST_GRID_BATCHES, settings, workspace)
 
 
-def _window_objection(problem: ConvProblem) -> str | None:
+class _Sweep(NamedTuple):
+    """How the window moves over the gathered image, along one axis."""
+
+    first: int
+    stride: int
+    taps: int
+    dilation: int
+    positions: int
+    pixels: int
+
+
+def _sweeps(problem: ConvProblem) -> Iterator[_Sweep]:
     sizes, window = problem.sizes, problem.window
     images, windows = ("PQ", "HW") if problem.kind == "dgrad" else ("HW", "PQ")
-    for axis, taps in enumerate("RS"):
-        reach, stride = (sizes[taps] - 1) * window.dilation[axis], window.stride[axis]
-        first = window.padding[axis] - reach if problem.kind == "dgrad" else -window.padding[axis]
-        last = first + (sizes[windows[axis]] - 1) * stride + 1 - sizes[images[axis]]
+    for axis, taps in enumerate((sizes["R"], sizes["S"])):
+        padding, dilation = window.padding[axis], window.dilation[axis]
+        first = padding - (taps - 1) * dilation if problem.kind == "dgrad" else -padding
+        yield _Sweep(first, window.stride[axis], taps, dilation, sizes[windows[axis]], sizes[images[axis]])
+
+
+def _window_objection(problem: ConvProblem) -> str | None:
+    for first, stride, taps, dilation, positions, pixels in _sweeps(problem):
+        last, reach = first + (positions - 1) * stride + 1 - pixels, (taps - 1) * dilation
         if largest(abs(first), abs(last)) > _MOST_CORNER or reach > _MOST_REACH or stride > _MOST_STRIDE:
             return (
                 f"TMA takes strides up to {_MOST_STRIDE}, and paddings and dilated filters up to {_MOST_CORNER} pixels"
             )
     return None
+
+
+def _window_settings(problem: ConvProblem) -> dict[str, int]:
+    settings: dict[str, int] = {"is_reversed": (problem.kind == "dgrad") != problem.window.is_flipped}
+    for axis, sweep in zip("hw", _sweeps(problem), strict=True):
+        settings |= {f"{axis}.{name}": value for name, value in sweep._asdict().items()}
+        settings |= divisor_settings(f"{axis}.positions", sweep.positions)
+    return settings
 
 
 def _problem_objection(problem: ConvProblem, choices: Choices, gpu: Gpu) -> str | None:
@@ -104,7 +131,7 @@ def _problem_objection(problem: ConvProblem, choices: Choices, gpu: Gpu) -> str 
     return _window_objection(problem)
 
 
-def _tile_objection(kernel: Conv3x, gpu: Gpu) -> str | None:
+def _tile_objection(kernel: Conv3x) -> str | None:
     tile, line = kernel.tile, 128 // kernel.a.dtype.bytes
     if tile.k != line:
         return f"a convolution's tile has a k of {line}, not {tile.k}"
@@ -112,7 +139,7 @@ def _tile_objection(kernel: Conv3x, gpu: Gpu) -> str | None:
         return f"a gradient's tile has an n that is a multiple of 64, not {tile.n}"
     if tile.cluster not in ((1, 1), (1, 2) if kernel.gathers_b else (2, 1)):
         return f"only two blocks that gather different pixels or taps can be a cluster, which {tile.cluster} is not"
-    return rules_3x.objection(kernel, gpu)
+    return rules_3x.objection(kernel)
 
 
 def _tiles_3x(launch: Implicit, choices: Choices) -> Iterator[tuple[Tile, bool]]:
@@ -155,12 +182,12 @@ def _candidate_3x(launch: Implicit, product: GemmProblem, choices: Choices, gpu:
     products: dict[Conv3x, GemmProblem] = {}
     for tile, swaps in _tiles_3x(launch, choices):
         seen = replace(product, a=a, b=b).transposed() if swaps else replace(product, a=a, b=b)
-        kind = functools.partial(Conv3x, kind=conv.kind, gathers_b=swaps or conv.kind == "wgrad")
-        form = rules_3x.Form(seen, seen, None, {}, uses_registers=False)
-        products[rules_3x.kernel_for(kind, form, launch.fitted(tma_visitor(seen.fusion)), tile, choices, gpu)] = seen
-    legal = tuple(kernel for kernel in products if _tile_objection(kernel, gpu) is None)
+        visitor, gathers_b = launch.fitted(tma_visitor(seen.fusion)), swaps or conv.kind == "wgrad"
+        form = rules_3x.Form(seen, uses_registers=False)
+        products[rules_3x.kernel_for(Conv3x, form, visitor, tile, choices, kind=conv.kind, gathers_b=gathers_b)] = seen
+    legal = tuple(kernel for kernel in products if _tile_objection(kernel) is None)
     if not legal:
-        return _tile_objection(next(iter(products)), gpu) or ""
+        return _tile_objection(next(iter(products))) or ""
 
     def time(kernel: Conv3x) -> float:
         if conv.kind == "wgrad":  # Slices fill the GPU, so only padding and the tile's shape count.
@@ -173,11 +200,12 @@ def _candidate_3x(launch: Implicit, product: GemmProblem, choices: Choices, gpu:
         kernel = min(legal, key=time)
         estimate = float(time(kernel))
     seen = products[kernel]
-    batches, m, n = seen.fusion.sinks[0].view.shape
-    # Consecutive blocks take the same pixels.
-    raster = RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N
-    settings = {"m": m, "n": n, "k": steps * line, "batches": batches, "swizzle": 1, "raster": raster}
-    return Candidate(kernel, seen, legal, batches, settings | rules_3x.hardware(gpu), time=estimate)
+    shape = seen.fusion.sinks[0].view.shape
+    order = 1, RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N  # Consecutive blocks take the same pixels.
+    settings = stripe_settings(kernel, shape, Columns.even(kernel.tile.n, shape[2]), order, gpu)
+    return Candidate(
+        kernel, seen, legal, shape[0], {**settings, **_window_settings(conv), "k": steps * line}, time=estimate
+    )
 
 
 def conv_candidate(launch: Implicit, choices: Choices, gpu: Gpu) -> Candidate | list[str]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
-from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
-from cutlass_ops.arguments.ports import STOCK_ROUTES, Grouping, Port
+from cutlass_ops.arguments.ports import PRODUCT_ROUTES, Grouping, Port
+from cutlass_ops.arguments.sm90 import EVICT_NORMAL
 from cutlass_ops.arguments.symbolic import example
+from cutlass_ops.emitter.family import BLOCKS
 from cutlass_ops.emitter.gemm import GemmDescription
 from cutlass_ops.emitter.grouped import Grouped2x, Grouped3x
 from cutlass_ops.emitter.tile import Tile
@@ -26,13 +28,13 @@ from cutlass_ops.planning.tma import tma_visitor
 Sizes = tuple[float, int, int]
 """M, N and K. A fractional M is a mean over groups whose own are not known."""
 
-_DESCRIPTOR_BYTES = 5 * 128
-"""For each block: the TMA descriptors of A, B and C, and one of D for each consumer."""
+Axis = Literal["m", "k"] | None
+"""The one that running totals cut, or None for lists."""
 
 
 def _grouped(visitor: Visitor, grouping: Grouping | None) -> Visitor:
     def fitted(port: Port) -> Port:
-        is_blind = port.route in STOCK_ROUTES or (port.route == "number" and grouping == "stacked")
+        is_blind = port.route in PRODUCT_ROUTES or (port.route == "number" and grouping == "stacked")
         return port if is_blind else replace(port, grouping=grouping)
 
     return replace(visitor, inputs=tuple(map(fitted, visitor.inputs)), outputs=tuple(map(fitted, visitor.outputs)))
@@ -52,20 +54,18 @@ def _default_tiles_3x(problem: GemmProblem) -> list[Tile]:
     return [Tile(128, 128, k, cluster=(1, 2)), Tile(128, 192, k, cluster=(1, 2), schedule="pingpong")]
 
 
-def _candidate_3x(
-    groups: list[Sizes], grouping: Grouping | None, problem: GemmProblem, choices: Choices, gpu: Gpu
-) -> Candidate | str:
+def _candidate_3x(groups: list[Sizes], cut: Axis, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
     form = rules_3x.form_of(problem, gpu)
     if isinstance(form, str):
         return form
     if form.uses_registers:
         return "its grouped kernel cannot convert or transpose an operand, as mixed types and such tf32 layouts need"
-    visitor = _grouped(tma_visitor(form.problem.fusion, only_slots=True), grouping)
+    visitor = _grouped(tma_visitor(form.problem.fusion), None if cut else "listed")
     tiles = [choices.tile] if choices.tile else _default_tiles_3x(problem)
-    kernels = [rules_3x.kernel_for(Grouped3x, form, visitor, tile, choices, gpu) for tile in tiles]
-    legal = tuple(kernel for kernel in kernels if rules_3x.objection(kernel, gpu) is None)
+    kernels = [rules_3x.kernel_for(Grouped3x, form, visitor, tile, choices, cut=cut) for tile in tiles]
+    legal = tuple(kernel for kernel in kernels if rules_3x.objection(kernel) is None)
     if not legal:
-        return rules_3x.objection(kernels[0], gpu) or ""
+        return rules_3x.objection(kernels[0]) or ""
 
     def time(kernel: Grouped3x) -> float:
         each = [wave_time(kernel, sizes[2]) for sizes in groups]
@@ -76,16 +76,14 @@ def _candidate_3x(
 
     # Consecutive blocks walk along the shorter side, so that the other operand is read only once.
     is_along_m = sum(m for m, _, _ in groups) <= sum(n for _, n, _ in groups)
-    raster = RASTER_ALONG_M if is_along_m else RASTER_ALONG_N
-    settings = {**form.settings, **rules_3x.hardware(gpu), "swizzle": 1, "raster": raster}
-    workspace = gpu.sm_count * _DESCRIPTOR_BYTES
     kernel = min(legal, key=time)
-    return Candidate(kernel, form.problem, legal, len(groups), settings, workspace, time(kernel))
+    settings = {"is_along_m": is_along_m, "hint_A": EVICT_NORMAL, "width": kernel.output_n}
+    settings[BLOCKS] = gpu.resident_blocks(kernel.cluster_size)
+    return Candidate(kernel, form.problem, legal, len(groups), settings, time=time(kernel))
 
 
-def _candidate_2x(
-    groups: list[Sizes], grouping: Grouping | None, problem: GemmProblem, choices: Choices, gpu: Gpu
-) -> Candidate | str:
+def _candidate_2x(groups: list[Sizes], cut: Axis, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
+    grouping: Grouping | None = "listed" if cut is None else "stacked" if cut == "m" else None
     legal = rules_2x.legal_kernels(Grouped2x, problem, _grouped(direct_visitor(problem.fusion), grouping), choices, gpu)
     if isinstance(legal, str):
         return legal
@@ -96,9 +94,9 @@ def _candidate_2x(
 
 
 def grouped_candidate(
-    problem: GemmProblem, groups: list[Sizes], grouping: Grouping | None, choices: Choices, gpu: Gpu
+    problem: GemmProblem, groups: list[Sizes], cut: Axis, choices: Choices, gpu: Gpu
 ) -> Candidate | list[str]:
     """The kernel to use, or why each generation has none."""
     families: dict[int, Callable[..., Candidate | str]] = {3: _candidate_3x, 2: _candidate_2x}
-    offers = {api: functools.partial(offer, groups, grouping) for api, offer in families.items()}
+    offers = {api: functools.partial(offer, groups, cut) for api, offer in families.items()}
     return first_candidate(offers, problem, choices, gpu)

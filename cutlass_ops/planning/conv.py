@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cutlass_ops.arguments.conv import BARRIERS
-from cutlass_ops.arguments.dtypes import I32
 from cutlass_ops.arguments.symbolic import example, parts_within
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.batching import MOST_GRID_BATCHES, by_extent
@@ -22,7 +20,7 @@ from cutlass_ops.planning.reduce import add_reduce
 from cutlass_ops.planning.repacking import add_copy, zero_empty_sums
 from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import kernel_workspace, reduction_workspace
-from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Launch, Schedule
+from cutlass_ops.planning.schedule import SCRATCH, Launch, Schedule
 from cutlass_ops.planning.timing_3x import blocks_of
 
 _LEAST_PIXELS = 512
@@ -147,6 +145,6 @@ def _add_piece(schedule: Schedule, problem: ConvProblem, choices: Choices, gpu: 
     schedule.time += found.time
     kernel, fusion = found.kernel, found.problem.fusion
     shared = reduction_workspace(schedule, fusion, kernel.visitor, (kernel.tile.m, kernel.output_n))
-    barriers = schedule.reserve(ZEROED, I32, (blocks_of(kernel.tile, found.problem) if found.workspace else 0,))
-    shared = kernel_workspace(schedule, replace(shared, views={**shared.views, BARRIERS: barriers}), found.workspace)
+    barriers = blocks_of(kernel.tile, found.problem) if found.workspace else 0
+    shared = kernel_workspace(schedule, shared, found.workspace, barriers)
     schedule.launches.append(Launch(kernel, bind_conv(launch, fusion, shared, **found.settings), found.alternatives))

@@ -63,7 +63,7 @@ def implicit(problem: ConvProblem, slices: int) -> Implicit:
 
     fusion = problem.fusion.with_views(matrices)
     # The groups lie along the channels, so a reduction runs over them if it runs over the columns.
-    sinks = tuple(replace(sink, reduced=(sink.reduced[2], *sink.reduced[1:])) for sink in fusion.sinks)
+    sinks = tuple(sink._replace(reduced=(sink.reduced[2], *sink.reduced[1:])) for sink in fusion.sinks)
     a, b = (
         replace(
             packed(

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from cutlass_ops.arguments.dtypes import F16, FP8, I8, I32, U8
-from cutlass_ops.arguments.grouped import CUTS, SHAPES, TAILS, pointers_of, strides_of
-from cutlass_ops.arguments.packing import entries_of
-from cutlass_ops.arguments.ports import STARTS
-from cutlass_ops.arguments.sources import Bindings
+from cutlass_ops.arguments.grouped import remainder_of
+from cutlass_ops.arguments.ports import COLUMN, ROW, STARTS
+from cutlass_ops.arguments.sources import Bindings, Stride
 from cutlass_ops.arguments.symbolic import common_divisor, example, smallest
 from cutlass_ops.arguments.views import View
-from cutlass_ops.emitter.grouped import Offsets
+from cutlass_ops.emitter.family import BLOCKS
+from cutlass_ops.emitter.gemm import GemmDescription
+from cutlass_ops.emitter.grouped import Grouped3x, Offsets
 from cutlass_ops.planning.candidate import Candidate, refusal
 from cutlass_ops.planning.choice_grouped import Sizes, grouped_candidate
 from cutlass_ops.planning.gating import in_two
@@ -28,12 +29,14 @@ from cutlass_ops.planning.repacking import (
     zero_empty_sums,
 )
 from cutlass_ops.planning.rounding import ceil_div
-from cutlass_ops.planning.routing import bind, kernel_workspace, reduction_workspace
+from cutlass_ops.planning.routing import bind, reduction_workspace
 from cutlass_ops.planning.schedule import SCRATCH, Launch, Schedule
 from cutlass_ops.planning.tables import Tables
 
 _BYTES_FOR_A_BLOCK = 2**16
 """Of the outputs, for each block that may have to zero their last rows."""
+_USUAL_OUTPUTS = 4
+"""One kernel that fills tables serves any number up to this."""
 _ABSENT = View(SCRATCH, U8, (0,), (1,))
 """Being empty, it is a null pointer."""
 
@@ -112,9 +115,9 @@ def _mean_sizes(problem: GemmProblem, cut: Cut) -> list[Sizes]:
 def _add_product(schedule: Schedule, problem: GemmProblem, cut: Cut, choices: Choices, gpu: Gpu) -> None:
     problem = _as_cut(_readable(schedule, problem, cut, gpu), cut)
     (groups,), m, n = problem.batch, problem.m, problem.n
-    found = grouped_candidate(problem, _mean_sizes(problem, cut), "stacked" if cut.axis == "m" else None, choices, gpu)
+    found = grouped_candidate(problem, _mean_sizes(problem, cut), cut.axis, choices, gpu)
     if isinstance(found, Candidate):
-        _add_launches(schedule, found, n, cut, gpu)
+        _add_launches(schedule, found, cut, gpu)
     elif problem.fusion.pairing is not None:
         seconds = schedule.reserve_matrices(problem.accumulator, (1 if cut.axis == "m" else groups, m, n // 2))
         first, second = in_two(problem, seconds.broadcast((groups, m, n // 2)))
@@ -124,45 +127,42 @@ def _add_product(schedule: Schedule, problem: GemmProblem, cut: Cut, choices: Ch
         raise refusal(found, choices)
 
 
-def _add_launches(schedule: Schedule, candidate: Candidate, n: int, cut: Cut, gpu: Gpu) -> None:
+def _with_remainders(bindings: Bindings, cut: Cut, count: int) -> Bindings:
+    settings, views = dict(bindings.settings), dict(bindings.views)
+    for index, (view, axis) in enumerate([*cut.allocated, *[(_ABSENT, 0)] * (count - len(cut.allocated))]):
+        name, pitch = remainder_of(index), view.strides[axis]
+        views[name], settings[f"{name}.bytes"] = view, pitch * view.dtype.bytes
+        settings[f"{name}.lines"] = view.size // (view.shape[axis] * pitch) if view.size else 0
+    return replace(bindings, settings=settings, views=views)
+
+
+def _add_launches(schedule: Schedule, candidate: Candidate, cut: Cut, gpu: Gpu) -> None:
     schedule.time += candidate.time
     kernel, problem = candidate.kernel, candidate.problem
-    (groups,), tile = problem.batch, (kernel.tile.m, kernel.output_n)
+    (groups,), tile = problem.batch, (kernel.output_m, kernel.output_n)
     shared = reduction_workspace(schedule, problem.fusion, kernel.visitor, tile, is_stacked=cut.axis == "m")
-    whole = bind(problem, shared, n=n, first_batch=0, groups=groups, **candidate.settings)
-    tables = Tables(schedule, kernel, groups)
-    views = {**tables.views, STARTS: schedule.reserve(SCRATCH, I32, (groups,))}
-    for start in range(0, len(cut.allocated) or 1, TAILS):
-        some = replace(cut, allocated=cut.allocated[start : start + TAILS])
-        schedule.launches.append(Launch(Offsets(gpu.arch), _bind_offsets(whole, tables, views[STARTS], some, gpu)))
-    bindings = kernel_workspace(schedule, replace(whole, views={**whole.views, **views}), candidate.workspace)
-    schedule.launches.append(Launch(kernel, bindings, candidate.alternatives))
+    length = problem.m if cut.axis == "m" else problem.k
+    whole = bind(problem, shared, first_batch=0, groups=groups, length=length, **candidate.settings)
+    whole = replace(whole, views={**whole.views, "ends": cut.ends})
+    if isinstance(kernel, Grouped3x):
+        whole = _with_remainders(whole, cut, kernel.remainders)
+    else:
+        tables = {**Tables(schedule, kernel, groups).views, STARTS: schedule.reserve(SCRATCH, I32, (groups,))}
+        whole = replace(whole, views={**whole.views, **tables})
+        schedule.launches.append(_filling_tables(kernel, whole, cut, gpu))
+    schedule.launches.append(Launch(kernel, whole, candidate.alternatives))
 
 
-def _bind_offsets(whole: Bindings, tables: Tables, starts: View, cut: Cut, gpu: Gpu) -> Bindings:
-    """`whole` has the kernel's ports as they would be if one group had everything."""
-    settings = {name: whole.settings[name] for name in ("m", "n", "k", "groups")} | {"axis": "mnk".index(cut.axis)}
-    views = {"ends": cut.ends, SHAPES: tables.views[SHAPES], STARTS: starts}
-
-    ports = [port for port in whole.views if pointers_of(port) in tables.views and port not in whole.unread]
-    for index in range(CUTS):
-        name, port = f"cut{index}", ports[index] if index < len(ports) else None
-        view = whole.views[port] if port else _ABSENT
-        strides = [value for *_, value in entries_of(tables.tables[strides_of(port)].element, whole)] if port else []
-        views[name] = view
-        for table in (pointers_of, strides_of):
-            views[table(name)] = tables.views[table(port)] if port else _ABSENT
-        settings |= {f"{name}.stride{i}": stride for i, stride in enumerate([*strides, 0, 0][:2])}  # type: ignore[misc]
-        settings[f"{name}.stride_count"] = len(strides)
-        settings[f"{name}.per_group"] = view.strides[0] * view.dtype.bytes
-        settings[f"{name}.per_index"] = cut.stride(port, view) if port else 0
-
-    for index in range(TAILS):
-        name = f"tail{index}"
-        view, axis = cut.allocated[index] if index < len(cut.allocated) else (_ABSENT, 0)
-        views[name], pitch = view, view.strides[axis]
-        settings[f"{name}.bytes"] = pitch * view.dtype.bytes
-        settings[f"{name}.lines"] = view.size // (view.shape[axis] * pitch) if view.size else 0
+def _filling_tables(kernel: GemmDescription, whole: Bindings, cut: Cut, gpu: Gpu) -> Launch:
+    """For a 2.x kernel. `whole` has its ports as they would be if one group had everything."""
     size = sum(view.size * view.dtype.bytes for view, _ in cut.allocated)
-    settings["blocks"] = smallest(1 + size // _BYTES_FOR_A_BLOCK, gpu.sm_count)
-    return Bindings(settings, views)
+    settings = {"axis": "mnk".index(cut.axis), BLOCKS: smallest(1 + size // _BYTES_FOR_A_BLOCK, gpu.sm_count)}
+    for port, matrix in (("A", kernel.a), ("B", kernel.b)):
+        view = whole.views[port]
+        settings[f"{port}.per_group"] = view.strides[0] * view.dtype.bytes
+        settings[f"{port}.per_index"] = cut.stride(port, view)
+        settings[f"{port}.pitch"] = Stride(port, ROW if matrix.layout == "row" else COLUMN).read(whole)
+    filler = Offsets(gpu.arch, max(len(cut.allocated), _USUAL_OUTPUTS))
+    return Launch(
+        filler, _with_remainders(replace(whole, settings={**whole.settings, **settings}), cut, filler.remainders)
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from cutlass_ops.arguments.elementwise import divisor_settings
+from cutlass_ops.arguments.divisors import divisor_settings
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.sources import Bindings
 from cutlass_ops.arguments.symbolic import example, heuristic
@@ -103,5 +103,5 @@ def schedule_elementwise(fusion: Fusion, gpu: Gpu) -> Schedule:
         )
     settings = {BLOCKS: blocks, "steps": steps, "rows": rows, "columns": columns}
     for dim in range(1, rank):
-        settings |= divisor_settings(dim, along[dim])
+        settings |= divisor_settings(f"along{dim}", along[dim])
     return Schedule([Launch(kernel, bind_ports(fusion, Bindings(settings, {}), {}))])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import F32, F64, I64, DType, arithmetic_type
 from cutlass_ops.arguments.expressions import Argument, Arithmetic, Computed, leaves
@@ -21,8 +21,7 @@ from cutlass_ops.epilogues.graph import ACCUMULATOR, Cast, Constant, Node, Scala
 Product = Literal["accumulator", "left", "right"]
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """One parameter of the formula."""
 
     name: str
@@ -31,8 +30,7 @@ class Source:
     is_read: bool = True
 
 
-@dataclass(frozen=True)
-class Sink:
+class Sink(NamedTuple):
     """One result of the formula."""
 
     name: str
@@ -56,15 +54,15 @@ class Fusion:
         return [s.origin for s in self.sources if isinstance(s.origin, View)] + [sink.view for sink in self.sinks]
 
     def with_views(self, change: Callable[[View], View]) -> Fusion:
-        sources = (replace(s, origin=change(s.origin)) if isinstance(s.origin, View) else s for s in self.sources)
-        return replace(self, sources=tuple(sources), sinks=tuple(replace(s, view=change(s.view)) for s in self.sinks))
+        sources = [s._replace(origin=change(s.origin)) if isinstance(s.origin, View) else s for s in self.sources]
+        sinks = [sink._replace(view=change(sink.view)) for sink in self.sinks]
+        return Fusion(tuple(sources), tuple(sinks), self.formula, self.pairing)
 
     def transposed(self) -> Fusion:
         """For the transposed product. Rows, columns and indices are all strides, so the formula stays."""
-        assert self.pairing is None, "pairs lie along the columns"
         fusion = self.with_views(View.transposed)
-        sinks = (replace(s, reduced=(s.reduced[0], s.reduced[2], s.reduced[1])) for s in fusion.sinks)
-        return replace(fusion, sinks=tuple(sinks))
+        sinks = (s._replace(reduced=(s.reduced[0], s.reduced[2], s.reduced[1])) for s in fusion.sinks)
+        return Fusion(fusion.sources, tuple(sinks), self.formula, self.pairing)
 
 
 def storing_accumulator(view: View) -> Fusion:
@@ -139,8 +137,8 @@ def fuse(
     sources: list[Source] = []
     for _, source, index in sorted(found, key=lambda each: each[0]):
         if reads_c is not None and isinstance(source.origin, View) and source.origin.buffer == "C":
-            source = replace(source, name=SWITCHED, is_read=reads_c)
-        sources.append(replace(source, name=source.name or f"in_{len(sources)}"))
+            source = source._replace(name=SWITCHED, is_read=reads_c)
+        sources.append(source._replace(name=source.name or f"in_{len(sources)}"))
         nodes[index] = nodes[index]._replace(op=Parameter(sources[-1].name))
 
     product = views[ACCUMULATOR].shape

@@ -11,7 +11,7 @@ from cutlass_ops.arguments.limits import MOST_EXTENT
 from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.emitter.family import Description
 from cutlass_ops.epilogues.epilogue import PARTS
-from cutlass_ops.planning import choice_2x, choice_3x
+from cutlass_ops.planning import choice_2x, choice_3x, choice_stock
 from cutlass_ops.planning.aligning import is_worth_aligning
 from cutlass_ops.planning.batching import collapse, slices
 from cutlass_ops.planning.candidate import Candidate, first_candidate, refusal
@@ -31,8 +31,10 @@ from cutlass_ops.planning.routing import bind, kernel_workspace, reduction_works
 from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.slicing import best_slicing, possible_slicings, sliced
 
-_FAMILIES = {3: choice_3x.candidate, 2: choice_2x.candidate}
-"""The fastest first."""
+
+def _first_candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | list[str]:
+    hopper = choice_stock if choices.is_stock else choice_3x
+    return first_candidate({3: hopper.candidate, 2: choice_2x.candidate}, problem, choices, gpu)
 
 
 def schedule_gemm(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Schedule:
@@ -47,6 +49,9 @@ def add_product(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu:
         return
     is_dynamic = any(isinstance(extent, Dynamic) for extent in (*problem.a.shape, *problem.b.shape))
     problem = collapse(problem, MOST_EXTENT)
+    if problem.second_b:
+        _add_with_two_weights(schedule, problem, choices, gpu)
+        return
     if problem.k == 0:  # Only now: merging their broadcast batch into rows would make those overlap.
         problem = with_zero_operands(schedule, problem)
     problem = with_readable_operands(schedule, problem, gpu)
@@ -62,11 +67,25 @@ def add_product(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu:
     _add_readable(schedule, problem, choices, gpu, is_dynamic)
 
 
+def _add_with_two_weights(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: Gpu) -> None:
+    """Only the Hopper kernel reads both at once, and only where they lie."""
+    operands = [view for view in (problem.a, problem.b, problem.second_b) if view]
+    needs_copy = any(view.dtype.bytes == 1 for view in operands) and any(layout_of(view) != "row" for view in operands)
+    if not (problem.k == 0 or needs_copy or choices.api == 2 or choices.is_stock or choices.slices > 1):
+        found = choice_3x.candidate(problem, choices, gpu)
+        if isinstance(found, Candidate):
+            _add_launches(schedule, found)
+            return
+    seconds = schedule.reserve_matrices(problem.accumulator, (*problem.batch, *problem.outputs))
+    for product in in_two(problem, seconds):
+        add_product(schedule, product, choices, gpu)
+
+
 def _add_readable(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: Gpu, is_dynamic: bool) -> None:
     if choices.slices > 1:
         _add_slices(schedule, problem, choices, gpu)
         return
-    found = first_candidate(_FAMILIES, problem, choices, gpu)
+    found = _first_candidate(problem, choices, gpu)
     if isinstance(found, Candidate) and found.kernel.api == 3:
         if is_dynamic:
             schedule.spares += _kernels_for_slices(problem, choices, gpu)
@@ -77,7 +96,7 @@ def _add_readable(schedule: Schedule, problem: GemmProblem, choices: Choices, gp
 
 
 def _add_gemm(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: Gpu) -> None:
-    _add_found(schedule, first_candidate(_FAMILIES, problem, choices, gpu), problem, choices, gpu)
+    _add_found(schedule, _first_candidate(problem, choices, gpu), problem, choices, gpu)
 
 
 def _add_found(
@@ -93,11 +112,14 @@ def _add_found(
 
 def _add_launches(schedule: Schedule, candidate: Candidate) -> None:
     kernel, problem = candidate.kernel, candidate.problem
-    shared = reduction_workspace(schedule, problem.fusion, kernel.visitor, (kernel.tile.m, kernel.output_n))
-    shared = kernel_workspace(schedule, shared, candidate.workspace)
+    shared = reduction_workspace(
+        schedule, problem.fusion, kernel.visitor, (kernel.output_m, kernel.output_n), candidate.tiles_n
+    )
+    shared = kernel_workspace(schedule, shared, candidate.workspace, candidate.counters)
     schedule.time += candidate.time
     for first, cut in slices(problem.batch, candidate.most_batches):
-        bindings = bind(problem.with_views(cut), shared, first_batch=first, **candidate.settings)
+        part = problem.with_views(cut)
+        bindings = bind(part, shared, first_batch=first, **{**candidate.settings, **candidate.launch_settings(part)})
         schedule.launches.append(Launch(kernel, bindings, candidate.alternatives))
 
 
@@ -118,7 +140,7 @@ def _add_gated_in_two(schedule: Schedule, problem: GemmProblem, choices: Choices
 def _add_slices(schedule: Schedule, problem: GemmProblem, choices: Choices, gpu: Gpu) -> None:
     equal, rest, has_rest, partials = sliced(schedule, problem, choices.slices)
     equal, choices = collapse(equal, MOST_EXTENT), choices.for_slices()
-    found = first_candidate(_FAMILIES, equal, choices, gpu)
+    found = _first_candidate(equal, choices, gpu)
     _add_found(schedule, found, equal, choices, gpu)
     if rest is not None:
         count = len(schedule.launches)

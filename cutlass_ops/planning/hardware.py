@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.arguments.symbolic import largest
 from cutlass_ops.emitter.family import capability_of
 
 HOPPER = "sm_90a"
 _KNOWN = (80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+_SMS_IN_A_GPC = 18
 _USUAL_SM_COUNT = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}
 
 
@@ -42,6 +44,11 @@ class Gpu:
     @property
     def capability(self) -> int:
         return capability_of(self.arch)
+
+    def resident_blocks(self, cluster: int) -> int:
+        """Of a Hopper kernel, which takes a whole SM. A cluster lies within one GPC."""
+        whole, rest = divmod(self.sm_count, _SMS_IN_A_GPC)
+        return largest(whole * (_SMS_IN_A_GPC // cluster) + rest // cluster, 1) * cluster
 
     @property
     def shared_bytes(self) -> int:

@@ -11,7 +11,7 @@ from cutlass_ops.emitter.copy import Copy
 from cutlass_ops.epilogues.fitting import INDEX_BUFFER
 from cutlass_ops.planning.candidate import Candidate, refusal
 from cutlass_ops.planning.choice_grouped import Sizes, grouped_candidate
-from cutlass_ops.planning.gating import in_two, member
+from cutlass_ops.planning.gating import in_halves, in_two, member
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.repacking import (
@@ -22,8 +22,7 @@ from cutlass_ops.planning.repacking import (
     zero_empty_sums,
 )
 from cutlass_ops.planning.rounding import round_up
-from cutlass_ops.planning.routing import bind, kernel_workspace, reduction_workspace
-from cutlass_ops.planning.rules_3x import in_halves
+from cutlass_ops.planning.routing import bind, reduction_workspace
 from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.tables import Tables
 from cutlass_ops.planning.tma import tma_objection
@@ -117,7 +116,7 @@ def _sizes(group: GemmProblem) -> tuple[int, int, int]:
 def _add_groups(schedule: Schedule, groups: list[GemmProblem], choices: Choices, gpu: Gpu) -> None:
     groups = _readable(schedule, groups, gpu)
     sizes: list[Sizes] = [(example(group.m), example(group.n), example(group.k)) for group in groups]
-    found = grouped_candidate(_typical(groups), sizes, "listed", choices, gpu)
+    found = grouped_candidate(_typical(groups), sizes, None, choices, gpu)
     if isinstance(found, Candidate):
         _add_launch(schedule, groups, found, gpu)
     elif groups[0].fusion.pairing is not None:
@@ -133,10 +132,8 @@ def _add_launch(schedule: Schedule, groups: list[GemmProblem], candidate: Candid
     kernel, each = candidate.kernel, []
     for group in groups:
         shared = reduction_workspace(schedule, group.fusion, kernel.visitor, (kernel.tile.m, kernel.output_n))
-        seen, settings = in_halves(group) if "half_stride" in candidate.settings else (group, {})
-        each.append(bind(seen, shared, n=group.n, first_batch=0, **settings))
+        each.append(bind(in_halves(group) if candidate.problem.second_b else group, shared, first_batch=0))
     tables = Tables(schedule, kernel, len(groups))
     tables.upload(schedule, each, gpu)
     bindings = replace(each[0], settings={**candidate.settings, "groups": len(groups)}, views=tables.views)
-    bindings = kernel_workspace(schedule, bindings, candidate.workspace)
     schedule.launches.append(Launch(kernel, bindings, candidate.alternatives))

@@ -1,10 +1,11 @@
 """The 3.x kernels among which the library chooses for a layer.
 
-Each takes seconds to compile, so a layer has five at most, whatever its M. Which five depends on its N and K.
+Each takes a second or two to compile, so a layer has five at most, whatever its M. Which five depends on its N and K.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,9 +14,7 @@ from typing import NamedTuple
 from cutlass_ops.arguments.dtypes import FP8
 from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.arguments.views import Dynamic
-from cutlass_ops.emitter.elastic import Elastic3x
-from cutlass_ops.emitter.gemm_3x import Gemm3x
-from cutlass_ops.emitter.stream_k import StreamK3x
+from cutlass_ops.emitter.gemm_3x import Elastic3x, Gemm3x, StreamK3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.problem import ANY_WIDTH, Choices, GemmProblem
 from cutlass_ops.planning.repacking import layout_of
@@ -31,6 +30,10 @@ _STEPS_TO_COOPERATE = 192
 """From here on an exposed epilogue costs less than the widest tile saves in loads."""
 _NARROW, _WIDE = 2048, 8192
 """Of N. With a short M, a narrow layer needs parallel slices to fill the GPU, and a wide one needs no split."""
+
+
+_tile = functools.cache(Tile)
+"""A tile checks its numbers, which a new size need not wait for."""
 
 
 class Option(NamedTuple):
@@ -54,7 +57,9 @@ def _has_steps(problem: GemmProblem, steps: int) -> bool:
 
 def may_slice(problem: GemmProblem, choices: Choices) -> bool:
     """Whether the library may take parallel split-K, which adds two kernels."""
-    is_free = choices.scheduler == "auto" and not (choices.api or choices.tile or choices.splits_k)
+    is_free = (
+        not problem.second_b and choices.scheduler == "auto" and not (choices.api or choices.tile or choices.splits_k)
+    )
     return is_free and _has_steps(problem, _STEPS_TO_SLICE) and _may_be(problem.n, most=_NARROW)
 
 
@@ -65,7 +70,7 @@ def _has_plain_mainloop(problem: GemmProblem, choices: Choices) -> bool:
 def _short_tile(problem: GemmProblem, n: int) -> Tile:
     """Longer steps make up for its small stages. Exact fp8 cannot take them."""
     k = step_of(problem)
-    return Tile(64, n, k if problem.a.dtype.bytes == problem.b.dtype.bytes == 1 else 2 * k, schedule="pingpong")
+    return _tile(64, n, k if problem.a.dtype.bytes == problem.b.dtype.bytes == 1 else 2 * k, schedule="pingpong")
 
 
 def _suits_widest_tile(problem: GemmProblem) -> bool:
@@ -77,8 +82,8 @@ def _suits_widest_tile(problem: GemmProblem) -> bool:
 
 def _large_tile(problem: GemmProblem, cluster: tuple[int, int]) -> Tile:
     if cluster != (1, 1) and _suits_widest_tile(problem):
-        return Tile(128, 256, step_of(problem), None, cluster, "cooperative")
-    return Tile(128, 192, step_of(problem), None, cluster, "pingpong")
+        return _tile(128, 256, step_of(problem), None, cluster, "cooperative")
+    return _tile(128, 192, step_of(problem), None, cluster, "pingpong")
 
 
 def _elastic_tiles(problem: GemmProblem) -> Iterator[Option]:
@@ -90,34 +95,45 @@ def _elastic_tiles(problem: GemmProblem) -> Iterator[Option]:
     clusters += [(2, 1)] * (_may_be(problem.n, _NARROW) or is_column_major)
     tiles = [
         *(_large_tile(problem, cluster) for cluster in clusters),  # For many waves
-        Tile(128, 128, k, schedule="cooperative"),  # For one
-        Tile(64, 128, k, schedule="pingpong"),
+        _tile(128, 128, k, schedule="cooperative"),  # For one
+        _tile(64, 128, k, schedule="pingpong"),
         _short_tile(problem, 64),
     ]
     yield Option(_short_tile(problem, 32), swaps=True)
-    yield from (Option(tile, Elastic3x, swaps=True) for tile in tiles)
+    # Row sums are cheapest along a thread's own columns, and a large tile fills its waves either way round.
+    sums_rows = {sink.reduced[1:] for sink in problem.fusion.sinks if sink.reduction} - {(True, True)} == {
+        (False, True)
+    }
+    yield from (Option(tile, Elastic3x, swaps=not (sums_rows and tile.n > 128)) for tile in tiles)
+
+
+def _gated_tiles(problem: GemmProblem) -> Iterator[Option]:
+    """Swapped, the members are a warpgroup's two blocks of rows. Smaller tiles pair their columns instead."""
+    k, cluster = step_of(problem), (2, 1)
+    yield Option(_tile(128, 192, k, None, cluster, "pingpong"), Elastic3x, swaps=True)
+    yield Option(_tile(128, 64, k, schedule="pingpong"), Elastic3x, swaps=True)
+    yield Option(_tile(64, 128, k, schedule="pingpong"))
+    if _has_steps(problem, _STEPS_TO_PAIR):
+        yield Option(_tile(64, 128, k, cluster=cluster, schedule="pingpong"))
 
 
 def _fixed_tiles(form: Form) -> Iterator[Option]:
     """The most useful come first. Ping-pong hides an epilogue behind the next tile."""
-    problem, k = form.whole, step_of(form.whole)
-    yield Option(Tile(64, 128, k, schedule="pingpong"))
-    if form.pairing is None and _has_steps(problem, _STEPS_TO_SWAP):
+    problem, k = form.problem, step_of(form.problem)
+    yield Option(_tile(64, 128, k, schedule="pingpong"))
+    if form.pairs is None and _has_steps(problem, _STEPS_TO_SWAP):
         yield Option(_short_tile(problem, 32), swaps=form.can_transpose)  # Narrow weights go first in any case.
     if form.uses_registers:
-        yield Option(Tile(128, 128, k, cluster=(2, 1), schedule="cooperative"))
+        yield Option(_tile(128, 128, k, cluster=(2, 1), schedule="cooperative"))
         return
-    yield Option(Tile(128, 128, k, cluster=(2, 1)))  # Cooperative where ping-pong has too few registers.
-    yield Option(Tile(128, 192, k, None, (2, 1), "pingpong"))
-    if form.pairing is None:
-        yield Option(Tile(128, 160, k, None, (2, 1), "pingpong"))
-    elif _has_steps(problem, _STEPS_TO_PAIR):
-        yield Option(Tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
+    yield Option(_tile(128, 128, k, cluster=(2, 1)))  # Cooperative where ping-pong has too few registers.
+    yield Option(_tile(128, 192, k, None, (2, 1), "pingpong"))
+    if form.pairs and _has_steps(problem, _STEPS_TO_PAIR):
+        yield Option(_tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
 
 
 def _is_elastic(problem: GemmProblem, form: Form, choices: Choices) -> bool:
-    has_sums = any(sink.reduction for sink in problem.fusion.sinks)
-    return form.can_transpose and _has_plain_mainloop(problem, choices) and not has_sums
+    return form.can_transpose and _has_plain_mainloop(problem, choices)
 
 
 def _may_stream(problem: GemmProblem, form: Form, choices: Choices) -> bool:
@@ -130,7 +146,8 @@ def _may_stream(problem: GemmProblem, form: Form, choices: Choices) -> bool:
 
 
 def _whole_tiles(problem: GemmProblem, form: Form, choices: Choices) -> list[Option]:
-    tiles = list(_elastic_tiles(problem) if _is_elastic(problem, form, choices) else _fixed_tiles(form))
+    elastic_tiles = _gated_tiles if form.pairs else _elastic_tiles
+    tiles = list(elastic_tiles(problem) if _is_elastic(problem, form, choices) else _fixed_tiles(form))
     if isinstance(problem.n, Dynamic) or isinstance(problem.k, Dynamic):  # That is many layers.
         return tiles
     return tiles[: _MOST_KERNELS - 2 * may_slice(problem, choices) - _may_stream(problem, form, choices)]
@@ -138,18 +155,25 @@ def _whole_tiles(problem: GemmProblem, form: Form, choices: Choices) -> list[Opt
 
 def options(problem: GemmProblem, form: Form, choices: Choices) -> Iterator[Option]:
     """Within what the user has asked for. Some may be illegal."""
-    whole, tile = form.whole, choices.tile
+    whole, tile = form.problem, choices.tile
     swaps = tile is not None and tile.n < LEAST_ROWS and example(whole.m) < example(whole.n)
     swaps = form.can_transpose and (swaps if choices.swaps is None else choices.swaps)
+    if form.pairs:  # Swapped, each warpgroup needs a block of rows for each member.
+        swaps = (
+            swaps
+            and tile is not None
+            and not choices.splits_k
+            and tile.m >= (256 if tile.schedule == "cooperative" else 128)
+        )
     if not choices.splits_k:
         kind = Elastic3x if choices.width else Gemm3x
         yield from [Option(tile, kind, swaps)] if tile else _whole_tiles(problem, form, choices)
     if choices.splits_k or _may_stream(problem, form, choices):
-        yield Option(tile or Tile(128, 128, step_of(problem), cluster=(1, 2)), StreamK3x, swaps)
+        yield Option(tile or _tile(128, 128, step_of(problem), cluster=(1, 2)), StreamK3x, swaps)
 
 
 def for_slicing(problem: GemmProblem, form: Form, choices: Choices) -> Choices:
     """The one kernel of the library's own parallel slices. They store bare sums, so any epilogue can have it."""
     is_elastic = not form.uses_registers and _has_plain_mainloop(problem, choices)
-    tile = Tile(64, 128, step_of(problem), schedule="pingpong")
+    tile = _tile(64, 128, step_of(problem), schedule="pingpong")
     return replace(choices, api=3, tile=tile, swaps=is_elastic, width=ANY_WIDTH if is_elastic else 0)

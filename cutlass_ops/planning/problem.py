@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cutlass_ops.arguments.dtypes import DType
-from cutlass_ops.arguments.views import View
+from cutlass_ops.arguments.views import View, doubled
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.fusion import Fusion
 
@@ -30,6 +30,8 @@ class Choices:
     """The swizzle and the raster order of whole 3.x tiles."""
     width: int = 0
     """Unless it is 0, a whole 3.x tile is elastic, and is narrowed to this or, with `ANY_WIDTH`, as suits it."""
+    is_stock: bool = False
+    """Whether the 3.x kernel is to be CUTLASS's own."""
 
     @property
     def splits_k(self) -> bool:
@@ -48,9 +50,12 @@ class GemmProblem:
     a: View
     """(..., M, K)"""
     b: View
-    """(..., N, K). With a gated epilogue N counts both members of each pair."""
+    """(..., N, K). With a gated epilogue it has both members of each pair, unless there is a `second_b`."""
     accumulator: DType
     fusion: Fusion
+    second_a: View | None = None
+    second_b: View | None = None
+    """The second members of a gated epilogue's pairs, as a matrix of their own. M and N count both members."""
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -58,11 +63,17 @@ class GemmProblem:
 
     @property
     def m(self) -> int:
-        return self.a.shape[-2]
+        return doubled(self.a.shape[-2]) if self.second_a else self.a.shape[-2]
 
     @property
     def n(self) -> int:
-        return self.b.shape[-2]
+        return doubled(self.b.shape[-2]) if self.second_b else self.b.shape[-2]
+
+    @property
+    def outputs(self) -> tuple[int, int]:
+        """The rows and the columns that the epilogue sees."""
+        is_folded = self.fusion.pairing and not (self.second_a or self.second_b)
+        return self.a.shape[-2], self.b.shape[-2] // (2 if is_folded else 1)
 
     @property
     def k(self) -> int:
@@ -75,11 +86,12 @@ class GemmProblem:
 
     @property
     def views(self) -> list[View]:
-        return [self.a, self.b, *self.fusion.views]
+        return [self.a, self.b, *filter(None, (self.second_a, self.second_b)), *self.fusion.views]
 
     def with_views(self, change: Callable[[View], View]) -> GemmProblem:
-        return replace(self, a=change(self.a), b=change(self.b), fusion=self.fusion.with_views(change))
+        seconds = (view and change(view) for view in (self.second_a, self.second_b))
+        return GemmProblem(change(self.a), change(self.b), self.accumulator, self.fusion.with_views(change), *seconds)
 
     def transposed(self) -> GemmProblem:
         """The same results, computed as the transpose."""
-        return replace(self, a=self.b, b=self.a, fusion=self.fusion.transposed())
+        return GemmProblem(self.b, self.a, self.accumulator, self.fusion.transposed(), self.second_b, self.second_a)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
+
 from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.arguments.views import View
+from cutlass_ops.emitter.family import BLOCKS
 from cutlass_ops.emitter.reduce import REDUCE_TILE, ReduceSplitK
 from cutlass_ops.epilogues.epilogue import PARTS
 from cutlass_ops.planning.batching import MOST_GRID_BATCHES, slices
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.repacking import layout_of, zero_empty_sums
+from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import bind_ports, direct_visitor, reduction_workspace
 from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.timing_3x import reduce_time
@@ -38,6 +42,7 @@ def add_reduce(schedule: Schedule, partials: View, fusion: Fusion, gpu: Gpu) -> 
     }
     for start, cut in slices(first.shape[:-2], MOST_GRID_BATCHES):
         extents = dict(zip(("batches", "m", "n"), cut(first).shape, strict=True))
+        extents[BLOCKS] = math.prod(map(ceil_div, cut(first).shape, (1, *REDUCE_TILE)))
         views = {"partials": cut(first)}
         bindings = bind_ports(fusion.with_views(cut), shared, views, first_batch=start, **extents, **settings)
         schedule.launches.append(Launch(kernel, bindings))

@@ -6,15 +6,19 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import F16, FP8, I8, DType
 from cutlass_ops.arguments.sources import Bindings
-from cutlass_ops.arguments.symbolic import heuristic
+from cutlass_ops.arguments.symbolic import heuristic, smallest
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View
-from cutlass_ops.emitter.copy import Copy
+from cutlass_ops.emitter.copy import COPY_TILE, Copy
+from cutlass_ops.emitter.family import BLOCKS
 from cutlass_ops.planning.batching import slices
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import GemmProblem
-from cutlass_ops.planning.rounding import round_up
+from cutlass_ops.planning.rounding import ceil_div, round_up
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Launch, Schedule
+
+_MOST_BLOCKS = 2**20
+"""Of a copy. Past it each takes several tiles."""
 
 
 def layouts_of(view: View) -> list[Layout]:
@@ -26,9 +30,10 @@ def layouts_of(view: View) -> list[Layout]:
 
 def layout_of(view: View) -> Layout | None:
     """The best of them, if there is any."""
-    layouts = layouts_of(view)
+    if len(layouts := layouts_of(view)) < 2:
+        return layouts[0] if layouts else None
     with heuristic():
-        return max(layouts, key=view.alignment, default=None)
+        return max(layouts, key=view.alignment)
 
 
 def readable_layout(view: View) -> Layout:
@@ -42,7 +47,9 @@ def add_copy(schedule: Schedule, source: View, target: View, gpu: Gpu) -> None:
     """Where `target` is larger than `source` it gets zeros."""
     kernel = Copy(gpu.arch, source.dtype.storage, target.dtype.storage)
     for _, cut in slices(target.shape[:-2], target.shape[-3]):
-        schedule.launches.append(Launch(kernel, Bindings({}, {"source": cut(source), "target": cut(target)})))
+        batches, rows, columns = cut(target).shape
+        settings = {BLOCKS: smallest(batches * ceil_div(rows, COPY_TILE) * ceil_div(columns, COPY_TILE), _MOST_BLOCKS)}
+        schedule.launches.append(Launch(kernel, Bindings(settings, {"source": cut(source), "target": cut(target)})))
 
 
 def add_zeroing(schedule: Schedule, view: View, gpu: Gpu) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import I32, U8
-from cutlass_ops.arguments.ports import WORKSPACE, Port, Route, counters_of, group_of, partials_of, pitch_of
+from cutlass_ops.arguments.ports import PROGRESS, WORKSPACE, Port, Route, counters_of, group_of, partials_of, pitch_of
+from cutlass_ops.arguments.sm90 import second_of
 from cutlass_ops.arguments.sources import Bindings
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.visitor import Visitor
@@ -67,11 +68,18 @@ def main_output(fusion: Fusion) -> Sink | None:
 
 
 def reduction_workspace(
-    schedule: Schedule, fusion: Fusion, visitor: Visitor, tile: tuple[int, int], *, is_stacked: bool = False
+    schedule: Schedule,
+    fusion: Fusion,
+    visitor: Visitor,
+    tile: tuple[int, int],
+    tiles_n: int | None = None,
+    *,
+    is_stacked: bool = False,
 ) -> Bindings:
     """What the reductions' ports need, for all of a problem's launches together.
 
-    With `is_stacked` the batches are groups that share one matrix's rows, and each adds at most one stripe.
+    `tiles_n` is for tiles that are narrowed. With `is_stacked` the batches are groups that share one matrix's
+    rows, and each adds at most one stripe.
     """
     settings: dict[str, int] = {}
     views = {}
@@ -80,6 +88,7 @@ def reduction_workspace(
         if sink.name in reducing:
             batches = math.prod(sink.view.shape[:-2])
             tiles = [ceil_div(extent, step) for extent, step in zip(sink.view.shape[-2:], tile, strict=True)]
+            tiles[1] = tiles[1] if tiles_n is None else tiles_n
             kept = [axis for axis in (0, 1) if not sink.reduced[1 + axis]]
             group = batches if sink.reduced[0] else 1
             each, length = (tiles[kept[0]], tile[kept[0]]) if kept else (1, 1)
@@ -91,9 +100,10 @@ def reduction_workspace(
     return Bindings(settings, views)
 
 
-def kernel_workspace(schedule: Schedule, bindings: Bindings, size: int) -> Bindings:
-    """Adds the memory that CUTLASS's kernel manages itself. Launches on one stream can share it."""
-    return replace(bindings, views={**bindings.views, WORKSPACE: schedule.reserve(SCRATCH, U8, (size,))})
+def kernel_workspace(schedule: Schedule, bindings: Bindings, size: int, counters: int = 0) -> Bindings:
+    """Adds the memory in which a kernel's blocks share sums. Launches on one stream can share it."""
+    views = {WORKSPACE: schedule.reserve(SCRATCH, U8, (size,)), PROGRESS: schedule.reserve(ZEROED, I32, (counters,))}
+    return replace(bindings, views={**bindings.views, **views})
 
 
 def bind_ports(fusion: Fusion, shared: Bindings, views: Mapping[str, View], **settings: int) -> Bindings:
@@ -107,5 +117,8 @@ def bind_ports(fusion: Fusion, shared: Bindings, views: Mapping[str, View], **se
 
 
 def bind(problem: GemmProblem, shared: Bindings, **settings: int) -> Bindings:
-    extents = {"m": problem.m, "n": problem.n, "k": problem.k, "batches": problem.batch[0]}
-    return bind_ports(problem.fusion, shared, {"A": problem.a, "B": problem.b}, **(extents | settings))
+    extents = dict(zip(("m", "n", "k", "batches"), (*problem.outputs, problem.k, problem.batch[0]), strict=True))
+    views = {"A": problem.a, "B": problem.b, second_of("A"): problem.second_a, second_of("B"): problem.second_b}
+    return bind_ports(
+        problem.fusion, shared, {name: view for name, view in views.items() if view}, **(extents | settings)
+    )

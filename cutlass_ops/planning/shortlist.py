@@ -10,10 +10,10 @@ from dataclasses import replace
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.emitter.conv import Conv2x, Conv3x
-from cutlass_ops.emitter.elastic import Elastic3x
 from cutlass_ops.emitter.gemm import GemmDescription
-from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.gemm_3x import Elastic3x, Gemm3x
 from cutlass_ops.emitter.grouped import Grouped2x, Grouped3x
+from cutlass_ops.emitter.stock import Stock3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.schedule import Schedule
@@ -98,7 +98,7 @@ def shortlist(plan: Callable[[Choices], Schedule], asked: Choices) -> dict[Choic
 
 def variations(plan: Callable[[Choices], Schedule], choices: Choices) -> dict[Choices, Schedule]:
     """The same kernels with their whole tiles in other orders and at the next widths, which compiles nothing."""
-    launch = next((each for each in plan(choices).launches if type(each.kernel) in (Gemm3x, Elastic3x)), None)
+    launch = next((each for each in plan(choices).launches if type(each.kernel) in (Gemm3x, Elastic3x, Stock3x)), None)
     if launch is None:
         return {}
     used = launch.bindings.settings["swizzle"], launch.bindings.settings["raster"]

@@ -7,17 +7,20 @@ import itertools
 from collections.abc import Sequence
 
 from cutlass_ops.arguments.dtypes import I64
-from cutlass_ops.arguments.grouped import UPLOAD_WORDS
 from cutlass_ops.arguments.mirror import Table, ctype_of, tables_of
-from cutlass_ops.arguments.packing import entries_of
+from cutlass_ops.arguments.packing import Fields
 from cutlass_ops.arguments.sources import Bindings, Entry
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.arguments.tensor_maps import Encoded
+from cutlass_ops.emitter.family import BLOCKS, Description
 from cutlass_ops.emitter.grouped import Upload
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.rounding import ceil_div
+from cutlass_ops.planning.rounding import ceil_div, round_up
 from cutlass_ops.planning.schedule import SCRATCH, Launch, Schedule
 
-_PIECE_BYTES = UPLOAD_WORDS * I64.bytes
+_MAP_WORDS = ctypes.sizeof(Encoded) // I64.bytes
+"""Tables and pieces start at multiples of it, so that a TMA descriptor is aligned and lies in one piece."""
+_SMALL_PIECE, _LARGE_PIECE = 31 * _MAP_WORDS, 255 * _MAP_WORDS
+"""In words. A launch costs more with 32 KiB of parameters than with 4, but less than several do."""
 
 
 class Tables:
@@ -26,21 +29,23 @@ class Tables:
     def __init__(self, schedule: Schedule, kernel: Description, groups: int) -> None:
         self.tables: dict[str, Table] = {table.port: table for table in tables_of(kernel.mirror()).values()}
         self._sizes = {name: ctypes.sizeof(ctype_of(table.element)) for name, table in self.tables.items()}
-        words = {name: ceil_div(groups * size, I64.bytes) for name, size in self._sizes.items()}
+        words = {name: round_up(ceil_div(groups * size, I64.bytes), _MAP_WORDS) for name, size in self._sizes.items()}
         self._whole = schedule.reserve(SCRATCH, I64, (sum(words.values()),))
         self._starts = dict(zip(words, itertools.accumulate(words.values(), initial=0), strict=False))
         self.views = {name: self._whole.narrowed(0, self._starts[name], count) for name, count in words.items()}
 
     def upload(self, schedule: Schedule, groups: Sequence[Bindings], gpu: Gpu) -> None:
         """Fills them with what the host knows of each group."""
-        pieces: list[list[Entry]] = [[] for _ in range(ceil_div(self._whole.size, UPLOAD_WORDS))]
+        words = _SMALL_PIECE if self._whole.size <= 2 * _SMALL_PIECE else _LARGE_PIECE
+        pieces: list[list[Entry]] = [[] for _ in range(ceil_div(self._whole.size, words))]
         for name, table in self.tables.items():
-            start = self._starts[name] * I64.bytes
+            start, fields = self._starts[name] * I64.bytes, Fields(table.element)
             for index, group in enumerate(groups):
-                for offset, ctype, value in entries_of(table.element, group, start + index * self._sizes[name]):
-                    pieces[offset // _PIECE_BYTES].append((offset % _PIECE_BYTES, ctype, value))
+                for offset, ctype, value in fields.entries(group, start + index * self._sizes[name]):
+                    piece, within = divmod(offset, words * I64.bytes)
+                    pieces[piece].append((within, ctype, value))
         for index, entries in enumerate(pieces):
-            first = index * UPLOAD_WORDS
-            target = self._whole.narrowed(0, first, min(UPLOAD_WORDS, self._whole.size - first))
-            bindings = Bindings({}, {"target": target}, entries=entries)
-            schedule.launches.append(Launch(Upload(gpu.arch), bindings))
+            first = index * words
+            target = self._whole.narrowed(0, first, min(words, self._whole.size - first))
+            bindings = Bindings({BLOCKS: 1}, {"target": target}, entries=entries)
+            schedule.launches.append(Launch(Upload(gpu.arch, words), bindings))

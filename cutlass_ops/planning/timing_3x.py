@@ -6,21 +6,20 @@ Times are in nanoseconds, and only have to rank the kernels. docs/performance.md
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.ports import TMA_ROUTES
 from cutlass_ops.arguments.symbolic import example
-from cutlass_ops.emitter.elastic import Elastic3x
-from cutlass_ops.emitter.gemm_3x import Gemm3x
-from cutlass_ops.emitter.stream_k import StreamK3x
+from cutlass_ops.emitter.gemm_3x import Elastic3x, Gemm3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning import elastic
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div, round_up
-from cutlass_ops.planning.stream_k import divisions_3x
+from cutlass_ops.planning.stream_k import Sharing
+from cutlass_ops.planning.stripes import Order
 
 _TENSOR_RATE = 8192
 """Multiply-adds of one SM, times the width of an element."""
@@ -52,124 +51,179 @@ _TAIL_MARGIN = 1.01
 
 class Estimate(NamedTuple):
     time: float
-    settings: Mapping[str, int]
-    workspace: int = 0
+    width: int
+    order: Order
     has_tail: bool = False
+    splits: int = 1
+    """That a stream-K kernel should give each tile, where it has the blocks."""
 
 
-def _padded_blocks(tile: Tile, width: int, m: int, n: int) -> int:
-    """Both sides of the grid are rounded up to whole clusters."""
-    down, across = tile.cluster
-    return round_up(ceil_div(m, tile.m), down) * round_up(ceil_div(n, width), across)
+class Sizes(NamedTuple):
+    """The example's, as plain numbers."""
+
+    batches: int
+    m: int
+    n: int
+    k: int
+    sm_count: int
+
+    @staticmethod
+    def of(problem: GemmProblem, gpu: Gpu) -> Sizes:
+        return Sizes(*map(example, (math.prod(problem.batch), problem.m, problem.n, problem.k, gpu.sm_count)))
 
 
 def blocks_of(tile: Tile, problem: GemmProblem) -> int:
-    return math.prod(problem.batch) * _padded_blocks(tile, tile.n, problem.m, problem.n)
+    """Both sides of the grid are rounded up to whole clusters."""
+    down, across = tile.cluster
+    return (
+        math.prod(problem.batch)
+        * round_up(ceil_div(problem.m, tile.m), down)
+        * round_up(ceil_div(problem.n, tile.n), across)
+    )
 
 
-def _tile_times(kernel: Gemm3x, width: int, k: int) -> tuple[float, float]:
-    """Of the instructions of one tile's mainloop and of its epilogue."""
-    tile, size = kernel.tile, max(kernel.a.dtype.bytes, kernel.b.dtype.bytes)
-    mainloop = max(tile.m * (width + _EXTRA_COLUMNS), _LEAST_AREA) * round_up(k, tile.k) * size / _TENSOR_RATE
-    instructions = kernel.visitor.formula.cost + len(kernel.visitor.ports)
-    outputs = tile.m * width * kernel.output_n / tile.n
-    return mainloop, 400 + 60 * instructions + outputs / 128 * (instructions + 2)
+class _Tiles:
+    """The times of one tile of a kernel, for a K."""
 
+    def __init__(self, kernel: Gemm3x, k: int) -> None:
+        self._tile = tile = kernel.tile
+        self._area_time = round_up(k, tile.k) * max(kernel.a.dtype.bytes, kernel.b.dtype.bytes) / _TENSOR_RATE
+        self._instructions = kernel.visitor.formula.cost + len(kernel.visitor.ports)
+        self.members = 2 if kernel.pairs else 1
 
-def _overlapped(tile: Tile, mainloop: float, epilogue: float) -> float:
-    # Even a hidden epilogue takes issue slots from the mainloop.
-    hidden = max(mainloop, epilogue) + 0.15 * min(mainloop, epilogue)
-    return hidden if tile.schedule == "pingpong" else mainloop + epilogue
+    def multiplying(self, width: int) -> float:
+        """Of the mainloop's instructions."""
+        return max(self._tile.m * (width + _EXTRA_COLUMNS), _LEAST_AREA) * self._area_time
+
+    def epilogue(self, width: int) -> float:
+        return 400 + 60 * self._instructions + self._tile.m * width / self.members / 128 * (self._instructions + 2)
+
+    def overlapped(self, mainloop: float, epilogue: float) -> float:
+        if self._tile.schedule != "pingpong":
+            return mainloop + epilogue
+        return max(mainloop, epilogue) + 0.15 * min(mainloop, epilogue)  # Even a hidden epilogue takes issue slots.
 
 
 def wave_time(kernel: Gemm3x, k: int) -> float:
     """From one tile's start to the next one's."""
-    return _overlapped(kernel.tile, *_tile_times(kernel, kernel.tile.n, k))
+    tiles, width = _Tiles(kernel, k), kernel.tile.n
+    return tiles.overlapped(tiles.multiplying(width), tiles.epilogue(width))
 
 
-def _slowest(power: int, *limits: float) -> float:
+def _slowest(power: int, first: float, second: float, third: float) -> float:
     """Limits that are close to each other slow each other down."""
-    return sum(limit**power for limit in limits) ** (1 / power)
+    return (first**power + second**power + third**power) ** (1 / power)
 
 
-class _Work:
-    """A kernel with tiles of one width, on the example's sizes."""
+class _Model(_Tiles):
+    """A kernel on a whole product."""
 
-    def __init__(self, kernel: Gemm3x, width: int, problem: GemmProblem) -> None:
-        self.kernel, self.width, tile = kernel, width, kernel.tile
-        self.m, self.n, self.k = map(example, (problem.m, problem.n, problem.k))
-        self.batches = math.prod(map(example, problem.batch))
-        multiplying, self.epilogue = _tile_times(kernel, width, self.k)
-        latency = _LATENCY if tile.cluster == (1, 1) else _CLUSTER_LATENCY
-        waiting = ceil_div(self.k, tile.k) * latency / (tile.stages or 1)
-        self.mainloop = _slowest(4, multiplying * _SUSTAINED, waiting, self._loading())
+    def __init__(self, kernel: Gemm3x, sizes: Sizes) -> None:
+        super().__init__(kernel, sizes.k)
+        self.kernel, self.sizes, (_, m, n, k, _), tile = kernel, sizes, sizes, kernel.tile
+        is_clustered = tile.cluster != (1, 1)
+        self._waiting = ceil_div(k, tile.k) * (_CLUSTER_LATENCY if is_clustered else _LATENCY) / (tile.stages or 1)
+        self._start = _START + _CLUSTER_START * is_clustered + _ELASTIC_START * isinstance(kernel, Elastic3x)
+        self._a_bytes, self._b_bytes = m * k * kernel.a.dtype.bytes, n * k * kernel.b.dtype.bytes
+        moved = sum([port.dtype.bytes for port in kernel.visitor.ports if port.route in TMA_ROUTES])
+        self._writing = m * n / self.members * moved / _WRITE_RATE
+        self._down = ceil_div(m, tile.m * tile.cluster[0])
 
-    def _loading(self) -> float:
+    def mainloop(self, width: int) -> float:
+        return _slowest(4, self.multiplying(width) * _SUSTAINED, self._waiting, self._loading(width))
+
+    def _loading(self, width: int) -> float:
         """TMA limits the mainloop only if the second operand's lines run across the tile."""
-        tile, line = self.kernel.tile, 128 // self.kernel.b.dtype.bytes
         if self.kernel.b.layout == "row":
             return 0
+        tile, line, n = self._tile, 128 // self.kernel.b.dtype.bytes, self.sizes.n
         box = min(tile.n, line)
-        is_straddling = self.n % line > 0 or (self.width % box > 0 and self.n > self.width)
-        lines = ceil_div(min(self.width, self.n), box) * (1 + _STRADDLING * is_straddling + _FILLING * (self.n < box))
-        return round_up(self.k, tile.k) * (tile.m / line + lines / tile.cluster[0]) * _LINE_TIME
+        is_straddling = n % line > 0 or (width % box > 0 and n > width)
+        lines = ceil_div(min(width, n), box) * (1 + _STRADDLING * is_straddling + _FILLING * (n < box))
+        return round_up(self.sizes.k, tile.k) * (tile.m / line + lines / tile.cluster[0]) * _LINE_TIME
 
-    def waves(self, gpu: Gpu, columns: int | None = None) -> int:
-        """For so many columns of tiles, or else for all."""
-        n = self.n if columns is None else columns * self.width
-        return ceil_div(self.batches * _padded_blocks(self.kernel.tile, self.width, self.m, n), example(gpu.sm_count))
+    def blocks(self, columns: int) -> int:
+        """For so many columns of tiles."""
+        down, across = self._tile.cluster
+        return self.sizes.batches * self._down * down * round_up(columns, across)
 
-    def time(self, busy: float) -> float:
+    def waves(self, columns: int) -> int:
+        return ceil_div(self.blocks(columns), self.sizes.sm_count)
+
+    def time(self, width: int, busy: float) -> float:
         """The whole kernel, if the busiest SM computes for this long before its last epilogue."""
-        kernel, tile = self.kernel, self.kernel.tile
-        a, b = (rows * self.k * side.dtype.bytes for rows, side in ((self.m, kernel.a), (self.n, kernel.b)))
-        across, down = ceil_div(self.n, self.width * tile.cluster[1]), ceil_div(self.m, tile.m * tile.cluster[0])
-        moved = sum(port.dtype.bytes for port in kernel.visitor.ports if port.route in TMA_ROUTES)
-        dram = (a * (_REREADING if across > 1 else 1) + b) / _READ_RATE
-        dram += self.m * self.n * kernel.output_n / tile.n * moved / _WRITE_RATE
-        l2 = (a * across + b * down) / _L2_RATE
-        start = _START + _CLUSTER_START * (tile.cluster != (1, 1)) + _ELASTIC_START * (kernel.producer == "elastic")
-        return start + _slowest(3, busy, self.batches * dram, self.batches * l2) + self.epilogue
+        a, b, across = self._a_bytes, self._b_bytes, ceil_div(self.sizes.n, width * self._tile.cluster[1])
+        dram = (a * (_REREADING if across > 1 else 1) + b) / _READ_RATE + self._writing
+        l2, batches = (a * across + b * self._down) / _L2_RATE, self.sizes.batches
+        return self._start + _slowest(3, busy, batches * dram, batches * l2) + self.epilogue(width)
+
+    def least_time(self, width: int) -> float:
+        """With tiles of this width or of a smaller one."""
+        waves = self.blocks(1) / self._tile.cluster[1] * self.sizes.n / width / self.sizes.sm_count
+        return self._start + waves * _slowest(4, self.multiplying(width) * _SUSTAINED, self._waiting, 0)
+
+    def order(self) -> Order:
+        """Consecutive blocks walk along one operand, which is read again for each stripe of the other."""
+        _, m, n, k, _ = self.sizes
+        is_along_m = n > 2 * m
+        walked = (m if is_along_m else n) * k * self.kernel.b.dtype.bytes
+        # The results pass through L2 too.
+        return 1 if 2 * walked <= _RESIDENT_BYTES else _STRIPE, RASTER_ALONG_M if is_along_m else RASTER_ALONG_N
+
+    def whole_tiles(self, width: int, choices: Choices) -> Iterator[Estimate]:
+        order = choices.order or self.order()
+        kernel, (batches, m, n, _, sm_count), mainloop = self.kernel, self.sizes, self.mainloop(width)
+        wave, waves = self.overlapped(mainloop, self.epilogue(width)), self.waves(ceil_div(n, width))
+        yield Estimate(self.time(width, (waves - 1) * wave + mainloop), width, order)
+        if waves == 1 or not (isinstance(kernel, Elastic3x) and elastic.may_have_tail(kernel, batches)):
+            return
+        _, wide, tail_width, tail = elastic.with_tail(kernel, width, m, n, sm_count)
+        if tail and tail_width < width:
+            wide_waves, reading = (
+                self.waves(wide),
+                self._a_bytes / _READ_RATE,
+            )  # The tail reads all of the first operand.
+            last = max((self.waves(wide + tail) - wide_waves) * self.mainloop(tail_width), reading)
+            yield Estimate(self.time(width, wide_waves * wave + last) * _TAIL_MARGIN, width, order, has_tail=True)
+
+    def shared_tiles(self, choices: Choices) -> Iterator[Estimate]:
+        kernel, tile, (_, m, n, k, sm_count) = self.kernel, self._tile, self.sizes
+        columns, depth = ceil_div(n, tile.n), ceil_div(k, tile.k)
+        step, epilogues = self.mainloop(tile.n) / depth, (self.waves(columns) - 1) * self.epilogue(tile.n)
+        handover = tile.m * tile.n * kernel.accumulator.bytes / _HANDOVER_RATE
+        # Blocks at different K share less in L2, and none of these kernels is swizzled.
+        slowdown = 1.03 if min(m, n) * k * kernel.b.dtype.bytes > _RESIDENT_BYTES else 1
+        sharing = Sharing(kernel, tiles := self.blocks(columns), depth, choices, Gpu(kernel.arch, sm_count))
+        for wanted in sharing.splits_to_try():
+            splits, shared, _ = sharing.division(wanted)
+            if splits > 1 or not shared:
+                steps, parts = float(ceil_div(tiles * splits, sharing.wave) * ceil_div(depth, splits)), splits
+            else:
+                steps, parts = tiles * depth / sharing.wave, 2 if tiles >= sharing.wave else 3
+            time = self.time(tile.n, steps * step + epilogues) + _STREAM_K_START + (parts - 1) * handover
+            yield Estimate(time * slowdown, tile.n, (1, RASTER_ALONG_M), splits=wanted)
 
 
-def _order(work: _Work) -> tuple[int, int]:
-    """Consecutive blocks walk along one operand, which is read again for each stripe of the other."""
-    is_along_m = work.n > 2 * work.m
-    walked = (work.m if is_along_m else work.n) * work.k * work.kernel.b.dtype.bytes
-    # The results pass through L2 too.
-    return 1 if 2 * walked <= _RESIDENT_BYTES else _STRIPE, RASTER_ALONG_M if is_along_m else RASTER_ALONG_N
+class Entrant(NamedTuple):
+    kernel: Gemm3x
+    widths: list[int]
+    """The widest first."""
+    sizes: Sizes
 
 
-def _whole_tiles(work: _Work, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Iterator[Estimate]:
-    kernel, settings = work.kernel, dict(zip(("swizzle", "raster"), choices.order or _order(work), strict=True))
-    wave, waves = _overlapped(kernel.tile, work.mainloop, work.epilogue), work.waves(gpu)
-    yield Estimate(work.time((waves - 1) * wave + work.mainloop), settings)
-    if waves == 1 or not (isinstance(kernel, Elastic3x) and elastic.may_have_tail(kernel, problem)):
-        return
-    cut = elastic.cut_with_tail(kernel, work.width, work.m, work.n, example(gpu.sm_count))
-    if cut.tail and cut.tail_width < cut.width:
-        wide_waves, narrow = work.waves(gpu, cut.wide), _Work(kernel, cut.tail_width, problem)
-        reading = work.m * work.k * kernel.a.dtype.bytes / _READ_RATE  # The tail reads all of the first operand.
-        tail = max((work.waves(gpu, cut.wide + cut.tail) - wide_waves) * narrow.mainloop, reading)
-        yield Estimate(work.time(wide_waves * wave + tail) * _TAIL_MARGIN, settings, has_tail=True)
-
-
-def _shared_tiles(work: _Work, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Iterator[Estimate]:
-    kernel, tile = work.kernel, work.kernel.tile
-    step = work.mainloop / ceil_div(work.k, tile.k)
-    epilogues = (work.waves(gpu) - 1) * work.epilogue
-    handover = tile.m * tile.n * kernel.accumulator.bytes / _HANDOVER_RATE
-    # Blocks at different K share less in L2, and none of these kernels is swizzled.
-    slowdown = 1.03 if min(work.m, work.n) * work.k * kernel.b.dtype.bytes > _RESIDENT_BYTES else 1
-    for division in divisions_3x(kernel, blocks_of(tile, problem), ceil_div(problem.k, tile.k), choices, gpu):
-        time = work.time(division.steps * step + epilogues) + _STREAM_K_START + (division.parts - 1) * handover
-        yield Estimate(time * slowdown, division.settings, division.workspace)
-
-
-def estimate(kernel: Gemm3x, width: int, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Estimate:
-    """The kernel's time with tiles of this width, under the best cut or division of them."""
-    options = _shared_tiles if isinstance(kernel, StreamK3x) else _whole_tiles
-    return min(options(_Work(kernel, width, problem), problem, choices, gpu), key=lambda option: option.time)
+def fastest(entrants: Sequence[Entrant], choices: Choices) -> tuple[int, Estimate]:
+    """The winner's index and its best way. The likeliest go first, so that most others can be ruled out unseen."""
+    models = [_Model(kernel, sizes) for kernel, _, sizes in entrants]
+    winner = 0, Estimate(math.inf, 0, (0, 0))
+    for index in sorted(range(len(models)), key=lambda index: models[index].least_time(entrants[index].widths[0])):
+        model = models[index]
+        for width in entrants[index].widths:
+            if model.least_time(width) >= winner[1].time:
+                break
+            for way in model.shared_tiles(choices) if model.kernel.shares_tiles else model.whole_tiles(width, choices):
+                if way.time < winner[1].time:
+                    winner = index, way
+    return winner
 
 
 def reduce_time(size: int) -> float:

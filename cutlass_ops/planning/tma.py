@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import BOOL, F64, I16, I64
@@ -13,7 +15,10 @@ from cutlass_ops.planning.repacking import layout_of, readable_layout
 from cutlass_ops.planning.routing import direct_visitor, port_views
 
 _TMA_BUDGET = 14
-"""Bytes of staging for each element of a subtile, beyond C's and D's. Further matrices bypass TMA."""
+"""Bytes of staging for each element of a subtile, beyond the first input's and output's. Other matrices bypass TMA."""
+_STAGED: dict[Route, tuple[Route, int]] = {"load": ("tma_load", 4), "store": ("tma_store", 2)}
+"""With the stages of each."""
+_SLOTS: dict[Route, Route] = {"load": "C", "store": "D"}
 _NOT_FOR_TMA = (BOOL, I16, I64, F64)
 
 
@@ -35,32 +40,47 @@ def tma_objection(view: View) -> str | None:
     return None
 
 
-def tma_visitor(fusion: Fusion, *, only_slots: bool = False) -> Visitor:
-    """Moves every matrix that TMA can address onto it, as far as shared memory is to spare.
-
-    With `only_slots` that is one load and one store, for the kernels that can point only those at a group.
-    """
+def _addressable(fusion: Fusion) -> tuple[Visitor, list[Port]]:
+    """A visitor without TMA, and its ports that could have it, with their layouts. The stock formula's C is first."""
     visitor, views = direct_visitor(fusion), port_views(fusion)
-    able = [
-        port
+    able = (
+        replace(port, layout=readable_layout(views[port.name]))
         for port in visitor.ports
         if port.route in ("load", "store") and port.dtype not in _NOT_FOR_TMA and not tma_objection(views[port.name])
-    ]
+    )
+    return visitor, sorted(able, key=lambda port: port.name != SWITCHED)
 
-    # The stock formula's C must get its own slot, the only one that beta = 0 can switch off at run time.
-    c = min((port for port in able if port.route == "load"), key=lambda port: port.name != SWITCHED, default=None)
-    d = next((port for port in able if port.route == "store"), None)
-    routed: dict[Port, Port] = {}
-    budget = 0 if only_slots else _TMA_BUDGET
+
+@functools.lru_cache(maxsize=1024)
+def _interned(visitor: Visitor) -> Visitor:
+    """Equal ones become one object, which is quick to compare."""
+    return visitor
+
+
+def _rerouted(visitor: Visitor, ports: Iterable[Port]) -> Visitor:
+    named = {port.name: port for port in ports}
+    inputs, outputs = (tuple(named.get(port.name, port) for port in each) for each in (visitor.inputs, visitor.outputs))
+    return _interned(Visitor(inputs, outputs, visitor.formula))
+
+
+def tma_visitor(fusion: Fusion) -> Visitor:
+    """Moves every matrix that TMA can address onto it, as far as shared memory is to spare."""
+    (visitor, able), budget = _addressable(fusion), _TMA_BUDGET
+    routed: list[Port] = []
     for port in able:
-        route: Route = "C" if port is c else "D" if port is d else "tma_load" if port.route == "load" else "tma_store"
-        need = {"tma_load": 4, "tma_store": 2}.get(route, 0) * port.dtype.bytes
+        route, stages = _STAGED[port.route]
+        need = stages * port.dtype.bytes * any(other.route == route for other in routed)
         if need <= budget:
             budget -= need
-            routed[port] = replace(port, route=route, layout=readable_layout(views[port.name]))
-    results = sorted(zip(visitor.outputs, visitor.formula.results, strict=True), key=lambda pair: pair[0] is d)
-    return Visitor(
-        tuple(routed.get(port, port) for port in visitor.inputs),
-        tuple(routed.get(port, port) for port, _ in results),
-        replace(visitor.formula, results=tuple(node for _, node in results)),
-    )
+            routed.append(replace(port, route=route))
+    return _rerouted(visitor, routed)
+
+
+def slot_visitor(fusion: Fusion) -> Visitor:
+    """For a stock kernel, whose collective moves one input and one output. That output must be the last."""
+    visitor, able = _addressable(fusion)
+    slots = {_SLOTS[port.route]: port for port in reversed(able)}
+    visitor = _rerouted(visitor, (replace(port, route=slot) for slot, port in slots.items()))
+    results = sorted(zip(visitor.outputs, visitor.formula.results, strict=True), key=lambda pair: pair[0].route == "D")
+    outputs, nodes = zip(*results, strict=True)
+    return Visitor(visitor.inputs, outputs, replace(visitor.formula, results=nodes))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.packing import Template
+from cutlass_ops.emitter.family import fields_of
 from cutlass_ops.epilogues.tracer import is_same, twins_among
 from cutlass_ops.frameworks.library import Library
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, Staged
@@ -15,9 +17,11 @@ from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Schedule
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.operands import Operands
 from cutlass_ops.plans.overlap import OverlapCheck
+from cutlass_ops.runtime.direct import Clearing
 from cutlass_ops.runtime.driver import LEGACY_STREAM, Device
 from cutlass_ops.runtime.loading import LoadedKernel
 from cutlass_ops.runtime.memory import StreamBuffer
+from cutlass_ops.runtime.tensor_maps import encoder
 
 _MOST_RECENT = 4096
 _recent: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -67,10 +71,12 @@ class Call:
         """Stands for it among the recent launches, which must not keep its function alive."""
 
         checks = [trace.check for trace in bound.traces if trace.check]
-        self.check = (lambda: any(each() for each in checks)) if len(checks) > 1 else next(iter(checks), None)
+        self._has_changed = (lambda: any(each() for each in checks)) if len(checks) > 1 else next(iter(checks), None)
         """Whether something that the function read, other than its operands, has changed."""
-        self.fits = _guard(operands, bound)
+        self._fits = _guard(operands, bound)
         """Whether a call with the same signature takes the same way through the function."""
+        self.is_settled = not (self._has_changed or self._fits)
+        """Whether it serves every call with its signature."""
 
         self._outputs = {view.buffer for view in bound.outputs}
         self._unread = self._outputs - (operands.views.keys() if bound.keeps_outputs else set())
@@ -83,13 +89,14 @@ class Call:
             self._on_host |= {view.buffer: view for view in self._allocated}
 
         self._zeroed_bytes = schedule.workspace[ZEROED]
+        self._clear = Clearing(self._zeroed_bytes, device) if self._zeroed_bytes else None
         self._workspace_bytes = sum(schedule.workspace.values())
         names = [*operands.objects, *(view.buffer for view in self._allocated), ZEROED, SCRATCH]
         self._slots = {name: slot for slot, name in enumerate(names)}
         self._launches = [
             (
-                kernel.for_launch(launch.kernel, launch.bindings.settings),
-                Template(launch.kernel.mirror(), launch.bindings, self._slots).pack,
+                kernel.for_launch(launch.bindings.settings),
+                Template(fields_of(launch.kernel), launch.bindings, self._slots, partial(encoder, device)).pack,
             )
             for launch, kernel in zip(schedule.launches, kernels, strict=True)
         ]
@@ -101,6 +108,10 @@ class Call:
     def _refuse_mixed(self, device: int) -> int:
         names = " and ".join(library.name for library in self._streamed)
         raise OperandError(f"The operands come from {names}, which each have their own current stream. Pass `stream=`.")
+
+    def serves(self, objects: Mapping[str, Any], values: Sequence[Any]) -> bool:
+        """For a call with its signature."""
+        return not (self._has_changed and self._has_changed()) and (not self._fits or self._fits(objects, values))
 
     def launch(self, objects: dict[str, Any], values: list[Any], stream: Any) -> Any:
         """`objects` and `values` are this call's own, and get the allocated outputs added."""
@@ -136,7 +147,7 @@ class Call:
     def _prepare(self, objects: Mapping[str, Any], values: list[Any], stream: int) -> tuple[Any, ...]:
         self._check(objects, values)
         ((kernel, pack),) = self._launches
-        prepared = kernel.prepare(pack(values), stream, None, 0)
+        prepared = kernel.prepare(pack(values), stream)
         if self._is_repeatable:
             if len(_recent) >= _MOST_RECENT:
                 _recent.clear()
@@ -144,18 +155,18 @@ class Call:
         return prepared
 
     def _launch(self, values: list[Any], stream: int) -> None:
-        workspace = zeroed = None
-        zeroed_bytes = self._zeroed_bytes
+        workspace, zeroed = None, 0
         if self._workspace_bytes:
             workspace, zeroed = self._allocator.workspace(self._workspace_bytes, self._index, stream)
-            values += (zeroed, zeroed + zeroed_bytes)
+            values += (zeroed, zeroed + self._zeroed_bytes)
         try:
             # Everything is packed first, so that a number which does not fit is refused before any launch.
-            for kernel, arguments in [(kernel, pack(values)) for kernel, pack in self._launches]:
-                prepared = kernel.prepare(arguments, stream, zeroed, zeroed_bytes)
+            launches = [(kernel, kernel.prepare(pack(values), stream)) for kernel, pack in self._launches]
+            if self._clear:
+                self._clear(zeroed, stream)
+            for kernel, prepared in launches:
                 if status := kernel.start(*prepared):
                     kernel.recover(status, prepared)
-                zeroed_bytes = 0
         finally:
             if type(workspace) is StreamBuffer:
                 workspace.release()

@@ -75,7 +75,7 @@ def _bind_rows(operands: Operands, marked: Mapping[str, View], bind_epilogue: Bi
         return replace(view, shape=(groups, *view.shape), strides=(stride, *view.strides))
 
     fusion = binding.fusion.with_views(batched)
-    fusion = replace(fusion, sinks=tuple(replace(sink, reduced=(False, *sink.reduced[1:])) for sink in fusion.sinks))
+    fusion = replace(fusion, sinks=tuple(sink._replace(reduced=(False, *sink.reduced[1:])) for sink in fusion.sinks))
     problem = as_problem(a, b, (groups,), fusion, options)
     row_axes = [(binding.outputs[output.name], output.dims.index(0)) for output in binding.epilogue.outputs]
     cut = Cut("m", ends, [(view, axis) for view, axis in row_axes if view.buffer not in operands.views])

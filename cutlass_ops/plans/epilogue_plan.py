@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from cutlass_ops.arguments.dtypes import DType
-from cutlass_ops.arguments.errors import EpilogueError
+from cutlass_ops.arguments.errors import EpilogueError, UnsupportedError
 from cutlass_ops.arguments.views import packed
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.epilogues.graph import ACCUMULATOR
@@ -49,8 +49,11 @@ class EpiloguePlan(Plan):
         scheduler: str = "auto",
         split_k: int | tuple[str, int] | None = None,
         deterministic: bool = True,
+        stock: bool = False,
     ) -> None:
         super().__init__(read_options(dict(locals())))
+        if stock and self._kind != "gemm":
+            raise UnsupportedError(f"Only Gemm has stock kernels. Leave `stock` out of {type(self).__name__}.")
         self._check_options()
         if activation is not None and epilogue is not None:
             raise EpilogueError(

@@ -53,7 +53,7 @@ def _bind_group(operands: Operands, index: int, bind_epilogue: BindEpilogue, opt
         return replace(view, buffer=labels.get(view.buffer, view.buffer))
 
     fusion = binding.fusion.with_views(lambda view: placed(view).arranged([None, 0, 1]))
-    sources = (replace(source, origin=_relabelled(source.origin, labels)) for source in fusion.sources)
+    sources = (source._replace(origin=_relabelled(source.origin, labels)) for source in fusion.sources)
     return _Group(
         binding, labels, as_problem(placed(a), placed(b), (1,), replace(fusion, sources=tuple(sources)), options)
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -78,12 +78,17 @@ def read_options(given: Mapping[str, Any]) -> Options:
         raise OperandError(f'scheduler is {scheduler!r}. Use "auto", "data_parallel" or "stream_k".')
     if scheduler == "auto" and keywords["split_k"] is not None and splits == slices == 1:
         scheduler = "data_parallel"
+    if keywords["stock"] and api == 2:
+        raise OperandError("stock=True asks for CUTLASS's own 3.x kernel, but api is 2. Leave one of them out.")
     elements = _per_operand("element", keywords, as_dtype)
+    choices = Choices(
+        api, tile, bool(keywords["fast_accum"]), scheduler, splits, slices, bool(keywords["deterministic"])
+    )
     return Options(
         elements,
         _per_operand("layout", keywords, as_layout),
         None if accumulator is None else as_dtype(accumulator, "element_accumulator"),
         bool(keywords["allow_tf32"]) or TF32 in (elements.get("A"), elements.get("B")),
         None if arch is None else as_arch(arch),
-        Choices(api, tile, bool(keywords["fast_accum"]), scheduler, splits, slices, bool(keywords["deterministic"])),
+        replace(choices, api=3, is_stock=True) if keywords["stock"] else choices,
     )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.family import capability_of
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, staged_view
-from cutlass_ops.frameworks.reading import READERS, stream_handle
+from cutlass_ops.frameworks.reading import matcher, sketch, stream_handle
 from cutlass_ops.planning.hardware import HOPPER, Gpu, as_arch
 from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.schedule import Schedule
@@ -24,13 +25,13 @@ from cutlass_ops.plans.options import Options
 from cutlass_ops.plans.overlap import OverlapCheck
 from cutlass_ops.plans.program import Program
 from cutlass_ops.plans.request import Request
-from cutlass_ops.plans.tuning.records import problem_of, tuned_choices
+from cutlass_ops.plans.tuning.records import has_records, problem_of, tuned_choices
 from cutlass_ops.runtime import driver
 from cutlass_ops.runtime.loading import load_schedule
 
 _MOST_CALLS = 4096
 """Signatures that a plan remembers. Forgetting one costs planning again, but no compile."""
-_MOST_ALTERNATIVES = 4
+_MOST_ALTERNATIVES = 8
 """Calls for one signature, which differ in what else the function read: training and evaluating, for example."""
 
 _plans: weakref.WeakSet[Plan] = weakref.WeakSet()
@@ -58,13 +59,15 @@ class Plan(ABC):
 
     def _start(self) -> None:
         self._calls: dict[tuple[Any, ...], tuple[Call, ...]] = {}
+        self._sketches: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], Call], ...]] = {}
+        """The latest of those calls again, by a key that is quicker to make but does not tell all apart."""
         self._lock = Lock()
         with _plans_lock:
             _plans.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy traces and plans for itself."""
-        return {name: value for name, value in vars(self).items() if name not in ("_calls", "_lock")}
+        return {name: value for name, value in vars(self).items() if name not in ("_calls", "_sketches", "_lock")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -109,26 +112,31 @@ class Plan(ABC):
 
     def _run(self, objects: dict[str, Any], stream: Any, key: Hashable = None, form: Any = None) -> Any:
         """`key` stands for what the plan gathered beside the operands, and is that itself unless `form` is given."""
-        values: list[Any] = []
-        signature: list[Any] = [key, *objects]
         try:
-            for item in objects.values():
-                value, facts = READERS[type(item)](item)
-                values.append(value)
-                signature.append(facts)
-            calls = self._calls[tuple(signature)]
-        except Exception:  # A new type, a new signature or a bad operand: the careful path sorts them out.
-            calls = ()
-        for call in calls:
-            if not (call.check and call.check()) and (call.fits is None or call.fits(objects, values)):
+            outline, values, tensors = sketch(key, objects)
+            known = self._sketches[outline]
+        except Exception:  # A new type, a new call or a bad operand: the careful path sorts them out.
+            known = ()
+        for matches, call in known:
+            if matches(*tensors) and (call.is_settled or call.serves(objects, values)):
                 return call.launch(objects, values, stream)
         operands = self._read(objects, key if form is None else form)
-        call = self._prepare(operands)
+        signature, values = (key, *objects, *operands.keys), list(operands.values.values())
+        for call in self._calls.get(signature, ()):
+            if call.serves(objects, values):
+                break
+        else:
+            self._remember(self._calls, signature, call := self._prepare(operands))
+        with contextlib.suppress(KeyError):  # The process has seen too many types.
+            outline, _, tensors = sketch(key, objects)
+            self._remember(self._sketches, outline, (matcher(tensors), call))
+        return call.launch(objects, values, stream)
+
+    def _remember(self, table: dict[Any, tuple[Any, ...]], key: Hashable, entry: Any) -> None:
         with self._lock:
-            if not calls and len(self._calls) >= _MOST_CALLS:
-                del self._calls[next(iter(self._calls))]
-            self._calls[(key, *objects, *operands.keys)] = (call, *calls[: _MOST_ALTERNATIVES - 1])
-        return call.launch(objects, list(operands.values.values()), stream)
+            if key not in table and len(table) >= _MOST_CALLS:
+                del table[next(iter(table))]
+            table[key] = (entry, *table.get(key, ())[: _MOST_ALTERNATIVES - 1])
 
     def _bind_for_device(self, operands: Operands) -> Bound:
         """NumPy arrays are checked as they are, and their kernels are chosen for the copies."""
@@ -177,7 +185,9 @@ class Plan(ABC):
         return problem_of(f"{self._kind}{', tf32' * self._options.allow_tf32}", operands, bound, gpu.arch)
 
     def _tuned(self, operands: Operands, bound: Bound, gpu: Gpu) -> Choices | None:
-        return None if operands.dynamic else tuned_choices(self._problem(operands, bound, gpu), bound, gpu)
+        if operands.dynamic or not has_records():
+            return None
+        return tuned_choices(self._problem(operands, bound, gpu), bound, gpu)
 
     def _schedule(self, operands: Operands, bound: Bound, gpu: Gpu) -> Schedule:
         return bound.schedule(gpu, self._tuned(operands, bound, gpu))
@@ -189,6 +199,7 @@ class Plan(ABC):
             for plan in _plans:
                 with plan._lock:
                     plan._calls.clear()
+                    plan._sketches.clear()
 
     def _lower(self, operands: Operands) -> Program:
         index = operands.device()

@@ -1,53 +1,82 @@
-"""Launches a kernel that has no host library, straight through the driver."""
+"""Launches a kernel that has no host library, and clears a workspace, straight through the driver."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import struct
-from ctypes import byref, c_char_p, c_void_p
+from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
 from typing import Any
 
+from cutlass_ops.emitter.family import Direct
 from cutlass_ops.runtime.driver import Device, call, entry_point, failure
 
 _CONFIG = struct.Struct("7I2QI4x")
-"""`CUlaunchConfig`: the grid, the block, the shared memory, the stream, and no attributes."""
+"""`CUlaunchConfig`: the grid, the block, the shared memory, the stream, and the attributes."""
+_ATTRIBUTE = struct.Struct("I4x3I52x")
+"""`CUlaunchAttribute`"""
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 _WRONG_CONTEXT = (201, 400)
 """`CUDA_ERROR_INVALID_CONTEXT` and `CUDA_ERROR_INVALID_HANDLE`"""
 
 
 @functools.cache
-def _functions() -> tuple[Any, Any]:
-    """Without argument types, which cost time to check. Only a launch can block, so only it releases the GIL."""
-    current, launch = ctypes.PYFUNCTYPE(ctypes.c_int), ctypes.CFUNCTYPE(ctypes.c_int)
-    functions = current(entry_point("cuCtxGetCurrent")), launch(entry_point("cuLaunchKernelEx"))
-    for function in functions:
-        function.argtypes = None  # type: ignore[assignment]
-    return functions
+def _function(name: str) -> Any:
+    """Without argument types, which cost time to check. Only work on a stream can block, and so releases the GIL."""
+    function = (ctypes.PYFUNCTYPE if name == "cuCtxGetCurrent" else ctypes.CFUNCTYPE)(ctypes.c_int)(entry_point(name))
+    function.argtypes = None  # type: ignore[assignment]
+    return function
 
 
-class DirectLaunch:
-    """A kernel with its grid. It is used as a `LoadedKernel` is, but has no workspace to clear."""
+@functools.cache
+def _attributes(cluster_size: int, starts_early: bool) -> tuple[ctypes.Array[ctypes.c_char], int]:
+    """With their number. They are kept for ever, since a prepared launch has only their address."""
+    each = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster_size, 1, 1)] * (cluster_size > 1)
+    each += [_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * starts_early
+    return ctypes.create_string_buffer(b"".join(each)), len(each)
 
-    def __init__(self, name: str, function: int, device: Device, blocks: int, threads: int) -> None:
-        self._name, self._function, self._device = name, c_void_p(function), device
-        self._grid = (blocks, 1, 1, threads, 1, 1)
-        self._current_context, self._launch = _functions()
-        self._context = int(device.context)
-        # With one device, the context is wrong only in a thread that has none, where a launch fails without harm.
-        self.start = self._launch if call("cuDeviceGetCount") == 1 else self._start_in_context
 
-    def prepare(self, arguments: bytes, stream: int, zeroed: int | None, zeroed_bytes: int) -> tuple[Any, ...]:
-        return _CONFIG.pack(*self._grid, 0, stream, 0, 0), self._function, byref(c_char_p(arguments)), None
+class _Enqueued:
+    """A function of the driver that puts work on a stream of one device."""
+
+    def __init__(self, function: str, doing: str, device: Device) -> None:
+        self._enqueue, self._doing, self._device = _function(function), doing, device
+        self._current_context, self._context = _function("cuCtxGetCurrent"), int(device.context)
+        # With one device, the context is wrong only in a thread that has none, where the call fails without harm.
+        self.start = self._enqueue if call("cuDeviceGetCount") == 1 else self._start_in_context
 
     def _start_in_context(self, *prepared: Any) -> int:
         current = c_void_p()
         self._current_context(byref(current))
         if current.value == self._context:
-            return self._launch(*prepared)
+            return self._enqueue(*prepared)
         with self._device.current():
-            return self._launch(*prepared)
+            return self._enqueue(*prepared)
 
     def recover(self, status: int, prepared: tuple[Any, ...]) -> None:
         if status not in _WRONG_CONTEXT or (status := self._start_in_context(*prepared)):
-            raise failure(status, f"Launching {self._name}")
+            raise failure(status, self._doing)
+
+
+class Clearing(_Enqueued):
+    def __init__(self, size: int, device: Device) -> None:
+        super().__init__("cuMemsetD8Async", "Clearing a workspace", device)
+        self._size = c_size_t(size)
+
+    def __call__(self, address: int, stream: int) -> None:
+        prepared = c_uint64(address), 0, self._size, c_void_p(stream)
+        if status := self.start(*prepared):
+            self.recover(status, prepared)
+
+
+class DirectLaunch(_Enqueued):
+    """A kernel with its grid. It is used as a `LoadedKernel` is."""
+
+    def __init__(self, kernel: Direct, function: int, device: Device, blocks: int) -> None:
+        super().__init__("cuLaunchKernelEx", f"Launching {kernel.name}", device)
+        self._function, self._grid = c_void_p(function), (blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+        attributes, count = _attributes(kernel.cluster_size, kernel.starts_early)
+        self._attributes = ctypes.addressof(attributes), count
+
+    def prepare(self, arguments: bytes, stream: int) -> tuple[Any, ...]:
+        return _CONFIG.pack(*self._grid, stream, *self._attributes), self._function, byref(c_char_p(arguments)), None

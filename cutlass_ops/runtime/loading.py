@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,13 +30,9 @@ _ENTRY_POINTS = (
 )
 """In the order of `cutlass_ops::Driver`."""
 _REFUSED_BY_KERNEL = -1
-_CLEAR = b"\0cutlass_ops_clear\0"
-"""In the symbol table of a kernel that zeros its own barriers."""
 
-LAUNCH = ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
-)
-"""`cutlass_ops_launch(target, arguments, stream, zeroed, zeroed_bytes)`"""
+LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+"""`cutlass_ops_launch(target, arguments, stream)`"""
 
 
 @functools.cache
@@ -45,32 +42,33 @@ def _driver_table() -> ctypes.Array[ctypes.c_void_p]:
 
 
 class LoadedKernel:
-    def __init__(self, binary: Binary, device: Device) -> None:
-        self.name = binary.name
+    def __init__(self, description: Description, binary: Binary, device: Device) -> None:
+        self.name, self._description = binary.name, description
+        shared = description if isinstance(description, Direct) else binary.facts
+        assert shared is not None
         with device.current():
             module = call("cuModuleLoadData", binary.cubin)
             function = call("cuModuleGetFunction", module, binary.name.encode())
-            self._function, self._device = int(function), device
-            if binary.library is None or binary.facts is None:
-                return
             attribute = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", function, attribute, binary.facts.shared_bytes)
-            clear = call("cuModuleGetFunction", module, _CLEAR.strip(b"\0")) if _CLEAR in binary.cubin else 0
-        handles = (ctypes.addressof(_driver_table()), int(device.context), int(function), int(clear))
+            call("cuFuncSetAttribute", function, attribute, shared.shared_bytes)
+        self._function, self._device = int(function), device
+        if binary.library is None:
+            return
+        handles = (ctypes.addressof(_driver_table()), int(device.context), int(function))
         self._target = (ctypes.c_void_p * len(handles))(*handles)
         self._target_address = ctypes.addressof(self._target)
         """`cutlass_ops::Target`"""
         self.start = LAUNCH(("cutlass_ops_launch", binary.library))
 
-    def for_launch(self, description: Description, settings: Mapping[str, int]) -> LoadedKernel | DirectLaunch:
+    def for_launch(self, settings: Mapping[str, int]) -> LoadedKernel | DirectLaunch:
         """A host library works out its own grid."""
-        if isinstance(description, Direct):
-            return DirectLaunch(self.name, self._function, self._device, settings[BLOCKS], description.threads)
+        if isinstance(self._description, Direct):
+            return DirectLaunch(self._description, self._function, self._device, settings[BLOCKS])
         return self
 
-    def prepare(self, arguments: bytes, stream: int, zeroed: int | None, zeroed_bytes: int) -> tuple[Any, ...]:
+    def prepare(self, arguments: bytes, stream: int) -> tuple[Any, ...]:
         """What `start` takes."""
-        return self._target_address, arguments, stream, zeroed, zeroed_bytes
+        return self._target_address, arguments, stream
 
     def recover(self, status: int, prepared: tuple[Any, ...]) -> None:
         """After `start` has failed. The host library has already tried all there is."""
@@ -82,6 +80,8 @@ class LoadedKernel:
 
 
 _loaded: dict[tuple[str, str, int], LoadedKernel] = {}
+_described: dict[int, dict[Description, LoadedKernel]] = {}
+"""The same by device and description, which spares a new size the digests of a source and its headers."""
 _lock = Lock()
 
 
@@ -91,10 +91,11 @@ def _load(descriptions: Sequence[Description], device: Device) -> list[LoadedKer
     keys = [(kernel.key, host.key if host else "", device.index) for kernel, host in pairs]
     missing = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in _loaded}
     check_limit(len(_loaded) + len(missing), MOST_KERNELS, "kernels in one process", "Pass changing numbers to `run`.")
+    described = dict(zip(keys, descriptions, strict=True))
     for key, binary in zip(missing, build(list(missing.values())), strict=True):
         with _lock:
             if key not in _loaded:
-                _loaded[key] = LoadedKernel(binary, device)
+                _loaded[key] = LoadedKernel(described[key], binary, device)
     return [_loaded[key] for key in keys]
 
 
@@ -106,6 +107,9 @@ def kernels_for(schedule: Schedule, device: Device) -> list[Description]:
 
 def load_schedule(schedule: Schedule, device: Device) -> list[LoadedKernel]:
     """The kernel of each launch."""
-    distinct = dict.fromkeys(launch.kernel for launch in schedule.launches)
-    loaded = dict(zip(distinct, _load(kernels_for(schedule, device), device), strict=True))
-    return [loaded[launch.kernel] for launch in schedule.launches]
+    kernels, known = [launch.kernel for launch in schedule.launches], _described.setdefault(device.index, {})
+    if os.environ.get("CUTLASS_PATH"):  # A checkout gets edited, so its kernels are looked up by their headers.
+        known = {}
+    if not all(kernel in known for kernel in kernels):
+        known |= zip(dict.fromkeys(kernels), _load(kernels_for(schedule, device), device), strict=True)
+    return [known[kernel] for kernel in kernels]

@@ -10,7 +10,7 @@ from cutlass_ops.emitter.cpp import SCALARS
 from cutlass_ops.emitter.export.filling import fill
 from cutlass_ops.emitter.export.planner import planner_source
 from cutlass_ops.emitter.export.project import Operand, Project
-from cutlass_ops.emitter.family import Direct, capability_of
+from cutlass_ops.emitter.family import capability_of
 from cutlass_ops.emitter.source import exported_source
 
 _FOR_OTHER_COMPILERS = re.compile(r"(nvrtc|host)_prelude")
@@ -49,7 +49,7 @@ def library_files(project: Project, members: Mapping[str, str]) -> dict[str, str
     sources = {f"src/{name}.cpp": planner_source(project, members), **sources}
     # Only Hopper's own instructions rule out later GPUs.
     architecture = "90a-real" if any(kernel.api == 3 for kernel in kernels) else capability_of(project.arch)
-    uses_cutlass = not all(isinstance(kernel, Direct) for kernel in kernels)
+    uses_cutlass = any(kernel.uses_cutlass for kernel in kernels)
     lists = fill(
         "CMakeLists.txt",
         name=name,

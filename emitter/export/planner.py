@@ -13,7 +13,17 @@ from cutlass_ops.arguments.terms import Term, mentions_strides
 from cutlass_ops.emitter.cpp import SCALARS, identifier
 from cutlass_ops.emitter.export.expressions import CppTerms, as_python
 from cutlass_ops.emitter.export.filling import fill
-from cutlass_ops.emitter.export.project import Address, Assignment, Given, Operand, Project, Step, Variant, Worked
+from cutlass_ops.emitter.export.project import (
+    Address,
+    Assignment,
+    Given,
+    Mapped,
+    Operand,
+    Project,
+    Step,
+    Variant,
+    Worked,
+)
 
 _WIDTH, _LONGEST_REASON = 120, 300
 
@@ -25,6 +35,8 @@ def _terms(variant: Variant) -> Iterator[Term]:
         for value in (assignment.value for assignment in step.assignments):
             if isinstance(value, Worked):
                 yield from _sizes_in(value)
+            elif isinstance(value, Mapped):
+                yield from (value.address.offset, *(size for sizes in value.sizes for size in sizes))
             elif not isinstance(value, Given):
                 yield value.offset if isinstance(value, Address) else value
     for condition, _ in variant.conditions:
@@ -58,6 +70,10 @@ class _Writer:
         at, value = assignment.at, assignment.value
         if isinstance(value, Address):
             return f"point({at}, {buffers[value.buffer]}" + (f", {spell(value.offset)})" if value.offset else ")")
+        if isinstance(value, Mapped):
+            lists = ", ".join("{" + ", ".join(map(spell, sizes)) + "}" for sizes in value.sizes)
+            address = f"{buffers[value.address.buffer]}, {spell(value.address.offset)}"
+            return f"map({at}, {address}, {value.element}, {value.swizzle}, {lists})"
         if isinstance(value, Given):
             return f"number<{_type(assignment.ctype)}>({at}, {list(self._project.numbers).index(value.label)})"
         if isinstance(value, Worked):
@@ -65,7 +81,7 @@ class _Writer:
         return f"set<{_type(assignment.ctype)}>({at}, {spell(value)})"
 
     def _number(self, value: Any, spell: CppTerms) -> str:
-        """As a `Number` of exported_number.hpp."""
+        """As a `Number` of export/number.hpp."""
         if isinstance(value, Worked):
             return f"python::{value.op}_({', '.join(self._number(arg, spell) for arg in value.args)})"
         if isinstance(value, Given):

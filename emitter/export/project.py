@@ -40,10 +40,21 @@ class Worked:
 
 
 @dataclass(frozen=True)
+class Mapped:
+    """A TMA descriptor, which each run encodes."""
+
+    address: Address
+    element: int
+    swizzle: int
+    sizes: tuple[tuple[Term, ...], ...]
+    """A `TensorMap`'s extents, strides, box, steps and two corners."""
+
+
+@dataclass(frozen=True)
 class Assignment:
     at: int
     ctype: Any
-    value: Term | Address | Given | Worked
+    value: Term | Address | Given | Worked | Mapped
 
 
 @dataclass(frozen=True)

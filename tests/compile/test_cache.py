@@ -14,23 +14,22 @@ import pytest
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec, epilogues
-from cutlass_ops.arguments.dtypes import F16
 from cutlass_ops.compiler import pool
 from cutlass_ops.compiler.build import build, jobs_for
 from cutlass_ops.compiler.cache import FORMAT_VERSION, Cache
 from cutlass_ops.compiler.headers import library_headers
-from cutlass_ops.emitter.copy import Copy
+from tests.compile.support import Smallest
 
 ROOT = Path(__file__).parents[2]
-KERNEL = Copy("sm_80", F16, F16)
+KERNEL = Smallest("sm_80")
 A, B = TensorSpec((16, 16), "f16"), TensorSpec((16, 16), "f16")
 
 # It has no __main__ guard, and says so each time that it is run.
 SCRIPT = """
 print("started", flush=True)
-import cutlass_ops as ops
-plan = ops.Gemm(arch="sm_80", epilogue=lambda accum: accum.sum())
-print(len(plan.compile(ops.TensorSpec((0, 8), "f16"), ops.TensorSpec((8, 8), "f16")).kernels[0].cubin))
+from cutlass_ops.compiler.build import build, jobs_for
+from tests.compile.support import Smallest
+print(len(build(jobs_for([Smallest("sm_80")]))[0].cubin))
 """
 
 
@@ -101,7 +100,7 @@ def test_entries_are_reused_and_damaged_ones_rebuilt(cache, compiles):
 def test_a_library_that_this_machine_cannot_load_is_rebuilt(cache, compiles):
     ((_, host),) = pairs = jobs_for([KERNEL])
     Cache(cache).write(host.key, host.kind, b"built for another machine")
-    assert build(pairs)[0].facts.params_bytes == 112
+    assert build(pairs)[0].facts.params_bytes == 8
     assert sorted(compiles) == ["cubin", "so"]
 
 
@@ -180,7 +179,7 @@ def test_a_cache_that_cannot_be_written_still_works(tmp_path, monkeypatch, compi
 
 
 def keys(function=None, **options):
-    (kernel,) = ops.Gemm(epilogue=function, **options).lower(A, B).kernels
+    (kernel,) = ops.Gemm(epilogue=function, api=2, **options).lower(A, B).kernels
     return [job.key for job in jobs_for([kernel._description])[0]]
 
 

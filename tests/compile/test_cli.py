@@ -2,6 +2,7 @@ import pytest
 
 from cutlass_ops.cli.main import main
 from cutlass_ops.compiler import jobs
+from cutlass_ops.runtime import driver
 from tests import machine
 
 COMPILE = ["compile", "-m", "16", "-n", "16", "-k", "16", "--api", "2"]
@@ -22,7 +23,6 @@ def test_doctor_passes_here(capsys):
 @pytest.mark.parametrize(
     ("variable", "value", "check", "fix"),
     [
-        ("CXX", "/no/such/g++", "host compiler", "set CXX"),
         ("CUTLASS_PATH", "/no/such", "headers", "unset it"),
         ("CUTLASS_OPS_CACHE_DIR", "/dev/null/cache", "cache", "Set CUTLASS_OPS_CACHE_DIR"),
     ],
@@ -32,6 +32,16 @@ def test_doctor_gives_the_fix(monkeypatch, capsys, variable, value, check, fix):
     assert main(["doctor", "--no-gpu"]) == 1
     (failure,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("FAIL"))
     assert failure.startswith(f"FAIL  {check}") and fix in failure
+
+
+@pytest.mark.parametrize(("capability", "status", "word"), [(90, 0, "note"), (80, 1, "FAIL")])
+def test_only_a_gpu_without_our_own_kernel_needs_a_host_compiler(monkeypatch, capsys, capability, status, word):
+    monkeypatch.setenv("CXX", "/no/such/g++")
+    monkeypatch.setattr(driver, "device_count", lambda: 1)
+    monkeypatch.setattr(driver, "device", lambda index: driver.Device(index, capability, 100, None, "A GPU"))
+    assert main(["doctor", "--no-gpu"]) == status
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if not line.startswith("ok"))
+    assert line.startswith(f"{word}  host compiler") and "set CXX" in line and "only 2.x and stock kernels" in line
 
 
 def test_a_packed_cache_needs_no_compiler_and_a_switch_forbids_one(tmp_path, monkeypatch, capsys):

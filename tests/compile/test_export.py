@@ -9,7 +9,8 @@ import torch
 
 from tests import building, machine
 from tests.building import Exported, build, cutlass_dir, needs_nvcc, run
-from tests.exports import CASES, export, on_host
+from tests.exports import CASES, SCHEDULES_AND_LOADS, export, on_host
+from tests.gpu.marks import only
 
 READY = building.SUCCESS if machine.has_gpu() else building.NO_DEVICE
 
@@ -34,14 +35,14 @@ def test_the_header_is_plain_c(tmp_path, case):
 
 @needs_nvcc
 def test_a_moved_hopper_export_builds_and_checks_shapes(tmp_path):
-    folder = export("stock_3x", tmp_path / "first").rename(tmp_path / "moved, with spaces")
+    folder = export("gemm_3x", tmp_path / "first").rename(tmp_path / "moved, with spaces")
     built = build(folder)
     assert ("Passed" if machine.has_gpu() else "Skipped") in run("ctest", "--test-dir", built)
-    symbols = run("nm", "-D", "--defined-only", "-C", built / "libstock_3x.so")
-    assert "stock_3x_create" in symbols and all(" T stock_3x_" in line for line in symbols.splitlines())
+    symbols = run("nm", "-D", "--defined-only", "-C", built / "libgemm_3x.so")
+    assert "gemm_3x_create" in symbols and all(" T gemm_3x_" in line for line in symbols.splitlines())
 
-    library, operands = Exported(folder, "stock_3x"), CASES["stock_3x"][1]
-    for sizes in CASES["stock_3x"][2]:
+    library, operands = Exported(folder, "gemm_3x"), CASES["gemm_3x"][1]
+    for sizes in CASES["gemm_3x"][2]:
         assert library.create(operands(on_host, *sizes))[0] == READY, library.text("last_error")
     given = operands(on_host, 64, 32, 16)
     for changes, status, reason in [
@@ -63,8 +64,7 @@ def test_a_moved_hopper_export_builds_and_checks_shapes(tmp_path):
 
 
 @needs_nvcc
-@pytest.mark.sweep
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", only(SCHEDULES_AND_LOADS, CASES))
 def test_every_kind_of_export_builds(tmp_path, case):
     assert ("Passed" if machine.has_gpu() else "Skipped") in run("ctest", "--test-dir", build(export(case, tmp_path)))
 

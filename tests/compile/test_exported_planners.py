@@ -11,12 +11,11 @@ import cutlass_ops as ops
 from cutlass_ops import epilogues
 from cutlass_ops.arguments.expressions import MATH_FUNCTIONS
 from cutlass_ops.arguments.mirror import ctype_of, placed_fields
-from cutlass_ops.arguments.packing import Template
 from cutlass_ops.compiler.headers import library_headers
 from cutlass_ops.emitter.family import BLOCKS, Direct
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED
 from cutlass_ops.plans.export.exporting import describe
-from tests import building
+from tests import building, stand_in
 from tests.building import Exported, as_members, run, with_outputs
 from tests.exports import CASES, KEPT_FROM_THE_EXAMPLE, larger_sizes, on_host
 from tests.stand_in import WORKSPACE, EntryPoints
@@ -66,9 +65,9 @@ def assert_launches_as_run_does(library, schedule, objects):
     assert schedule.workspace[ZEROED] <= zeroed
     assert zeroed + schedule.workspace[SCRATCH] <= library.planned(as_members(objects))[1]
     values |= {ZEROED: WORKSPACE, SCRATCH: WORKSPACE + zeroed}
-    slots = {name: slot for slot, name in enumerate(values)}
     for (kernel, arguments, blocks), launch in zip(library.launches, schedule.launches, strict=True):
-        expected = Template(kernel.mirror(), launch.bindings, slots).pack(list(values.values()))
+        with stand_in.installed():
+            expected = stand_in.packed(launch, values)
         assert kernel == launch.kernel
         assert not isinstance(kernel, Direct) or blocks == launch.bindings.settings[BLOCKS]
         assert without_heuristics(kernel, arguments) == without_heuristics(kernel, expected), kernel.name
@@ -87,7 +86,7 @@ def test_every_size_is_taken_and_packed_as_in_run(tmp_path, case):
 
 
 def test_a_bad_pointer_is_a_status_and_launches_nothing(tmp_path):
-    plan, make, (sizes, *_) = CASES["stock_3x"]
+    plan, make, (sizes, *_) = CASES["gemm_3x"]
     library, given = Recorded(tmp_path, "stock", plan.lower(**make(on_host, *sizes))), make(on_host, 64, 32, 32)
     for members, changes, status in [
         (given, {"A": given["A"].data_ptr() + 2}, building.MISALIGNED),

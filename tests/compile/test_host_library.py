@@ -8,13 +8,13 @@ import pytest
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec
 from cutlass_ops.arguments.mirror import ctype_of
-from cutlass_ops.arguments.packing import Template
 from cutlass_ops.compiler.build import build, jobs_for
 from cutlass_ops.compiler.host_library import agreed_facts
 from cutlass_ops.emitter.source import host_source, layout_proof
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED
 from cutlass_ops.plans.operands import read_operands
 from cutlass_ops.runtime.loading import _ENTRY_POINTS, LAUNCH
+from tests import stand_in
 from tests.compile.support import host_library, numbers_from
 from tests.stand_in import CONTEXT, EntryPoints
 
@@ -34,14 +34,12 @@ LARGE = {
 
 def last_launch(plan, **operands):
     launch = plan._bind(read_operands(*plan._gather(**operands))).schedule(plan._target(None)).launches[-1]
-    values = VALUES | {"partials": 0x60000, "offsets": 0x70000, ZEROED: 0x80000, SCRATCH: 0x90000}
-    slots = {name: slot for slot, name in enumerate(values)}
-    return launch.kernel, Template(launch.kernel.mirror(), launch.bindings, slots).pack(list(values.values()))
+    with stand_in.installed():
+        return launch.kernel, stand_in.packed(launch, VALUES | {"offsets": 0x70000, ZEROED: 0x80000, SCRATCH: 0x90000})
 
 
 def planned(api, operands):
-    """The library's own choice on Hopper would swap A and B."""
-    return last_launch(ops.Gemm(api=api, tile=ops.Tile(64, 128, 64) if api == 3 else None), **operands)
+    return last_launch(ops.Gemm(api=api, stock=api == 3), **operands)
 
 
 UNIVERSAL_2X = {
@@ -57,9 +55,9 @@ UNIVERSAL_3X = {
     **{"a.mainloop.ptr_A": 0x10000, "get<0>(a.mainloop.dA)": 40, "get<2>(a.mainloop.dA)": 2**33},
     **{"a.mainloop.ptr_B": 0x20000, "get<0>(a.mainloop.dB)": 56, "get<2>(a.mainloop.dB)": 0},
     **{"a.epilogue.ptr_D": 0x40000, "get<0>(a.epilogue.dD)": 48, "get<2>(a.epilogue.dD)": 24 * 48},
-    "a.mainloop.hint_A == uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL)": 1,
+    "a.mainloop.mma_promotion_interval": 4,
     **{"a.hw_info.sm_count": 132, "a.scheduler.max_swizzle_size > 0": 1},
-    "a.scheduler.raster_order == decltype(a.scheduler.raster_order)::AlongN": 1,
+    "a.scheduler.raster_order == decltype(a.scheduler.raster_order)::AlongM": 1,
 }
 READ_BACK = {
     "2x, three ops": (2, SMALL, UNIVERSAL_2X | {"a.epilogue.op_1.value": 3, "a.epilogue.op_2.data": 0x40000}),
@@ -71,14 +69,14 @@ READ_BACK = {
         | {
             "get<2>(a.epilogue).value": 5,
             "get<3>(a.epilogue).data": 0x50000,
-            "get<4>(a.epilogue).strides.column": 24,
+            "get<2>(get<4>(a.epilogue).strides)": 24,
         },
     ),
     "3x, six ops": (
         3,
         LARGE,
         UNIVERSAL_3X
-        | {"get<3>(a.epilogue.thread).strides.column": 2, "get<4>(a.epilogue.thread).is_read": 1}
+        | {"get<2>(get<3>(a.epilogue.thread).strides)": 2, "get<4>(a.epilogue.thread).is_read": 1}
         | {"a.epilogue.ptr_C": 0x30000, "get<1>(a.epilogue.dC)": 24, "get<2>(a.epilogue.dC)": 2000},
     ),
 }
@@ -96,22 +94,10 @@ IMAGES = {"A": TensorSpec((2, 9, 11, 64), "f16"), "B": TensorSpec((16, 3, 5, 64)
 WINDOW = {"stride": (1, 2), "padding": (3, 4), "dilation": (2, 1)}
 SIZE_2X = {"N": 2, "H": 9, "W": 11, "C": 64, "P": 11, "Q": 8, "K": 16, "R": 3, "S": 5}
 SIZE_2X |= {"pad_h": 3, "pad_w": 4, "stride_w": 2, "dilation_h": 2}
-SHAPE_3X = {"shape_A[2]": 11, "stride_A[1]": 11 * 64, "shape_B[2]": 5, "shape_C[2]": 8, "lower_padding[1]": 4}
-SHAPE_3X |= {"traversal_stride[1]": 2, "dilation[0]": 2, "mode == cutlass::conv::Mode::kConvolution": 1}
 FAMILIES = {
-    "decoding": (
-        ops.Gemm(scheduler="data_parallel"),
-        {"A": TensorSpec((8, 4096), "f16"), "B": TensorSpec((4096, 4096), "f16", (1, 4096))},
-        {"a.mainloop.ptr_A": 0x20000, "a.mainloop.hint_A == uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST)": 1},
-    ),
-    "the stock producer": (
-        ops.Gemm(api=3),
-        {"A": TensorSpec((200, 128), "e4m3"), "B": TensorSpec((128, 256), "e4m3", (1, 128))},
-        {"a.mainloop.mma_promotion_interval": 4},
-    ),
     "split 2x": (ops.Gemm(api=2, split_k=3), LONG, {"a.batch_count": 3, "a.problem_size.k()": 4096}),
     "split 3x": (
-        ops.Gemm(api=3, split_k=3),
+        ops.Gemm(stock=True, split_k=3),
         LONG,
         {
             "a.scheduler.splits": 3,
@@ -120,21 +106,11 @@ FAMILIES = {
         },
     ),
     "grouped 2x": (ops.GroupedGemm(api=2), EXPERTS, {"a.problem_count": 5, "a.host_problem_sizes": 0}),
-    "grouped 3x": (
-        ops.GroupedGemm(api=3),
-        EXPERTS,
-        {"a.problem_shape.num_groups": 5, "a.mode == cutlass::gemm::GemmUniversalMode::kGrouped": 1},
-    ),
     "conv 2x": (
         ops.Conv2d("fprop", "NHWC", api=2),
         IMAGES | WINDOW,
         {f"a.conv.problem_size.{name}": size for name, size in SIZE_2X.items()}
         | {"a.conv.ref_A.stride(1)": 11 * 64, "a.conv.ref_B.data()": 0x20000},
-    ),
-    "conv 3x": (
-        ops.Conv2d("fprop", "NHWC", api=3, mode="convolution"),
-        IMAGES | WINDOW,
-        {f"a.mainloop.problem.{name}": size for name, size in SHAPE_3X.items()},
     ),
 }
 
@@ -188,19 +164,17 @@ def test_a_launch_encodes_once_and_restores_the_context():
     kernel, packed = planned(3, SMALL)
     launch, driver = LAUNCH(("cutlass_ops_launch", host_library(host_source(kernel)))), EntryPoints(context=0)
     table = (c_void_p * len(_ENTRY_POINTS))(*map(driver.address, _ENTRY_POINTS))
-    target = (c_void_p * 4)(ctypes.addressof(table), CONTEXT, 88, None)
+    target = (c_void_p * 3)(ctypes.addressof(table), CONTEXT, 88)
 
     driver.encoding_status = 1
-    assert launch(ctypes.addressof(target), packed, 99, None, 0) == 1
+    assert launch(ctypes.addressof(target), packed, 99) == 1
     assert driver.taken("launch") == []
 
     driver.encoding_status = 0
-    assert launch(ctypes.addressof(target), packed, 99, 4096, 256) == 0
-    push, *encodings, fill, start, pop = driver.taken()
-    assert (push, fill, pop) == (("push", CONTEXT), ("fill", 4096, 256, 99), ("pop",))
+    assert launch(ctypes.addressof(target), packed, 99) == 0
+    push, *encodings, start, pop = driver.taken()
+    assert (push, pop) == (("push", CONTEXT), ("pop",))
     assert (start[1].threads, start[1].stream) == (384, 99)
-    # A and B each have a second box, of only the rows that their last tile has.
-    boxes = [("A", 64), ("A", 24), ("B", 128), ("B", 48), ("D", 64)]
-    assert [(address, box[1]) for _, address, _, _, box in encodings] == [(VALUES[n], rows) for n, rows in boxes]
-    assert launch(ctypes.addressof(target), packed, 99, None, 0) == 0
+    assert sorted(address for _, address, *_ in encodings) == [VALUES[name] for name in "ABD"]
+    assert launch(ctypes.addressof(target), packed, 99) == 0
     assert driver.taken() == [push, start, pop]

@@ -54,12 +54,6 @@ def test_a_gated_kernel_with_every_kind_of_port(arch):
     assert_builds(ops.Gemm(epilogue=every_port, arch=arch).lower(*linear(), number=2, **operands))
 
 
-def test_int8_weights_on_hopper():
-    program = ops.Gemm().lower(*linear("bf16", "int8"))
-    assert [kernel.api for kernel in program.kernels] == [3]
-    assert_builds(program)
-
-
 @pytest.mark.parametrize(
     ("arch", "operands"),
     [
@@ -95,9 +89,41 @@ def family(name, arch):
     return ops.Conv2d(name, "NHWC", **options).lower(TensorSpec(a, "f16"), TensorSpec(b, "f16"), output_shape=result)
 
 
-@pytest.mark.parametrize("name", ["stream_k", "offsets", "fprop"])
-def test_the_other_families_on_hopper(name):
+@pytest.fixture
+def no_host_compiler(monkeypatch):
+    """Nor any library that one has built before, since CXX is a part of its key."""
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("PATH", "")
+
+
+@pytest.mark.parametrize("name", ["gemm", "stream_k", "reduce", "lists", "offsets", "fprop", "dgrad", "wgrad"])
+def test_no_family_needs_a_host_compiler_on_hopper(name, no_host_compiler):
     assert_builds(family(name, "sm_90a"))
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        linear("bf16", "int8"),
+        linear("e4m3", "e5m2"),
+        linear("int8"),
+        (TensorSpec((200, 64), "tf32"), TensorSpec((64, 256), "tf32")),
+    ],
+    ids=["mixed", "fp8", "int8", "tf32"],
+)
+def test_every_way_to_multiply_on_hopper(operands, no_host_compiler):
+    program = ops.Gemm().lower(*operands)
+    assert [kernel.api for kernel in program.kernels] == [3]
+    assert_builds(program)
+
+
+def test_a_stock_kernel_is_cutlasss_own_and_asks_for_a_host_compiler(monkeypatch):
+    program = ops.Gemm(stock=True, activation="relu", scheduler="stream_k").lower(*linear())
+    assert program.source.count("CollectiveBuilder<") == 2 and "sm90/" not in program.source
+    assert_builds(program)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(ops.ToolchainError, match="stock kernel needs a host"):
+        program.compile()
 
 
 @pytest.mark.parametrize(
@@ -106,8 +132,9 @@ def test_the_other_families_on_hopper(name):
 @pytest.mark.parametrize("name", ["gemm", "stream_k", "reduce", "lists", "offsets", "fprop", "dgrad", "wgrad"])
 def test_every_2x_family_fits_every_other_gpu(name, arch, kib):
     assert_builds(program := family(name, arch))
-    for binary in build(jobs_for([kernel._description for kernel in program.kernels])):
-        assert binary.facts.shared_bytes <= kib * 1024
+    descriptions = [kernel._description for kernel in program.kernels]
+    for description, binary in zip(descriptions, build(jobs_for(descriptions)), strict=True):
+        assert (binary.facts or description).shared_bytes <= kib * 1024
 
 
 @pytest.mark.parametrize(("cases", "dtype"), [(FLOAT_CASES, "f16"), (FLOAT_CASES, "f64"), (INTEGER_CASES, "int32")])
@@ -122,7 +149,7 @@ def test_every_operation(cases, dtype):
 @pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
 def test_the_demo_says_that_nothing_was_launched():
     printed = subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py"], text=True)
-    assert "KernelTmaWarpSpecializedPingpong" in printed
+    assert "gmma::MMA_64x" in printed
     assert "nothing was launched" in printed
 
 

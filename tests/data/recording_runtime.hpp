@@ -1,7 +1,7 @@
 // In place of the CUDA runtime and of an export's kernels, so that its planner can run without nvcc or a GPU.
 #include <cuda_runtime_api.h>
 
-#include "cutlass_ops/exported_kernel.hpp"
+#include "cutlass_ops/export/kernel.hpp"
 
 extern "C" {
 void* (*entry_point)(char const* name);
@@ -23,7 +23,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(char const* name, void** function, 
 #define RECORDED_KERNEL(number, bytes)                                                                   \
   namespace kernel_##number {                                                                            \
   extern cutlass_ops::exported::Kernel const kernel = {                                                  \
-      nullptr, nullptr, 0, bytes, [](cutlass_ops::Target const&, void* arguments, unsigned blocks, CUstream) { \
+      nullptr, 0, bytes, [](cutlass_ops::Target const&, void* arguments, unsigned blocks, CUstream) { \
         return on_launch(number, arguments, blocks), 0;                                                  \
       }};                                                                                                \
   }

@@ -84,9 +84,7 @@ def launched(call):
 def kinds_launched(call):
     """2 or 3 for each GEMM kernel, and a word such as "copy" for each other one, in no particular order."""
     kinds = {"cutlass_ops_gemm_2x": 2, "cutlass_ops_gemm_3x": 3}
-    return sorted(
-        (kinds.get(name[:19], name.split("_")[2]) for name in launched(call) if name != "cutlass_ops_clear"), key=str
-    )
+    return sorted((kinds.get(name[:19], name.split("_")[2]) for name in launched(call)), key=str)
 
 
 def widened(value):

@@ -60,9 +60,9 @@ def test_compat():
 
 
 @needs_nvcc
-@pytest.mark.parametrize("case", [sweep("stock_3x"), "stock_2x"])
+@pytest.mark.parametrize("case", [sweep("gemm_3x"), "gemm_2x"])
 def test_exports(tmp_path, case):
-    if case == "stock_3x":
+    if case == "gemm_3x":
         require_hopper()
     build(export(case, tmp_path))
     library = Exported(tmp_path, case)

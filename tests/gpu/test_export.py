@@ -66,9 +66,9 @@ def test_an_export_gives_the_bits_of_run(tmp_path, case):
 
 
 def test_statuses_streams_and_graphs(tmp_path):
-    plan, operands, _ = CASES["stock_2x"]
-    build(export("stock_2x", tmp_path, new))
-    library, given = Exported(tmp_path, "stock_2x"), operands(exact, 64, 32, 32)
+    plan, operands, _ = CASES["gemm_2x"]
+    build(export("gemm_2x", tmp_path, new))
+    library, given = Exported(tmp_path, "gemm_2x"), operands(exact, 64, 32, 32)
     launch, D = library.bind(given), given["D"].fill_(7)
     assert launch(A=given["A"].data_ptr() + 2) == building.MISALIGNED
     assert library.text("last_error") == "A must be aligned to 16 bytes"

@@ -224,7 +224,9 @@ def test_a_weight_gradient_reads_its_operands_in_place(api):
     x, dy, ends = quarters(3000, 520), quarters(3000, 264), random_ends(30, 3000)
     x[ends[3] : ends[4]] = torch.nan  # It must stay within its group.
     plan, D, offsets = grouped(api), Guarded((30, 520, 264)), totals(*ends)
-    assert kinds_launched(lambda: plan.run(x.T, dy, D=D.tensor, offsets=offsets)) == [api, "offsets"]
+    assert kinds_launched(lambda: plan.run(x.T, dy, D=D.tensor, offsets=offsets)) == (
+        [3] if api == 3 else [2, "offsets"]
+    )
     assert_matches(D.tensor, torch.stack([product(x[span].T, dy[span]) for span in spans(ends)]))
     D.assert_intact()
 

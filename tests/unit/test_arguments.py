@@ -12,7 +12,7 @@ import cutlass_ops as ops
 from cutlass_ops.arguments import cute_tuple
 from cutlass_ops.arguments.dtypes import BF16, E4M3, F16, F32, I8, as_dtype
 from cutlass_ops.arguments.mirror import Field, ctype_of, struct
-from cutlass_ops.arguments.packing import Template
+from cutlass_ops.arguments.packing import Fields, Template
 from cutlass_ops.arguments.sources import Bindings, Late, Pointer, Scalar, Setting
 from cutlass_ops.arguments.views import View, as_layout
 from cutlass_ops.frameworks.pointers import relabel
@@ -82,7 +82,7 @@ MIRROR = struct(
 def template(n=5):
     view = View("buffer", F16, (4,), (1,), offset=3)
     bindings = Bindings({"n": n}, {"x": view}, {"scale": Late("scale"), "count": Late("count")})
-    return Template(MIRROR, bindings, {"buffer": 0, "scale": 1, "count": 2})
+    return Template(Fields(MIRROR), bindings, {"buffer": 0, "scale": 1, "count": 2}, None)
 
 
 def test_packing_fills_the_ctypes_struct():

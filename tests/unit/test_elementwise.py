@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec
-from cutlass_ops.arguments.elementwise import divisor_settings
+from cutlass_ops.arguments.divisors import divisor_settings
 
 X = TensorSpec((4, 6), "f16")
 
@@ -26,7 +26,7 @@ def test_division_by_multiplication_is_exact():
         2**32 + 1,
         *(rng.randrange(1, 2 ** rng.randint(2, 62)) for _ in range(200)),
     ):
-        _, multiplier, shift = divisor_settings(0, value).values()
+        _, multiplier, shift = divisor_settings("any", value).values()
         last = (2**63 - 1) // value * value
         assert multiplier < 2**64
         for n in (0, value - 1, value, last - 1, last, 2**63 - 1, rng.randrange(2**63)):

@@ -10,11 +10,11 @@ import cutlass_ops as ops
 from cutlass_ops import TensorSpec
 from cutlass_ops.arguments.expressions import Computed
 from cutlass_ops.arguments.mirror import placed_fields
-from cutlass_ops.arguments.packing import entries_of
+from cutlass_ops.arguments.packing import Fields
 from cutlass_ops.arguments.sources import Late
 from cutlass_ops.arguments.terms import substituter
 from cutlass_ops.emitter.export.names import member_names
-from cutlass_ops.emitter.export.project import Address, Given, Worked
+from cutlass_ops.emitter.export.project import Address, Given, Mapped, Worked
 from cutlass_ops.plans.export.exporting import describe
 from cutlass_ops.plans.export.folder import MANIFEST
 from cutlass_ops.plans.export.generalising import DEVICE, SM_COUNT, values_of
@@ -43,9 +43,13 @@ def assert_plans_as_run_does(project, request):
     for step, launch in zip(steps, schedule.launches, strict=True):
         mirror, found = launch.kernel.mirror(), {each.at: each.value for each in step.assignments}
         kept = {at for at, field in placed_fields(mirror) if field.source in KEPT_FROM_THE_EXAMPLE}
-        for at, _, expected in entries_of(mirror, launch.bindings):
+        for at, _, expected in Fields(mirror).entries(launch.bindings):
             if isinstance(each := found.get(at, 0), Address):
                 assert expected in (Late(each.buffer, value(each.offset)), 0)  # `run` gives empty memory no address.
+            elif isinstance(each, Mapped):
+                sizes = tuple(tuple(map(value, sizes)) for sizes in each.sizes)
+                address = Late(each.address.buffer, value(each.address.offset))
+                assert expected.is_unused or (expected.address, *expected[2:]) == (address, *sizes)
             elif isinstance(each, Given):
                 assert expected in (Late(each.label), True)
             elif isinstance(each, Worked):  # tests/compile runs its C++.

@@ -59,12 +59,12 @@ def test_no_groups():
 @pytest.mark.parametrize(
     ("options", "operands", "expected"),
     [
-        ({}, (X, W), [None, 3]),
-        ({"epilogue": F.glu}, (X, TensorSpec((4, 32, 16), "f16", (512, 1, 32))), [None, 3]),
+        ({}, (X, W), [3]),
+        ({"epilogue": F.glu}, (X, TensorSpec((4, 32, 16), "f16", (512, 1, 32))), [3]),
         ({"epilogue": F.glu, "arch": "sm_80"}, (X, W), [None, 2, 2]),
         ({}, (X, TensorSpec((4, 32, 15), "f16")), [None, 2]),
-        ({}, (TensorSpec((64, 32), "f16", (1, 64)), W), [None, None, 3]),
-        ({}, (TensorSpec((64, 32), "f16", (1, 64)), TensorSpec((32, 16), "f16")), [None, 3]),
+        ({}, (TensorSpec((64, 32), "f16", (1, 64)), W), [None, 3]),
+        ({}, (TensorSpec((64, 32), "f16", (1, 64)), TensorSpec((32, 16), "f16")), [3]),
         ({"layout_D": "column"}, (X, W), [None, 2]),
     ],
 )

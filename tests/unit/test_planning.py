@@ -11,8 +11,9 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec, Tile
 from cutlass_ops.emitter.source import host_source
-from cutlass_ops.planning.elastic import Cut, cut_with_tail
+from cutlass_ops.planning.elastic import with_tail
 from cutlass_ops.planning.rounding import ceil_div
+from cutlass_ops.planning.stripes import Columns
 from cutlass_ops.plans.operands import read_operands
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
@@ -151,14 +152,14 @@ def test_a_tile_is_narrowed_to_fill_whole_waves(m, width, waves):
 )
 def test_a_tail_spreads_the_last_wave_over_the_gpu(shape, cut):
     (launch,) = launches(ops.Gemm(), **dict(zip("AB", linear(*shape), strict=True)))
-    assert [launch.bindings.settings[name] for name in Cut._fields] == cut
+    assert [launch.bindings.settings[name] for name in Columns._fields] == cut
 
 
 @pytest.mark.parametrize("sm_count", [2, 114, 132])
 def test_a_tail_covers_the_rest_in_legal_tiles_and_adds_no_wave(sm_count):
     (launch,) = launches(ops.Gemm(), **dict(zip("AB", linear(8192, 4096, 4096), strict=True)))
     for width, m, n in itertools.product((48, 176, 192), (1, 257, 4096, 40_000), range(1, 9000, 37)):
-        cut, down = cut_with_tail(launch.kernel, width, m, n, sm_count), ceil_div(m, 256)
+        cut, down = with_tail(launch.kernel, width, m, n, sm_count), ceil_div(m, 256)
         assert cut.wide >= 1 and cut.tail_width in launch.kernel.widths and cut.tail_width <= width
         assert 0 <= cut.wide * width + cut.tail * cut.tail_width - n < (cut.tail_width if cut.tail else width)
         waves = [ceil_div(down * columns, sm_count // 2) for columns in (cut.wide + cut.tail, ceil_div(n, width))]
@@ -217,7 +218,7 @@ def test_emitted_source_is_the_golden_copy(api):
 def test_formulas_over_the_same_operands_share_their_signature():
     operands = {"s": 2.0, "bias": TensorSpec((256,), "bf16")}
     first, second = (
-        ops.Gemm(epilogue=function, tile=Tile(64, 128, 64)).lower(*linear(), **operands).kernels[0]._description
+        ops.Gemm(epilogue=function, api=2).lower(*linear(), **operands).kernels[0]._description
         for function in (lambda x, s, bias: x * s + bias, lambda x, s, bias: F.relu(bias - s) / x)
     )
     assert host_source(first) == host_source(second)

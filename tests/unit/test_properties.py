@@ -9,18 +9,26 @@ from torch.utils._pytree import tree_leaves
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec
 from cutlass_ops.arguments.mirror import ctype_of
-from cutlass_ops.arguments.packing import Template, entries_of
+from cutlass_ops.arguments.packing import Fields
 from cutlass_ops.arguments.sources import Late
+from cutlass_ops.arguments.tensor_maps import TensorMap
 from cutlass_ops.emitter.gemm_3x import Gemm3x
 from cutlass_ops.planning import rules_3x
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED
 from cutlass_ops.plans.overlap import OverlapCheck
+from tests import stand_in
 from tests.drawn_calls import FAMILIES, seeded
 from tests.random_graphs import random_epilogue, random_operands
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 TYPES = [(t, t) for t in ("f16", "bf16", "f32", "tf32", "f64", "int8", "e4m3")] + [("bf16", "int8"), ("e4m3", "e5m2")]
 ARCHITECTURES = ["sm_90a", "sm_90a", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def driver():
+    with stand_in.installed():
+        yield
 
 
 @each_family
@@ -57,10 +65,12 @@ def assert_stays_inside_its_memory(request):
             if view.size and view.buffer in ranges and not is_unread:
                 (low, high), (least, most) = view.byte_range(), ranges[view.buffer]
                 assert least <= low and high <= most, (launch.kernel.name, view)
-        mirror, slots = launch.kernel.mirror(), {name: slot for slot, name in enumerate(values)}
-        packed = Template(mirror, launch.bindings, slots).pack(list(values.values()))
+        mirror, packed = launch.kernel.mirror(), stand_in.packed(launch, values)  # It refuses what TMA cannot describe.
         assert len(packed) == len(bytes(ctype_of(mirror)()))
-        for at, ctype, value in entries_of(mirror, launch.bindings):
+        for at, ctype, value in Fields(mirror).entries(launch.bindings):
+            if isinstance(value, TensorMap):
+                assert any(packed[at : at + 128]) != value.is_unused
+                continue
             expected = values[value.name] + value.offset if isinstance(value, Late) else value
             assert (ctype.from_buffer_copy(packed, at).value or 0) == expected, (launch.kernel.name, at)
     return schedule
@@ -103,7 +113,7 @@ def test_every_valid_product_gets_a_legal_kernel(data, types, arch, way, batch, 
     for kernel in (launch.kernel for launch in launches):
         assert kernel.arch == arch
         if isinstance(kernel, Gemm3x):
-            assert arch == "sm_90a" and rules_3x.objection(kernel, request.gpu) is None
+            assert arch == "sm_90a" and rules_3x.objection(kernel) is None
 
 
 SHAPES = st.lists(st.integers(0, 3), min_size=2, max_size=4).map(tuple)

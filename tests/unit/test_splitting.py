@@ -29,7 +29,7 @@ def test_the_scheduler_that_is_asked_for(api):
 @pytest.mark.parametrize(
     ("options", "m", "n"),
     [
-        ({"epilogue": F.glu}, 640, 4096),
+        ({"epilogue": lambda accum: accum[:, ::2] * accum[:, 1::2], "api": 3}, 512, 512),
         ({"api": 3}, 512, 512),
         ({"arch": "sm_80"}, 256, 256),
         ({"tile": Tile(128, 256, 64)}, 2176, 2048),

@@ -74,3 +74,18 @@ def test_methods_follow_their_own_modules_and_do_not_keep_them():
     del layers, compiled
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+class Settings:
+    def __init__(self, scale):
+        self.scale = scale
+
+    @ops.jit
+    def scaled(self, x):
+        return x * self.scale
+
+
+def test_a_method_of_a_plain_object_follows_that_object():
+    model = torch.compile(lambda settings, x: settings.scaled(x), backend="eager", fullgraph=True)
+    first, second = Settings(2.0), Settings(3.0)
+    assert [model(settings, X)[0] for settings in (first, second, first)] == [2, 3, 2]

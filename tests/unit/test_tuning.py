@@ -12,7 +12,7 @@ from cutlass_ops.compiler import packs
 from cutlass_ops.compiler.cache import Cache
 from cutlass_ops.planning.shortlist import shortlist
 from cutlass_ops.plans.tuning import records
-from tests import machine, tuned_functions
+from tests import machine, tuned_functions, tuned_setups
 from tests.exports import CASES, on_host
 
 X, W = TensorSpec((512, 256), "bf16"), TensorSpec((256, 384), "bf16", (1, 256))
@@ -68,6 +68,16 @@ def test_the_records_that_the_first_release_packed_are_used(cache, name):
     assert tuned_functions.lowered(name).kernels[0].tile == TILE
 
 
+@pytest.mark.parametrize("name", tuned_setups.CALLS)
+def test_each_hopper_setup_that_the_first_release_packed_is_used(cache, name):
+    lower, setup = tuned_setups.CALLS[name], tuned_setups.SETUPS[name]
+    assert setup["tile"] not in [kernel.tile for kernel in lower().kernels]
+    assert packs.unpack(cache, Path(__file__).parents[1] / "data" / "hopper_0.1.0.zip") == len(tuned_setups.CALLS) + 2
+    assert all(cache.read(entry.path.stem, entry.kind) for entry in cache.entries())
+    assert setup["tile"] in [kernel.tile for kernel in lower().kernels]
+    assert setup.items() <= vars(lower()._request.tuned().choices).items()
+
+
 def test_a_record_serves_no_other_function(cache):
     cache.write(STORED_KEY, "tuning", json.dumps(STORED).encode())
     assert all(ops.Gemm(activation=name).lower(X, W).kernels[0].tile != TILE for name in (None, "relu6", "gelu"))
@@ -111,7 +121,7 @@ def listed(program):
     return shortlist(lambda choices: bound.schedule(program._request.gpu, choices), bound.choices), bound.choices
 
 
-@pytest.mark.parametrize("case", ["stock_3x", "stock_2x", "gated", "fp8", "offsets", "conv_3x", "dgrad", "stream_k_3x"])
+@pytest.mark.parametrize("case", ["gemm_3x", "gemm_2x", "gated", "fp8", "offsets", "conv_3x", "dgrad", "stream_k_3x"])
 def test_a_short_list_starts_with_the_default_and_keeps_what_was_asked(case):
     plan, operands, (sizes, *_) = CASES[case]
     schedules, asked = listed(plan.lower(**operands(on_host, *sizes)))

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cutlass_ops.arguments.expressions import Argument, Arithmetic, Computed, as_python, leaves
-from cutlass_ops.arguments.mirror import placed_fields
-from cutlass_ops.arguments.packing import entries_of
 from cutlass_ops.arguments.ports import SWITCHED
 from cutlass_ops.arguments.sources import IsRead, Late
 from cutlass_ops.arguments.symbolic import Symbolic, recording, symbolic, term_of
+from cutlass_ops.arguments.tensor_maps import TensorMap
 from cutlass_ops.arguments.terms import (
     Applied,
     Symbol,
@@ -23,8 +22,8 @@ from cutlass_ops.arguments.terms import (
     symbols_in,
 )
 from cutlass_ops.arguments.views import View
-from cutlass_ops.emitter.export.project import Address, Assignment, Given, Step, Variant, Worked
-from cutlass_ops.emitter.family import BLOCKS, Direct
+from cutlass_ops.emitter.export.project import Address, Assignment, Given, Mapped, Step, Variant, Worked
+from cutlass_ops.emitter.family import BLOCKS, Direct, fields_of
 from cutlass_ops.planning.schedule import Launch
 from cutlass_ops.plans.request import Request
 
@@ -82,12 +81,20 @@ def _worked(expression: Any, read: Callable[[Any], Term]) -> Any:
 
 
 def _assignments(launch: Launch, request: Request, read: Callable[[Any], Term]) -> Iterator[Assignment]:
-    mirror, bindings = launch.kernel.mirror(), launch.bindings
-    switches = {at for at, field in placed_fields(mirror) if field.source == IsRead(SWITCHED) and switched_off(request)}
-    for at, ctype, value in entries_of(mirror, bindings):
+    fields = fields_of(launch.kernel)
+    switches = {at for at, _, source in fields.placed if source == IsRead(SWITCHED) and switched_off(request)}
+    fields.check_ranges(entries := fields.entries(launch.bindings))
+    for at, ctype, value in entries:
         if isinstance(value, Late):
             is_number = value.name in request.operands.numbers
             yield Assignment(at, ctype, Given(value.name) if is_number else Address(value.name, read(value.offset)))
+        elif isinstance(value, TensorMap):
+            if isinstance(address := value.address, Late):
+                each = (value.extents, value.strides, value.box, value.steps, value.lower, value.upper)
+                sizes = tuple(tuple(map(read, sizes)) for sizes in each)
+                yield Assignment(
+                    at, ctype, Mapped(Address(address.name, read(address.offset)), value.element, value.swizzle, sizes)
+                )
         elif isinstance(value, Computed):
             yield Assignment(at, ctype, _worked(value.expression, read))
         elif isinstance(value, float):

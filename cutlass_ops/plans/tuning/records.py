@@ -45,7 +45,7 @@ def problem_of(kind: str, operands: Operands, bound: Bound, arch: str) -> str:
         for label, view in views.items()
     }
     form, choices = operands.form, bound.choices
-    problem = {
+    problem: dict[str, Any] = {
         "plan": kind,
         "arch": arch,
         "tensors": tensors,
@@ -53,6 +53,8 @@ def problem_of(kind: str, operands: Operands, bound: Bound, arch: str) -> str:
         "operations": sorted(node.op.name for node in bound.epilogue.nodes if isinstance(node.op, Operation)),
         "asked": {**_setup(choices), "fast_accum": choices.fast_accum, "deterministic": choices.is_deterministic},
     }
+    if choices.is_stock:
+        problem["stock"] = True
     return json.dumps(problem, sort_keys=True, separators=(",", ":"))
 
 
@@ -84,6 +86,11 @@ def _decoded(payload: bytes | None, problem: str, asked: Choices) -> Choices:
     if not is_valid:
         raise ValueError("it is damaged")
     return replace(asked, **setup)
+
+
+def has_records() -> bool:
+    """Quicker than looking for one."""
+    return Cache.current().may_have(TUNING)
 
 
 def tuned_choices(problem: str, bound: Bound, gpu: Gpu) -> Choices | None:

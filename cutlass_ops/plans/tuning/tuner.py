@@ -17,7 +17,7 @@ from tqdm import tqdm
 from cutlass_ops.arguments.errors import DeviceError, OperandError
 from cutlass_ops.compiler.build import jobs_for
 from cutlass_ops.compiler.pool import build_until
-from cutlass_ops.emitter.elastic import Elastic3x
+from cutlass_ops.emitter.gemm_3x import Elastic3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.schedule import Schedule

@@ -1,0 +1,75 @@
+"""TMA descriptors, as what the driver needs to encode them. Only the address changes from call to call."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from cutlass_ops.arguments.dtypes import TF32, DType
+from cutlass_ops.arguments.sources import Bindings, Constant, Late, Pointer, Setting, Stride
+from cutlass_ops.arguments.views import Layout
+
+_UNSIGNED, _ROUNDED_TO_TF32 = {1: 0, 2: 1, 4: 2}, 11
+"""`CUtensorMapDataType`"""
+_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
+"""`CUtensorMapSwizzle`, by the bytes of a box's line."""
+
+
+class Encoded(ctypes.Structure):
+    """`cutlass_ops::TensorMap`"""
+
+    _fields_ = (("bytes", ctypes.c_char * 128),)
+    aligned_to = 128
+
+
+class TensorMap(NamedTuple):
+    """The first axis is the contiguous one. A box's lines run along it, and are swizzled in shared memory."""
+
+    address: Late | int
+    dtype: DType
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, of all axes but the first."""
+    box: tuple[int, ...]
+    """For im2col, the channels and the pixels."""
+    steps: tuple[int, ...]
+    lower: tuple[int, ...] = ()
+    upper: tuple[int, ...] = ()
+    """Only im2col has these corners."""
+
+    @property
+    def element(self) -> int:
+        return _ROUNDED_TO_TF32 if self.dtype is TF32 else _UNSIGNED[self.dtype.bytes]
+
+    @property
+    def swizzle(self) -> int:
+        return _SWIZZLES[self.box[0] * self.dtype.bytes]
+
+    @property
+    def is_unused(self) -> bool:
+        """A kernel never asks for an empty box, or for one of an empty matrix."""
+        return not isinstance(self.address, Late) or 0 in self.box
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """The map of a port's (batch, rows, columns), whose boxes have `lines` of `line` elements."""
+
+    port: str
+    dtype: DType
+    layout: Layout
+    line: int
+    lines: Constant | Setting
+    is_ragged: bool = False
+    """`Ragged` in tile.hpp explains such a map. The batches must all be one matrix."""
+
+    def read(self, bindings: Bindings) -> TensorMap:
+        shape, (along, across) = bindings.views[self.port].shape, (2, 1) if self.layout == "row" else (1, 2)
+        batch, pitch = (Stride(self.port, dim).read(bindings) * self.dtype.bytes for dim in (0, across))
+        address, lines = Pointer(self.port).read(bindings), self.lines.read(bindings)
+        extents, strides = (shape[along], shape[across], shape[0]), (pitch, batch)
+        if self.is_ragged and isinstance(address, Late):
+            address = replace(address, offset=address.offset - lines * pitch)
+            extents, strides = (shape[along], lines, shape[across] + 1), (pitch, pitch)
+        return TensorMap(address, self.dtype, extents, strides, (self.line, lines, 1), (1, 1, 1))

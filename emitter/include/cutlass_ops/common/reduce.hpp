@@ -1,0 +1,92 @@
+// The split-K reduction: sums partial products in order, and hands the sums to an epilogue.
+//
+// The parameters and the sum are those of CUTLASS's ReduceSplitK. Its own loop cannot serve, because it tells
+// its functor no coordinates, always writes one aligned matrix, and lets threads leave before a barrier.
+#pragma once
+#include "cutlass_ops/epilogue/ports.hpp"
+
+#include "cutlass/reduction/kernel/reduce_split_k.h"
+#include "cutlass/reduction/thread/reduction_operators.h"
+
+namespace cutlass_ops::reduce {
+
+using namespace ports;
+
+// A warp takes a row, and a thread one fragment.
+struct TileMap {
+  static constexpr int kTileM = 8, kTileN = 128, kThreads = 32 * kTileM;
+  static constexpr int kRows = 1, kColumns = 4, kRun = kColumns, kRowLanes = 32;
+
+  CUTLASS_DEVICE static constexpr int row(int) { return 0; }
+  CUTLASS_DEVICE static constexpr int column(int j) { return j; }
+  CUTLASS_DEVICE static constexpr int slot(int, int j) { return j; }
+  CUTLASS_DEVICE static void sync() { __syncthreads(); }
+  CUTLASS_DEVICE static Corner corner(int thread) { return {thread / 32, thread % 32 * kColumns}; }
+};
+
+template <class Element> struct Partials {
+  using Value = ValueType<Element>;
+  static constexpr int kCount = TileMap::kColumns;
+  template <class Addend> using Add = cutlass::reduction::thread::ReduceAdd<Value, Addend, kCount>;
+
+  struct OutputOp {
+    using ElementOutput = Element;
+    using Params = Nothing;
+    static constexpr int kCount = TileMap::kColumns;
+  };
+  using Stock = cutlass::reduction::kernel::ReduceSplitK<cutlass::MatrixShape<TileMap::kTileM, TileMap::kTileN>,
+                                                         OutputOp, Add<Element>, 8>;
+
+  typename Stock::Params split_k;
+  int64_t batch_stride, column_stride;
+  int64_t pair_distance;  // from one member of a gated pair to the other
+
+  CUTLASS_DEVICE Site site() const {
+    int m = split_k.problem_size.row(), n = split_k.problem_size.column();
+    int across = (n + TileMap::kTileN - 1) / TileMap::kTileN, down = (m + TileMap::kTileM - 1) / TileMap::kTileM;
+    int line = blockIdx.x / across, tile = blockIdx.x % across;
+    return {m, n, line % down * TileMap::kTileM, tile * TileMap::kTileN, line / down, int(threadIdx.x), tile, across};
+  }
+
+  CUTLASS_DEVICE Fragment<Value, kCount> sum(int64_t offset, Site site) const {
+    Strided<Element const> part{split_k.workspace.data() + offset, {batch_stride, split_k.workspace.stride(0), column_stride}};
+    cutlass::Array<Value, kCount> sums;
+    sums.clear();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int first = 0; first < split_k.partitions; first += Stock::kPartitionsPerStage) {
+      Fragment<Value, kCount> loaded[Stock::kPartitionsPerStage];
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < Stock::kPartitionsPerStage; ++i) {
+        if (first + i < split_k.partitions) loaded[i] = MatrixLoad<TileMap, Element>(part, nullptr, site).load(TileMap::corner(site.thread));
+        part.data += int64_t(split_k.partition_stride) / int64_t(sizeof(Element));
+      }
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < Stock::kPartitionsPerStage; ++i) {
+        if (first + i < split_k.partitions) sums = Add<Value>{}(sums, narrow<Value>(loaded[i]));
+      }
+    }
+    return widen(sums);
+  }
+};
+
+template <class Element, bool kIsGated, class Formula, class... Ports> struct Reduction {
+  using Visitor = Epilogue<Formula, Ports...>;
+
+  CUTLASS_DEVICE static void run(Partials<Element> const& partials, typename Ports::Arguments const&... arguments) {
+    Site site = partials.site();
+    wait_for_predecessor();
+    finish(partials, site, Ports(arguments, site, 0)...);
+  }
+
+  CUTLASS_DEVICE static void finish(Partials<Element> const& partials, Site site, Ports... ports) {
+    Visitor::begin_inputs(ports...);
+    Visitor::begin_outputs(ports...);
+    Subtile<TileMap, ValueType<Element>> subtile{TileMap::corner(site.thread), 0, 0, {partials.sum(0, site)}};
+    if constexpr (kIsGated) subtile.sums[1] = partials.sum(partials.pair_distance, site);
+    __syncthreads();  // for what the nodes have put in shared memory
+    Visitor::visit(subtile, ports...);
+    Visitor::end(ports...);
+  }
+};
+
+}  // namespace cutlass_ops::reduce

@@ -1,0 +1,202 @@
+// Visitor nodes that reduce to a row, a column or a scalar, always in the same order.
+//
+// Each tile writes its partial result to the workspace and counts itself. The tile that comes last
+// combines the partials and writes the output, which therefore needs no initial value and may be of
+// any type. Only the counters must be zero at the launch.
+#pragma once
+#include "cutlass_ops/epilogue/fragment.hpp"
+
+#include "cutlass_ops/common/casts.hpp"
+#include "cutlass_ops/common/extrema.hpp"
+
+namespace cutlass_ops {
+
+template <class T> CUTLASS_DEVICE T largest() {
+  if constexpr (cute::is_std_integral<T>::value) return 0x7fffffffffffffffLL;
+  else return __int_as_float(0x7f800000);
+}
+
+template <class Element, class Partial> CUTLASS_DEVICE Element stored(Partial value) {
+  if constexpr (cute::is_same_v<ValueType<Element>, long long>) return Element(to_integer<Element>(value));
+  else return static_cast<Element>(static_cast<ValueType<Element>>(value));
+}
+
+struct Sum {
+  template <class T> CUTLASS_DEVICE static T identity() { return T(0); }
+  template <class T> CUTLASS_DEVICE static T combine(T a, T b) { return a + b; }
+};
+
+struct Max {
+  // For integers the negation is one short of the lowest value; for infinity the 1 makes no difference.
+  template <class T> CUTLASS_DEVICE static T identity() { return -largest<T>() - T(1); }
+  template <class T> CUTLASS_DEVICE static T combine(T a, T b) { return maximum(a, b); }
+};
+
+struct Min {
+  template <class T> CUTLASS_DEVICE static T identity() { return largest<T>(); }
+  template <class T> CUTLASS_DEVICE static T combine(T a, T b) { return minimum(a, b); }
+};
+
+template <class Element, class Partial> struct ReduceArguments {
+  Element* data;
+  Strides strides;  // 0 along what is reduced
+  Partial* partials;
+  unsigned* counters;
+  int first_batch;  // of this launch, when a call takes several
+  int group;        // how many batches go into one result
+  int pitch;        // from one result's first stripe to the next one's
+};
+
+template <class Partial, int kWarps, int kLength> struct alignas(16) ReduceStorage {
+  Partial lines[kWarps][kLength];
+  bool is_last;
+};
+
+// With kKeepsRows the result has an element for each row, with kKeepsColumns for each column.
+template <class Map, class Op, class Element, class Partial, bool kKeepsRows, bool kKeepsColumns,
+          int kLength = kKeepsRows ? Map::kTileM : kKeepsColumns ? Map::kTileN : 1>
+struct Reduce : Node<Map, ReduceArguments<Element, Partial>, ReduceStorage<Partial, Map::kThreads / 32, kLength>> {
+  static constexpr int kWarps = Map::kThreads / 32;
+  static constexpr bool kIsScalar = !kKeepsRows && !kKeepsColumns;
+  using Node<Map, ReduceArguments<Element, Partial>, ReduceStorage<Partial, kWarps, kLength>>::Node;
+  using Value = Partial;
+
+  Partial total = identity();  // of this thread, when the result is a scalar
+
+  CUTLASS_DEVICE static Partial identity() { return Op::template identity<Partial>(); }
+
+  template <int kFirst, int kEnd> CUTLASS_DEVICE static Partial across_lanes(Partial value) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int bit = kFirst; bit < kEnd; bit *= 2) value = Op::combine(value, __shfl_xor_sync(~0u, value, bit));
+    return value;
+  }
+
+  CUTLASS_DEVICE Partial* line() { return this->storage->lines[this->site.thread / 32]; }
+
+  CUTLASS_DEVICE Partial across_warps(int i) {
+    Partial value = this->storage->lines[0][i];
+    CUTLASS_PRAGMA_UNROLL
+    for (int warp = 1; warp < kWarps; ++warp) value = Op::combine(value, this->storage->lines[warp][i]);
+    return value;
+  }
+
+  CUTLASS_DEVICE void begin() {
+    if constexpr (!kIsScalar) {
+      for (int i = this->site.thread % 32; i < kLength; i += 32) line()[i] = identity();
+    }
+  }
+
+  CUTLASS_DEVICE void store(Corner corner, Fragment<Partial, Map::kRows * Map::kColumns> const& values) {
+    Site const& site = this->site;
+    int rows = site.m - site.row - corner.row, columns = site.n - site.column - corner.column;
+    int lane = site.thread % 32;
+    if constexpr (kKeepsColumns) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < Map::kColumns; ++j) {
+        Partial value = identity();
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < Map::kRows; ++i) {
+          if (Map::row(i) < rows) value = Op::combine(value, values[Map::slot(i, j)]);
+        }
+        value = across_lanes<Map::kRowLanes, 32>(value);
+        Partial& kept = line()[corner.column + Map::column(j)];
+        if (lane < Map::kRowLanes) kept = Op::combine(kept, value);
+      }
+    } else {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < Map::kRows; ++i) {
+        Partial value = identity();
+        CUTLASS_PRAGMA_UNROLL
+        for (int j = 0; j < Map::kColumns; ++j) {
+          if (Map::column(j) < columns) value = Op::combine(value, values[Map::slot(i, j)]);
+        }
+        if constexpr (kKeepsRows) {
+          value = across_lanes<1, Map::kRowLanes>(value);
+          Partial& kept = line()[corner.row + Map::row(i)];
+          if (lane % Map::kRowLanes == 0) kept = Op::combine(kept, value);
+        } else if (Map::row(i) < rows) {
+          total = Op::combine(total, value);
+        }
+      }
+    }
+  }
+
+  CUTLASS_DEVICE void end() {
+    Site const& site = this->site;
+    auto const& arguments = this->arguments;
+    if (site.row >= site.m || site.column >= site.n) return;
+
+    // A stripe is the set of tiles that make one stretch of the output; each of them is one part.
+    int64_t tiles_m = (site.m + Map::kTileM - 1) / Map::kTileM, tiles_n = site.tiles_n;
+    int tile_m = site.row / Map::kTileM, tile_n = site.tile_n;
+    int batch = arguments.first_batch + site.batch;
+    int64_t stripe = int64_t(batch / arguments.group) * arguments.pitch;
+    int64_t part = batch % arguments.group, parts = arguments.group;
+    if constexpr (kKeepsRows) stripe += tile_m;
+    else part = part * tiles_m + tile_m, parts *= tiles_m;
+    if constexpr (kKeepsColumns) stripe += tile_n;
+    else part = part * tiles_n + tile_n, parts *= tiles_n;
+    Partial* partials = arguments.partials + stripe * parts * kLength;
+
+    if constexpr (kIsScalar) share(total);
+    Map::sync();
+    for (int i = site.thread; i < kLength; i += Map::kThreads) partials[part * kLength + i] = across_warps(i);
+    Map::sync();
+    if (site.thread == 0) {
+      __threadfence();  // After the barrier, this also orders the other threads' partials.
+      this->storage->is_last = atomicAdd(arguments.counters + stripe, 1u) == parts - 1;
+      __threadfence();
+    }
+    Map::sync();
+    if (this->storage->is_last) finish(partials, parts);
+  }
+
+  CUTLASS_DEVICE void share(Partial value) {
+    value = across_lanes<1, 32>(value);
+    if (this->site.thread % 32 == 0) line()[0] = value;
+  }
+
+  // Combines values[first], values[first + step], ... below `end`, with several loads in flight.
+  CUTLASS_DEVICE static Partial gather(Partial const* values, int64_t first, int64_t end, int step) {
+    constexpr int kInFlight = 16;
+    Partial result = identity();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (; first < end; first += kInFlight * step) {
+      Partial loaded[kInFlight];
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        loaded[i] = first + i * step < end ? __ldcg(values + first + i * step) : identity();
+      }
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 1; i < kInFlight; ++i) loaded[0] = Op::combine(loaded[0], loaded[i]);
+      result = Op::combine(result, loaded[0]);
+    }
+    return result;
+  }
+
+  CUTLASS_DEVICE void finish(Partial const* partials, int64_t parts) {
+    Site const& site = this->site;
+    Strides const& strides = this->arguments.strides;
+    Element* output = this->arguments.data + offset_of(strides, site.batch, site.row, site.column);
+    if constexpr (kIsScalar) {
+      share(gather(partials, site.thread, parts, Map::kThreads));
+      Map::sync();
+      if (site.thread == 0) *output = stored<Element>(across_warps(0));
+    } else {
+      int extent = kKeepsRows ? site.m - site.row : site.n - site.column;
+      for (int i = site.thread; i < kLength && i < extent; i += Map::kThreads) {
+        output[i * (kKeepsRows ? cute::get<kRow>(strides) : cute::get<kColumn>(strides))] =
+            stored<Element>(gather(partials, i, parts * kLength, kLength));
+      }
+    }
+  }
+};
+
+template <class Map, class Op, class Element, class Partial>
+using ReduceToRow = Reduce<Map, Op, Element, Partial, false, true>;
+template <class Map, class Op, class Element, class Partial>
+using ReduceToColumn = Reduce<Map, Op, Element, Partial, true, false>;
+template <class Map, class Op, class Element, class Partial>
+using ReduceToScalar = Reduce<Map, Op, Element, Partial, false, false>;
+
+}  // namespace cutlass_ops

@@ -1,0 +1,161 @@
+// The Hopper kernel: persistent and warp-specialised, on CUTLASS's instruction-level headers.
+//
+// In the first warpgroup, one warp deals out the work, one loads the operands, and one the epilogue's inputs. The
+// other two warpgroups multiply and store. A Schedule, a way of Loads and a Mainloop make it any kind of product.
+#pragma once
+#include "cutlass_ops/sm90/epilogue.hpp"
+#include "cutlass_ops/sm90/mainloop.hpp"
+#include "cutlass_ops/sm90/stripes.hpp"
+
+#include "cutlass/arch/reg_reconfig.h"
+
+namespace cutlass_ops::sm90 {
+
+// From the warp that deals out the work to all others, each of which reads every piece.
+struct Queue {
+  static constexpr int kLength = 4;
+  using Position = Stage<kLength>;
+  Work pieces[kLength];
+  Pipeline<kLength> pipeline;
+
+  CUTLASS_DEVICE void push(Position& position, Work const& work) {
+    if (threadIdx.x % 32 == 0) {
+      pipeline.acquire(position);
+      pieces[position.index] = work;
+      pipeline.full[position.index].arrive();
+    }
+    __syncwarp();
+    ++position;
+  }
+
+  // For a whole warp, or else for one thread. False after the last piece.
+  template <bool kIsWarp> CUTLASS_DEVICE bool pop(Position& position, Work& work) {
+    pipeline.wait(position);
+    work = pieces[position.index];
+    if constexpr (kIsWarp) {
+      pipeline.release(position.index);
+      // Unless the compiler sees that all lanes take the same branches, it makes each WGMMA wait for the one before.
+      work.steps = __shfl_sync(~0u, work.steps, 0), work.width = __shfl_sync(~0u, work.width, 0);
+    } else {
+      pipeline.empty[position.index].arrive();
+    }
+    ++position;
+    return work.steps >= 0;
+  }
+};
+
+// The two teams of ping-pong take turns, at the tensor cores and at the epilogue's buffers.
+template <int kTeams, int kFirstBarrier> struct Turns {
+  CUTLASS_DEVICE static void wait(int team) {
+    if constexpr (kTeams > 1) cutlass::arch::NamedBarrier::sync(256, kFirstBarrier + team);
+  }
+  CUTLASS_DEVICE static void pass(int team) {
+    if constexpr (kTeams > 1) cutlass::arch::NamedBarrier::arrive(256, kFirstBarrier + 1 - team);
+  }
+};
+
+template <class Tile, class Schedule, class Loads, class Mainloop, class Formula, class... Ports> struct Gemm {
+  using Epilogue = EpilogueOf<Tile, Formula, Ports...>;
+  using Dealing = typename Schedule::Arguments;
+  using Multiplying = Turns<Tile::kTeams, 0>;
+  using Storing = Turns<Tile::kTeams, 2>;
+
+  struct Control {
+    Queue queue;
+    typename Mainloop::Barriers operands;
+    typename Epilogue::Barriers inputs;
+  };
+  static_assert(sizeof(Control) <= kControlBytes);
+
+  CUTLASS_DEVICE static Control& control() { return *reinterpret_cast<Control*>(shared_memory()); }
+
+  CUTLASS_DEVICE static int subtiles(Dealing const& schedule, Work const& work) {
+    return Schedule::is_last(schedule, work) ? Epilogue::subtiles(work) : 0;
+  }
+
+  CUTLASS_DEVICE static void deal(Dealing const& schedule) {
+    auto position = Queue::Position::for_producer();
+    Schedule::deal(schedule, [&](Work const& work) { control().queue.push(position, work); });
+    control().queue.push(position, {-1});
+  }
+
+  CUTLASS_DEVICE static void load_operands(typename Loads::Arguments const& operands) {
+    auto position = Queue::Position::for_consumer();
+    auto stage = Stage<Tile::kStages>::for_producer();
+    Loads loads;
+    for (Work work; control().queue.template pop<false>(position, work);) loads.load(operands, work, control().operands, stage);
+    // The other blocks of the cluster still arrive on this one's barriers.
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = 0; Tile::kCluster > 1 && i < Tile::kStages; ++i, ++stage) control().operands.acquire(stage);
+  }
+
+  CUTLASS_DEVICE static void load_inputs(Dealing const& schedule, typename Ports::Arguments const&... arguments) {
+    auto position = Queue::Position::for_consumer();
+    auto stage = Epilogue::Position::for_producer();
+    for (Work work; control().queue.template pop<false>(position, work);) {
+      Epilogue::load(control().inputs, stage, subtiles(schedule, work), Ports(arguments, Epilogue::site(work, 0), 0)...);
+    }
+  }
+
+  CUTLASS_DEVICE static void compute(Dealing const& schedule, Work const& work, int team, Mainloop& mainloop, Epilogue& epilogue, Ports... ports) {
+    int count = __shfl_sync(~0u, subtiles(schedule, work), 0);
+    if (count > 0) epilogue.begin(ports...);
+    typename Mainloop::Sums sums;
+    Multiplying::wait(team);
+    mainloop.template start<Schedule::kMayBeEmpty>(sums, work.width, work.steps);
+    Multiplying::pass(team);
+    mainloop.finish(sums, work.steps);
+    Schedule::template exchange<Mainloop>(schedule, work, sums, epilogue.thread);
+    Storing::wait(team);
+    if (count > 0) epilogue.template store<Mainloop>(sums, count, ports...);
+    if constexpr (Tile::kTeams > 1) Epilogue::drain();
+    Storing::pass(team);
+  }
+
+  CUTLASS_DEVICE static void consume(int warpgroup, Dealing const& schedule, typename Ports::Arguments const&... arguments) {
+    int team = Tile::kTeams > 1 ? warpgroup : 0, thread = (threadIdx.x - 128) % Tile::Map::kThreads;
+    Mainloop mainloop{control().operands, Tile::kTeams > 1 ? 0 : 64 * warpgroup};
+    Epilogue epilogue{{}, control().inputs, thread};
+    auto position = Queue::Position::for_consumer();
+    if (team == 1) Multiplying::pass(team), Storing::pass(team);
+    for (Work work; control().queue.template pop<true>(position, work);) {
+      if ((position.index + 1) % Tile::kTeams == team) {
+        compute(schedule, work, team, mainloop, epilogue, Ports(arguments, Epilogue::site(work, thread), team)...);
+      } else {
+        mainloop.stage.skip(work.steps);
+        if constexpr (Epilogue::kHasLoads) epilogue.loads.skip(subtiles(schedule, work));
+      }
+    }
+    Epilogue::drain();
+  }
+
+  CUTLASS_DEVICE static void run(Dealing const& schedule, typename Loads::Arguments const& operands, typename Ports::Arguments const&... arguments) {
+    int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (warp == 0) Loads::prefetch_maps(operands);
+    if (warp == 1) control().inputs.init(Tile::kWarps);
+    if (warp == 2) control().queue.pipeline.init(8 + 1 + Epilogue::kHasLoads);
+    if (warp == 3) control().operands.init(Tile::kWarps * Tile::kCluster);
+    cutlass::arch::fence_barrier_init();
+    if constexpr (Tile::kCluster > 1) cute::cluster_arrive_relaxed();
+    __syncthreads();
+
+    if (warp < 4) {
+      cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (warp == 2) deal(schedule);
+      if constexpr (Tile::kCluster > 1) cute::cluster_wait();
+      wait_for_predecessor();
+      if (warp == 0 && cute::elect_one_sync()) load_operands(operands);
+      if constexpr (Epilogue::kHasLoads) {
+        if (warp == 1 && cute::elect_one_sync()) load_inputs(schedule, arguments...);
+      }
+      if (warp == 3) Schedule::tidy(schedule);
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<232>();
+      if constexpr (Tile::kCluster > 1) cute::cluster_wait();
+      wait_for_predecessor();
+      consume(warp / 4 - 1, schedule, arguments...);
+    }
+  }
+};
+
+}  // namespace cutlass_ops::sm90

@@ -1,0 +1,102 @@
+// The schedules of grouped products. A piece's batch is its group.
+#pragma once
+#include "cutlass_ops/common/offsets.hpp"
+#include "cutlass_ops/epilogue/groups.hpp"
+#include "cutlass_ops/sm90/stripes.hpp"
+
+namespace cutlass_ops::sm90 {
+
+// One group's part of the operands.
+struct Extents {
+  Stretch rows;
+  int n;
+  Stretch k;
+
+  CUTLASS_DEVICE Extents of_lane(int lane) const {
+    auto of = [lane](int value) { return __shfl_sync(~0u, value, lane); };
+    return {{of(rows.start), of(rows.end)}, of(n), {of(k.start), of(k.end)}};
+  }
+};
+
+// Deals out the tiles of all groups in turn. A warp looks at 32 groups at a time, and `next(first)` gives each lane's.
+template <class Tile, class Next, class Push> CUTLASS_DEVICE void deal_groups(int groups, bool is_along_m, Next next, Push push) {
+  constexpr int kM = Tile::Map::kTileM, kN = Tile::Map::kTileN;
+  auto down = [](Extents const& group) { return unsigned(group.rows.end - group.rows.start + kM * Tile::kClusterM - 1) / (kM * Tile::kClusterM); };
+  auto across = [](Extents const& group) { return unsigned(group.n + kN * Tile::kClusterN - 1) / (kN * Tile::kClusterN); };
+  int lane = threadIdx.x % 32;
+  int64_t index = Tile::cluster();  // among the tiles of these 32 groups and of later ones
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int first = 0; first < groups; first += 32) {
+    Extents own = next(first);
+    int64_t count = first + lane < groups ? int64_t(down(own)) * across(own) : 0, end = count;
+    CUTLASS_PRAGMA_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+      int64_t before = __shfl_up_sync(~0u, end, distance);
+      if (lane >= distance) end += before;
+    }
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (unsigned later; (later = __ballot_sync(~0u, index < end)) != 0; index += Tile::clusters()) {
+      int which = __ffs(later) - 1;
+      Extents group = own.of_lane(which);
+      uint64_t in_group = index - __shfl_sync(~0u, end - count, which), length = is_along_m ? down(group) : across(group);
+      int line = in_group / length, along = in_group - line * length;
+      int tile_m = (is_along_m ? along : line) * Tile::kClusterM + Tile::x(), tile_n = (is_along_m ? line : along) * Tile::kClusterN + Tile::y();
+      push({(group.k.end - group.k.start + Tile::kK - 1) / Tile::kK, kN, group.rows.start + tile_m * kM, tile_n * kN, group.rows.end,
+            group.n, first + which, 0, group.k.start, group.k.end, tile_n, (group.n + kN - 1) / kN});
+    }
+    index -= __shfl_sync(~0u, end, 31);
+  }
+}
+
+// One product whose rows, or else whose K, are cut by running totals.
+template <class Tile, bool kCutsRows, int kRemainders> struct CutGroups : WholeTiles {
+  static constexpr bool kMayBeEmpty = !kCutsRows;
+  struct Arguments {
+    cute::tuple<int, int, int> shape;
+    bool is_along_m;
+    Offsets offsets;
+    Remainder remainders[kRemainders];
+  };
+
+  template <class Push> CUTLASS_DEVICE static void deal(Arguments const& arguments, Push push) {
+    wait_for_predecessor();
+    int last = 0;
+    auto next = [&](int first) {
+      Stretch cut = arguments.offsets.next(first, last);
+      Stretch rows{0, cute::get<0>(arguments.shape)}, k{0, cute::get<2>(arguments.shape)};
+      return Extents{kCutsRows ? cut : rows, cute::get<1>(arguments.shape), kCutsRows ? k : cut};
+    };
+    deal_groups<Tile>(arguments.offsets.groups, arguments.is_along_m, next, push);
+  }
+
+  CUTLASS_DEVICE static void tidy(Arguments const& arguments) {
+    if constexpr (kCutsRows) {
+      int last = arguments.offsets.last_end();
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (Remainder const& each : arguments.remainders) {
+        each.clear(last, arguments.offsets.length, blockIdx.x * 32 + threadIdx.x % 32, gridDim.x * 32);
+      }
+    }
+  }
+};
+
+// Lists of matrices, whose shapes are in a table on the device.
+template <class Tile> struct ListedGroups : WholeTiles {
+  static constexpr bool kMayBeEmpty = true;
+  struct Arguments {
+    cute::tuple<int, int, int> const* shapes;
+    int groups;
+    bool is_along_m;
+  };
+
+  template <class Push> CUTLASS_DEVICE static void deal(Arguments const& arguments, Push push) {
+    wait_for_predecessor();
+    auto next = [&](int first) {
+      auto const& shape = arguments.shapes[min(first + int(threadIdx.x % 32), arguments.groups - 1)];
+      return Extents{{0, cute::get<0>(shape)}, cute::get<1>(shape), {0, cute::get<2>(shape)}};
+    };
+    deal_groups<Tile>(arguments.groups, arguments.is_along_m, next, push);
+  }
+};
+
+}  // namespace cutlass_ops::sm90

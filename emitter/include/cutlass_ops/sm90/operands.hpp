@@ -1,0 +1,138 @@
+// The loads of a GEMM's operands, in either major.
+#pragma once
+#include "cutlass_ops/sm90/tile.hpp"
+
+namespace cutlass_ops::sm90 {
+
+// TMA fills lines that are out of bounds far more slowly than it loads real ones, so a tile's rows past the matrix
+// are left out as far as the boxes allow. They keep whatever shared memory held, and their results are never used.
+enum Boxes {
+  kWholeBoxes,
+  kShortLastBox,  // with a second map, whose box has only the rows of the matrix's last one
+  kTailBoxes,     // and a third, for the narrower tiles of an elastic kernel's tail
+  kRaggedK,       // K can end anywhere
+};
+
+// One operand's stage. It is a row of boxes along the contiguous axis, each of which has lines of kLine elements.
+// kSharing blocks each load a part of every box's lines, and send it to all of them.
+template <int kSize, bool kIsKMajor_, int kRows_, int kMembers, int kDepth, int kLine, int kSharing, Boxes kBoxes> struct Operand {
+  static constexpr bool kIsKMajor = kIsKMajor_;
+  static constexpr int kRows = kRows_;  // of one member
+  static constexpr int kLineBytes = kLine * kSize, kBytes = kMembers * kRows * kDepth * kSize;
+  static constexpr int kBoxBytes = (kIsKMajor ? kMembers * kRows : kDepth) * kLineBytes;
+  static constexpr int kKinds = kBoxes == kTailBoxes ? 3 : kBoxes == kShortLastBox ? 2 : 1, kMaps = kMembers * kKinds;
+  static_assert((kIsKMajor ? kDepth : kRows) % kLine == 0 && (kIsKMajor ? kRows : kDepth) % (8 * kSharing) == 0);
+
+  // In bytes, before the swizzle.
+  CUTLASS_DEVICE static constexpr unsigned offset(unsigned row, unsigned k) {
+    unsigned along = kIsKMajor ? k : row, line = kIsKMajor ? row : k;
+    return along / kLine * kBoxBytes + line * kLineBytes + along % kLine * kSize;
+  }
+
+  // What one block does for a tile, at each step along K.
+  struct Share {
+    TensorMap const* map;  // null if it has nothing to load
+    int row, real, own;
+
+    CUTLASS_DEVICE Share(TensorMap const* maps, int row, int limit, int width, bool is_tail, int rank) : map(maps), row(row) {
+      int part = (kIsKMajor ? width : kDepth) / kSharing;
+      own = rank * part, real = max(min(limit - row, width), 0);
+      if constexpr (!kIsKMajor) {
+        real = (real + kLine - 1) / kLine * kLine;
+      } else {
+        if constexpr (kBoxes == kWholeBoxes) real = (real + part - 1) / part * part;
+        map = real <= own ? nullptr : real < own + part ? maps + 1 : kBoxes == kTailBoxes && is_tail ? maps + 2 : maps;
+      }
+    }
+    CUTLASS_DEVICE int bytes() const { return real * (kBytes / kRows); }
+
+    CUTLASS_DEVICE void load(char* stage, uint64_t* barrier, uint16_t blocks, uint64_t hint, int k, int end, int batch) const {
+      if (kIsKMajor && map == nullptr) return;
+      int line = (kIsKMajor ? row : k) + own;
+      if constexpr (kBoxes == kRaggedK) {
+        Ragged ragged(line, end, kDepth / kSharing);
+        line = ragged.line, batch = ragged.end;
+      }
+      CUTLASS_PRAGMA_UNROLL
+      for (int along = 0; along < (kIsKMajor ? kDepth : kRows); along += kLine) {
+        if (!kIsKMajor && along >= real) break;
+        CUTLASS_PRAGMA_UNROLL
+        for (int member = 0; member < kMembers; ++member) {
+          char* target = stage + own * kLineBytes + (kIsKMajor ? offset(member * kRows, along) : offset(member * kRows + along, 0));
+          TensorMap const* from = map + member * kKinds;
+          int x = (kIsKMajor ? k : row) + along;
+          if constexpr (kSharing == 1) cute::SM90_TMA_LOAD_3D::copy(from, barrier, hint, target, x, line, batch);
+          else cute::SM90_TMA_LOAD_MULTICAST_3D::copy(from, barrier, blocks, hint, target, x, line, batch);
+        }
+      }
+    }
+  };
+};
+
+// The stages of both operands, which follow the barriers in shared memory.
+template <class A, class B> struct Stages {
+  static constexpr int kBytes = A::kBytes + B::kBytes;
+  CUTLASS_DEVICE static char* a(int index) { return shared_memory() + kControlBytes + index * kBytes; }
+  CUTLASS_DEVICE static char* b(int index) { return a(index) + A::kBytes; }
+};
+
+template <class A, class B> struct OperandMaps {
+  TensorMap a[A::kMaps], b[B::kMaps];
+};
+
+template <class Tile, class A, class B> struct TiledLoads {
+  using Maps = OperandMaps<A, B>;
+  struct Arguments {
+    Maps maps;
+    uint64_t hint_a;  // how long L2 should keep it
+    int width;        // of the tiles before any tail
+  };
+
+  CUTLASS_DEVICE static void prefetch_maps(Arguments const& arguments) {
+    if (int lane = threadIdx.x % 32; lane < A::kMaps + B::kMaps) prefetch(reinterpret_cast<TensorMap const*>(&arguments.maps)[lane]);
+  }
+
+  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
+    load(arguments.maps, arguments.hint_a, work.width != arguments.width, work.batch, work, pipeline, stage);
+  }
+
+  CUTLASS_DEVICE static void load(Maps const& maps, uint64_t hint_a, bool is_tail, int batch, Work const& work,
+                                  Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
+    // A's tile is shared along N, and B's along M.
+    uint16_t along_n = ((1 << Tile::kCluster) - 1) / ((1 << Tile::kClusterM) - 1) << Tile::x();
+    uint16_t along_m = ((1 << Tile::kClusterM) - 1) << Tile::y() * Tile::kClusterM;
+    constexpr int kSpread = Tile::kPairs == kInterleaved ? 2 : 1;
+    typename A::Share a(maps.a, work.row, work.m, A::kRows, false, Tile::y());
+    typename B::Share b(maps.b, kSpread * work.column, kSpread * work.n, kSpread * work.width, is_tail, Tile::x());
+    int bytes = a.bytes() + b.bytes();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int k = work.k; k < work.end; k += Tile::kK, ++stage) {
+      uint64_t* barrier = pipeline.acquire(stage);
+      pipeline.full[stage.index].arrive_and_expect_tx(bytes);
+      a.load(Stages<A, B>::a(stage.index), barrier, along_n, hint_a, k, work.end, batch);
+      b.load(Stages<A, B>::b(stage.index), barrier, along_m, kNoHint, k, work.end, batch);
+    }
+  }
+};
+
+// For lists of matrices: each group has maps of its own, in a table on the device.
+template <class Tile, class A, class B> struct ListedLoads {
+  struct Arguments {
+    OperandMaps<A, B> const* table;
+  };
+  int acquired = -1;
+
+  CUTLASS_DEVICE static void prefetch_maps(Arguments const&) {}
+
+  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
+    auto const& maps = arguments.table[work.batch];
+    if (work.batch != acquired) {
+      for (TensorMap const& map : maps.a) acquire(map);
+      for (TensorMap const& map : maps.b) acquire(map);
+      acquired = work.batch;
+    }
+    TiledLoads<Tile, A, B>::load(maps, kNoHint, false, 0, work, pipeline, stage);
+  }
+};
+
+}  // namespace cutlass_ops::sm90

@@ -1,0 +1,103 @@
+// What the parts of the Hopper kernel share: the tile's shape, a piece of work, and the barriers of a pipeline.
+#pragma once
+#include "cutlass_ops/common/tensor_map.hpp"
+#include "cutlass_ops/epilogue/wgmma_map.hpp"
+
+#include "cute/arch/cluster_sm90.hpp"
+#include "cute/arch/copy_sm90.hpp"
+
+namespace cutlass_ops::sm90 {
+
+// Where a gated kernel has the two members of a pair: in the two halves of the tile's rows, in those of its
+// columns, or in adjacent columns.
+enum Pairs { kNoPairs, kPairedRows, kPairedColumns, kInterleaved };
+
+// kM and kN count accumulators, and the Map's sides count outputs. In ping-pong the two consumer warpgroups are two
+// teams, which take tiles in turn, so that one's epilogue hides behind the other's mainloop. Otherwise they are one.
+template <int kM_, int kN_, int kK_, int kStages_, int kClusterM_, int kClusterN_, int kTeams_, Pairs kPairs_, int kSubtileN>
+struct TileOf {
+  static constexpr int kM = kM_, kN = kN_, kK = kK_, kStages = kStages_, kTeams = kTeams_;
+  static constexpr int kClusterM = kClusterM_, kClusterN = kClusterN_, kCluster = kClusterM * kClusterN;
+  static constexpr Pairs kPairs = kPairs_;
+  using Map = WgmmaMap<kPairs == kPairedRows ? kM / 2 : kM, kPairs >= kPairedColumns ? kN / 2 : kN, 256 / kTeams, kSubtileN>;
+  static constexpr int kWarps = Map::kThreads / 32;
+  static constexpr int kBlocks = kM / Map::kSubtileM;  // of 64 rows, for each warpgroup
+
+  // The block's place in its cluster. Ranks run along M first.
+  CUTLASS_DEVICE static int rank() { return blockIdx.x % kCluster; }
+  CUTLASS_DEVICE static int x() { return rank() % kClusterM; }
+  CUTLASS_DEVICE static int y() { return rank() / kClusterM; }
+  CUTLASS_DEVICE static int cluster() { return blockIdx.x / kCluster; }
+  CUTLASS_DEVICE static int clusters() { return gridDim.x / kCluster; }
+};
+
+// A tile, or a stretch of its sums. Rows and columns count outputs. Whole clusters may pad the grid past m and n.
+struct alignas(16) Work {
+  int steps;  // along K. It is negative after the last piece.
+  int width, row, column;
+  int m, n, batch;
+  int slot;  // where blocks that share the tile meet
+  int k, end;  // the stretch of K
+  int tile_n, tiles_n;
+};
+
+template <int kStages> struct Stage {
+  int index, phase;
+
+  CUTLASS_DEVICE static Stage for_consumer() { return {0, 0}; }
+  CUTLASS_DEVICE static Stage for_producer() { return {0, 1}; }  // All stages start empty.
+  CUTLASS_DEVICE void operator++() {
+    if (++index == kStages) index = 0, phase ^= 1;
+  }
+  CUTLASS_DEVICE void skip(int steps) {
+    unsigned total = index + steps;
+    index = total % kStages, phase ^= total / kStages & 1;
+  }
+};
+
+template <int kStages> struct Pipeline {
+  cutlass::arch::ClusterTransactionBarrier full[kStages];
+  cutlass::arch::ClusterBarrier empty[kStages];
+
+  // Called by a warp.
+  CUTLASS_DEVICE void init(int readers) {
+    if (int lane = threadIdx.x % 32; lane < kStages) full[lane].init(1), empty[lane].init(readers);
+  }
+  CUTLASS_DEVICE uint64_t* acquire(Stage<kStages> stage) {
+    empty[stage.index].wait(stage.phase);
+    return reinterpret_cast<uint64_t*>(&full[stage.index]);
+  }
+  CUTLASS_DEVICE void wait(Stage<kStages> stage) { full[stage.index].wait(stage.phase); }
+  // For a warp whose lanes have all read the stage.
+  CUTLASS_DEVICE void release(int index) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) empty[index].arrive();
+  }
+};
+
+constexpr int kControlBytes = 1024;  // at the start of shared memory, for the barriers
+
+// Where byte `offset` of a box lies in shared memory, if its lines have kLineBytes and it starts on 1 KiB.
+template <int kLineBytes> CUTLASS_DEVICE unsigned swizzled(unsigned offset) {
+  return offset ^ (offset >> 7 & (kLineBytes / 16 - 1)) << 4;
+}
+
+constexpr uint64_t kNoHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+CUTLASS_DEVICE void prefetch(TensorMap const& map) {
+  cute::prefetch_tma_descriptor(reinterpret_cast<cute::TmaDescriptor const*>(&map));
+}
+
+// For a map in a table, which an earlier kernel wrote.
+CUTLASS_DEVICE void acquire(TensorMap const& map) {
+  cute::tma_descriptor_fence_acquire(reinterpret_cast<cute::TmaDescriptor const*>(&map));
+}
+
+// A ragged map lets a box stop at any line. Its second axis has a box's lines, and starts that many before the
+// matrix. Its third steps by one line too. So the box is placed by its end, and what sticks out is out of bounds.
+struct Ragged {
+  int line, end;
+  CUTLASS_DEVICE Ragged(int first, int limit, int lines) : end(min(first + lines, limit)) { line = lines - (end - first); }
+};
+
+}  // namespace cutlass_ops::sm90
