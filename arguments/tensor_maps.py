@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cutlass_ops.arguments.dtypes import TF32, DType
@@ -14,6 +14,8 @@ _UNSIGNED, _ROUNDED_TO_TF32 = {1: 0, 2: 1, 4: 2}, 11
 """`CUtensorMapDataType`"""
 _SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
 """`CUtensorMapSwizzle`, by the bytes of a box's line."""
+_FAR = 2**30
+"""`Ragged::kFar`"""
 
 
 class Encoded(ctypes.Structure):
@@ -68,8 +70,8 @@ class Boxes:
         shape, (along, across) = bindings.views[self.port].shape, (2, 1) if self.layout == "row" else (1, 2)
         batch, pitch = (Stride(self.port, dim).read(bindings) * self.dtype.bytes for dim in (0, across))
         address, lines = Pointer(self.port).read(bindings), self.lines.read(bindings)
-        extents, strides = (shape[along], shape[across], shape[0]), (pitch, batch)
-        if self.is_ragged and isinstance(address, Late):
-            address = replace(address, offset=address.offset - lines * pitch)
-            extents, strides = (shape[along], lines, shape[across] + 1), (pitch, pitch)
-        return TensorMap(address, self.dtype, extents, strides, (self.line, lines, 1), (1, 1, 1))
+        if self.is_ragged:
+            ragged, strides = (shape[along], _FAR, shape[across] + 1, _FAR + 1), (pitch, pitch, 2**64 // _FAR - pitch)
+            return TensorMap(address, self.dtype, ragged, strides, (self.line, lines, 1, 1), (1, 1, 1, 1))
+        extents = shape[along], shape[across], shape[0]
+        return TensorMap(address, self.dtype, extents, (pitch, batch), (self.line, lines, 1), (1, 1, 1))

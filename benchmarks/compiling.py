@@ -30,6 +30,14 @@ def _silu(accum: Any, bias: Any) -> Any:
     return F.silu(accum + bias)
 
 
+def _gated(activation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def gated(accum: Any, bias: Any) -> Any:
+        gate, up = accum.chunk(2, dim=-1)
+        return activation(gate, bias) * up
+
+    return gated
+
+
 _BIAS = ops.TensorSpec((3072,), "bf16")
 _TILE = ops.Tile(128, 192, 64, cluster=(2, 1), schedule="pingpong")
 _IMAGES = ops.TensorSpec((128, 14, 14, 256), "bf16"), ops.TensorSpec((3072, 3, 3, 256), "bf16")
@@ -39,6 +47,7 @@ CASES: dict[str, Callable[[Any], ops.Program]] = {
     "3.x GEMM": lambda f: ops.Gemm(epilogue=f).lower(*_product(8192, 3072, 768), bias=_BIAS),
     "3.x GEMM, fixed tile": lambda f: ops.Gemm(epilogue=f, tile=_TILE).lower(*_product(8192, 3072, 768), bias=_BIAS),
     "3.x GEMM, dynamic M": lambda f: ops.Gemm(epilogue=f).lower(*_product("M", 3072, 768), bias=_BIAS),
+    "3.x GEMM, gated": lambda f: ops.Gemm(epilogue=_gated(f)).lower(*_product(8192, 6144, 768), bias=_BIAS),
     "3.x GEMM, int8 weights": lambda f: ops.Gemm(epilogue=f).lower(*_product(8192, 3072, 768, "int8"), bias=_BIAS),
     "3.x convolution": lambda f: ops.Conv2d("fprop", "NHWC", epilogue=f).lower(*_IMAGES, bias=_BIAS),
     "3.x grouped": lambda f: ops.GroupedGemm(epilogue=f).lower(

@@ -10,6 +10,7 @@ import tempfile
 import time
 import types
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,6 +53,19 @@ def repeated_call() -> dict[str, float]:
     A, W, D = (torch.randn(shape, device="cuda").bfloat16() for shape in ((128, 64), (128, 64), (128, 128)))
     plan, B = ops.Gemm(), W.T
     return _alternating({"ours": lambda: plan.run(A, B, None, D), "peer": lambda: torch.mm(A, B, out=D)})
+
+
+def new_shapes() -> dict[str, float]:
+    """Microseconds for M x 4096 x 4096 with an M that is new, once the kernels are loaded. The median of 200."""
+    A, W, D = (torch.zeros(4096, 4096, device="cuda").bfloat16() for _ in range(3))
+    plan, B = ops.Gemm(), W.T
+    for m in range(1000, 3000, 10):
+        ops.Gemm().run(A[:m], B, None, D[:m])
+    contenders = {"ours": lambda a, d: plan.run(a, B, None, d), "peer": lambda a, d: torch.mm(a, B, out=d)}
+    return {
+        name: statistics.median(_host_microseconds(partial(call, A[:m], D[:m]), 1) for m in range(1001, 3000, 10))
+        for name, call in contenders.items()
+    }
 
 
 def repeated_activation() -> dict[str, float]:
@@ -106,5 +120,7 @@ def rows() -> Iterator[Row]:
     yield Row("host time", "torch with out=", "GEMM 128x128x64", times["ours"], times["peer"], note=first)
     times, first = repeated_activation(), f"first call {activation_compile():.2f} s, with its compile"
     yield Row("host time", "torch with out=", "silu_and_mul 8x1024", times["ours"], times["peer"], note=first)
+    times = new_shapes()
+    yield Row("new shape", "torch with out=", "GEMM Mx4096x4096", times["ours"], times["peer"])
     times = watched_call()
     yield Row("host time", "the same without globals", "jit with watched values", times["ours"], times["peer"])

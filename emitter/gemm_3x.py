@@ -68,7 +68,7 @@ class Gemm3x(WgmmaGemm, Direct):
 
     @property
     def macros(self) -> tuple[str, ...]:
-        return ("CUTLASS_OPS_UNROLL " + os.environ.get("UNROLL", "1"),) + (
+        return ("CUTLASS_OPS_UNROLL " + os.environ.get("UNROLL", "64" if self.visitor.formula.cost <= 16 else "1"),) + (
             () if _USUAL_WIDTHS.issuperset(self.widths) else ("CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
         )
 

@@ -7,7 +7,18 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from cutlass_ops.epilogues import column_index
 from tests.gpu.marks import hopper_in_sweep, sweep
-from tests.gpu.support import DEVICE, E4M3, check_epilogue, laid_out, normal, ones, quarters, require_hopper
+from tests.gpu.support import (
+    DEVICE,
+    E4M3,
+    assert_matches,
+    check_epilogue,
+    laid_out,
+    normal,
+    ones,
+    product,
+    quarters,
+    require_hopper,
+)
 
 BF16 = torch.bfloat16
 
@@ -119,3 +130,24 @@ def test_split_operand_without_a_gate():
         return {"up": accum * F.silu(gate), "gate": accum * up}
 
     check_epilogue(swiglu_backward, 2, quarters(30, 16), quarters(16, 24), saved=normal(30, 48))
+
+
+@pytest.mark.parametrize(
+    ("m", "d", "layouts", "skipped"),
+    [
+        (75, 200, ("column", "column"), 0),
+        (8, 512, ("column", "column"), 0),
+        (300, 64, ("row", "row"), 0),
+        (75, 72, ("row", "column"), 0),
+        (75, 72, ("column", "column"), 1),
+    ],
+    ids=["linear", "decode", "transposed", "unlike", "misaligned"],
+)
+def test_two_weights_are_the_two_halves(api, m, d, layouts, skipped):
+    def biased(accum, bias):
+        return swiglu(accum + bias)
+
+    A, bias = quarters(m, 56), quarters(2 * d)
+    gate, up = laid_out(quarters(56, d), layouts[0]), laid_out(quarters(56 + skipped, d), layouts[1])[skipped:]
+    D = ops.Gemm(epilogue=biased, api=None if api == 3 else 2, element_D="f32").run(A, (gate, up), bias=bias)
+    assert_matches(D, biased(product(A, torch.cat([gate, up], -1)), bias), slack=2e-5)

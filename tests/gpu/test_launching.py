@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cutlass_ops as ops
-from tests.gpu.support import DEVICE, Guarded, launched, ones, quarters
+from tests.gpu.support import DEVICE, Guarded, assert_matches, launched, ones, product, quarters, require_hopper
 
 BUSY_CYCLES = 400_000_000
 
@@ -122,6 +122,19 @@ def test_overlap_is_checked_again_for_a_known_signature(api):
         plan.run(buffer[:16], B, D=buffer[8:24])
 
 
+def test_a_call_is_not_taken_for_one_of_the_same_sizes():
+    plan, A, B = ops.Gemm(element_D="f32"), quarters(64, 64), quarters(64, 64)
+    calls = [(A, B), (A.T, B), (A, A), (A, B), (A.view(32, 128), B.view(128, 32)), (A.bfloat16(), B.bfloat16())]
+    for a, b in [*calls, (A[:1].expand(64, 64), B)] * 2:
+        assert_matches(plan.run(a, b), product(a, b))
+    weight = torch.nn.Parameter(B)
+    with torch.no_grad():
+        assert_matches(plan.run(A, weight), product(A, B))
+    for b, reason in ((weight, "requires a gradient"), (torch._neg_view(B), "negated"), (B.cpu(), "not on a GPU")):
+        with pytest.raises(ops.OperandError, match=reason):
+            plan.run(A, b)
+
+
 def test_autograd_notices_a_saved_tensor_being_overwritten():
     x, D = ones(16, 16).requires_grad_(), ones(16, 16)
     loss = (x * D).sum()
@@ -165,3 +178,12 @@ def test_a_new_process_runs_a_cached_kernel_without_compilers(api, tmp_path):
     )
     assert result.stdout.strip() == "32.0", result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_hopper_needs_no_compiler_on_the_path(tmp_path):
+    require_hopper()
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PATH": str(tmp_path)}
+    environment |= {"CUTLASS_OPS_CACHE_DIR": str(tmp_path / "cache"), "CXX": "no-such-compiler"}
+    result = subprocess.run([sys.executable, "-m", "tests.gpu.bare"], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert {path.suffix for path in (tmp_path / "cache").iterdir()} & {".cubin", ".so"} == {".cubin"}

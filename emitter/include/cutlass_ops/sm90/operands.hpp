@@ -49,10 +49,7 @@ template <int kSize, bool kIsKMajor_, int kRows_, int kMembers, int kDepth, int 
     CUTLASS_DEVICE void load(char* stage, uint64_t* barrier, uint16_t blocks, uint64_t hint, int k, int end, int batch) const {
       if (kIsKMajor && map == nullptr) return;
       int line = (kIsKMajor ? row : k) + own;
-      if constexpr (kBoxes == kRaggedK) {
-        Ragged ragged(line, end, kDepth / kSharing);
-        line = ragged.line, batch = ragged.end;
-      }
+      Ragged ragged(line, end, kDepth / kSharing);
       CUTLASS_PRAGMA_UNROLL
       for (int along = 0; along < (kIsKMajor ? kDepth : kRows); along += kLine) {
         if (!kIsKMajor && along >= real) break;
@@ -61,8 +58,12 @@ template <int kSize, bool kIsKMajor_, int kRows_, int kMembers, int kDepth, int 
           char* target = stage + own * kLineBytes + (kIsKMajor ? offset(member * kRows, along) : offset(member * kRows + along, 0));
           TensorMap const* from = map + member * kKinds;
           int x = (kIsKMajor ? k : row) + along;
-          if constexpr (kSharing == 1) cute::SM90_TMA_LOAD_3D::copy(from, barrier, hint, target, x, line, batch);
-          else cute::SM90_TMA_LOAD_MULTICAST_3D::copy(from, barrier, blocks, hint, target, x, line, batch);
+          auto copy = [&](auto... rest) {
+            if constexpr (kSharing == 1) cute::SM90_TMA_LOAD::copy(from, barrier, hint, target, x, rest...);
+            else cute::SM90_TMA_LOAD_MULTICAST::copy(from, barrier, blocks, hint, target, x, rest...);
+          };
+          if constexpr (kBoxes == kRaggedK) copy(ragged.line, ragged.end, int(Ragged::kFar));
+          else copy(line, batch);
         }
       }
     }

@@ -124,7 +124,7 @@ struct TmaStore : Base {
     this->for_each_box(stage, corner, [&](char* box, int x, int y) {
       if constexpr (kKind == kRaggedMap) {
         Ragged ragged(y, this->site.m, kBoxLines);
-        if (y < this->site.m) cute::SM90_TMA_STORE_3D::copy(&this->arguments.map, box, x, ragged.line, ragged.end);
+        if (y < this->site.m) cute::SM90_TMA_STORE_4D::copy(&this->arguments.map, box, x, ragged.line, ragged.end, int(Ragged::kFar));
       } else {
         cute::SM90_TMA_STORE_3D::copy(&this->arguments.map, box, x, y, this->site.batch);
       }

@@ -93,11 +93,13 @@ CUTLASS_DEVICE void acquire(TensorMap const& map) {
   cute::tma_descriptor_fence_acquire(reinterpret_cast<cute::TmaDescriptor const*>(&map));
 }
 
-// A ragged map lets a box stop at any line. Its second axis has a box's lines, and starts that many before the
-// matrix. Its third steps by one line too. So the box is placed by its end, and what sticks out is out of bounds.
+// A ragged map lets a box stop at any line. Its second axis has kFar lines, and its third steps by one line too. So
+// a box is placed by its end, and what sticks out is out of bounds. The fourth axis goes back by kFar lines, with a
+// stride that wraps around. The map cannot just start that much earlier: TMA touches its start for what is out of bounds.
 struct Ragged {
+  static constexpr int kFar = 1 << 30;
   int line, end;
-  CUTLASS_DEVICE Ragged(int first, int limit, int lines) : end(min(first + lines, limit)) { line = lines - (end - first); }
+  CUTLASS_DEVICE Ragged(int first, int limit, int lines) : end(min(first + lines, limit)) { line = kFar - (end - first); }
 };
 
 }  // namespace cutlass_ops::sm90
