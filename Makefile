@@ -4,8 +4,8 @@ READY := .venv/ready
 
 # One test process for each core, but no more than memory allows: compiling a stock kernel takes up to 3 GB.
 WORKERS ?= $(shell $(BIN)/python -c "from cutlass_ops.compiler.pool import default_workers as w; print(w())")
-# The GPU tests also cover CuPy, JAX and two models, which are of no use without a driver.
-GPU_PACKAGES := $(if $(shell command -v nvidia-smi),cupy-cuda13x 'jax[cuda13]' torchvision transformers)
+# The GPU tests also cover CuPy, JAX and ResNet, which are of no use without a driver.
+GPU_PACKAGES := $(if $(shell command -v nvidia-smi),cupy-cuda13x 'jax[cuda13]' torchvision)
 
 .PHONY: demo test sweep sanitize lint benchmark
 

@@ -13,6 +13,8 @@ MOST_COPIED_NODES = 20_000
 """An operation that is used through several slices or transposes is computed once for each."""
 MOST_SIZE_TERMS = 256
 """In one number that a function computes from sizes and other numbers, with each use of a shared part counted."""
+MOST_INT8_TERMS = 2**17 - 1
+"""In one sum of int8 products, each of which may be 2^14."""
 MOST_VARIANTS = 16
 """Formulas that one function gives for the same operands, as the globals and attributes that it reads change."""
 MOST_PORTS = 128

@@ -35,7 +35,8 @@ class Tile:
     def __post_init__(self) -> None:
         for name in ("m", "n", "k") if self.stages is None else ("m", "n", "k", "stages"):
             object.__setattr__(self, name, _positive(getattr(self, name), name))
-        if not isinstance(self.cluster, tuple | list) or len(self.cluster) != 2:
+        # torch.compile traces this, and in PyTorch 2.9 it knows no unions of types.
+        if not isinstance(self.cluster, (tuple, list)) or len(self.cluster) != 2:
             raise OperandError(f"A tile's cluster is {self.cluster!r}, but must be a pair such as (2, 1).")
         object.__setattr__(self, "cluster", tuple(_positive(blocks, "cluster") for blocks in self.cluster))
         if self.schedule is not None and self.schedule not in SCHEDULES:

@@ -18,8 +18,10 @@ ROUNDS, CALLS = 11, 4
 def swap_mlps(model):
     for layer in model.model.layers:
         old = layer.mlp
-        layer.mlp = ops.nn.GatedMLP(old.hidden_size, old.intermediate_size, device="meta")
-        layer.mlp.load_state_dict(old.state_dict(), assign=True)
+        layer.mlp = new = ops.nn.GatedMLP(
+            old.hidden_size, old.intermediate_size, device="meta", activation=old.config.hidden_act
+        ).train(old.training)
+        new.gate_proj, new.up_proj, new.down_proj = old.gate_proj, old.up_proj, old.down_proj
     return model
 
 
@@ -37,9 +39,6 @@ def logits_and_gradients(model, tokens):
 
 def compare(theirs, ours, tokens):
     (expected_logits, expected), (logits, gradients) = (logits_and_gradients(m, tokens) for m in (theirs, ours))
-    mlp = "model.layers.0.mlp."
-    expected[mlp + "gate_up_weight"] = torch.cat([expected.pop(f"{mlp}{n}_proj.weight") for n in ("gate", "up")])
-    expected[mlp + "down_weight"] = expected.pop(mlp + "down_proj.weight")
     assert gradients.keys() == expected.keys()
     errors = relative_error(logits, expected_logits), max(relative_error(gradients[n], expected[n]) for n in expected)
     print("relative error: logits {:.1e}, worst gradient {:.1e}".format(*errors))

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 from collections.abc import Callable
+from importlib import metadata
 from typing import Any
 
-from cutlass_ops.arguments.errors import DeviceError, Error, ToolchainError
+from cutlass_ops.arguments.errors import CompileError, DeviceError, Error, ToolchainError
 from cutlass_ops.cli.caching import amount
 from cutlass_ops.compiler import pool, tools
 from cutlass_ops.compiler.cache import Cache, size_limit
 from cutlass_ops.compiler.headers import OWN_HEADERS, library_headers
 from cutlass_ops.compiler.host_library import load_library
 from cutlass_ops.compiler.jobs import DeviceJob, HostJob
-from cutlass_ops.planning.hardware import as_arch
+from cutlass_ops.planning.hardware import HOPPER
+from cutlass_ops.plans.options import buildable
 from cutlass_ops.runtime import driver
+
+_PACKAGES = {"cuda.bindings.driver": "cuda-bindings", "scipy.special": "scipy"}
 
 
 def _driver() -> str:
@@ -27,7 +32,7 @@ def _gpu() -> str:
         devices = [driver.device(index) for index in range(driver.device_count())]
     except DeviceError:
         raise DeviceError("None is visible. Fix the driver first, and check CUDA_VISIBLE_DEVICES.") from None
-    return ", ".join(f"{device.model} ({as_arch(f'sm_{device.capability}')})" for device in devices)
+    return ", ".join(f"{device.model} ({buildable(f'sm_{device.capability}')})" for device in devices)
 
 
 def _nvrtc() -> str:
@@ -45,7 +50,25 @@ def _linker() -> str:
 
 
 def _headers() -> str:
-    return f"CUTLASS in {library_headers().directories[1]}"
+    headers = library_headers()
+    source = '#include "cutlass_ops/sm90/gemm.hpp"\n__global__ void test() {}'
+    try:
+        pool.compile_afresh(DeviceJob("a test of the headers", source, headers, HOPPER))
+    except CompileError as error:
+        raise ToolchainError(
+            f"NVRTC refuses them. Run `pip install 'nvidia-cuda-cccl==13.0.*'`, and unset CUTLASS_PATH.\n{error}"
+        ) from None
+    return f"CUTLASS in {headers.directories[1]}"
+
+
+def _packages() -> str:
+    """Those that are imported only when a call needs them."""
+    for module, package in _PACKAGES.items():
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise ToolchainError(f"{module} cannot be imported ({error}). Reinstall {package}.") from None
+    return ", ".join(f"{package} {metadata.version(package)}" for package in _PACKAGES.values())
 
 
 def _host_compiler() -> str:
@@ -66,6 +89,7 @@ def _cache() -> str:
 
 
 _CHECKS: dict[str, Callable[[], str]] = {
+    "packages": _packages,
     "driver": _driver,
     "GPU": _gpu,
     "NVRTC": _nvrtc,
@@ -81,7 +105,7 @@ def _is_hopper() -> bool:
     """Every device, or else the target that a machine without one compiles for by default."""
     try:
         return all(driver.device(index).capability == 90 for index in range(driver.device_count()))
-    except DeviceError:
+    except Exception:  # The checks of the driver and the GPU say why.
         return True
 
 
@@ -92,14 +116,15 @@ def _doctor(flags: argparse.Namespace) -> int:
             continue
         try:
             print(f"ok    {name:14} {check()}", flush=True)
-        except Error as error:
+        except Exception as error:
+            cause = error if isinstance(error, Error) else f"The check failed with {type(error).__name__}: {error}"
             is_spare = check in _FOR_CUTLASS_KERNELS and _is_hopper()
             failures += not is_spare
             note = " Hopper's own kernels run without it; only 2.x and stock kernels use it." * (
                 check in _FOR_CUTLASS_KERNELS
             )
             print(
-                f"{'note' if is_spare else 'FAIL'}  {name:14} {error}{note}".replace("\n", "\n" + " " * 21), flush=True
+                f"{'note' if is_spare else 'FAIL'}  {name:14} {cause}{note}".replace("\n", "\n" + " " * 21), flush=True
             )
     return min(failures, 1)
 

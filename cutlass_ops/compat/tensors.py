@@ -21,6 +21,10 @@ def is_torch(value: Any) -> bool:
     return _is_of(value, "torch", "Tensor")
 
 
+def is_cupy(value: Any) -> bool:
+    return _is_of(value, "cupy", "ndarray")
+
+
 def is_number(value: Any) -> bool:
     return isinstance(value, Real | np.generic)
 
@@ -29,7 +33,7 @@ def as_tensor(value: Any, name: str) -> Any:
     """Detached, because programs for this interface pass parameters and expect no gradient."""
     if is_torch(value):
         return value.detach() if value.requires_grad else value
-    if isinstance(value, np.ndarray) or _is_of(value, "cupy", "ndarray"):
+    if isinstance(value, np.ndarray) or is_cupy(value):
         return value
     if value is None:
         raise ops.OperandError(f"{name} is missing. Pass it to `run`, or to the plan's constructor.")

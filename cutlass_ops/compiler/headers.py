@@ -74,12 +74,6 @@ def _remembered_digest(root: str, names: list[str]) -> str:
 
 @functools.cache
 def _cuda_headers() -> Headers:
-    version = _wheel("nvidia-cuda-cccl").version
-    if not version.startswith("13.0."):
-        raise ToolchainError(
-            f"nvidia-cuda-cccl {version} is installed, but CUTLASS 4.2.0 compiles under NVRTC only with 13.0. Run"
-            " `pip install 'nvidia-cuda-cccl==13.0.*'`."
-        )
     roots, digests = [], []
     for name in _CUDA_WHEELS:
         # The wheels may share a folder with cuBLAS and others, or not even with each other.

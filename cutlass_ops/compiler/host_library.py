@@ -11,6 +11,7 @@ from cutlass_ops.arguments.limits import MOST_KERNELS, check_limit
 from cutlass_ops.arguments.locks import Lock
 
 _MARKER = b"cutlass_ops layout facts"
+_CLOSE_ON_EXEC = 1
 
 
 class Facts(ctypes.Structure):
@@ -34,6 +35,14 @@ _loaded: dict[bytes, ctypes.CDLL] = {}
 _lock = Lock()
 
 
+def _memory_file() -> int:
+    """By the C library, since a Python that was built for an old one, as conda's are, lacks `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"cutlass-ops", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def load_library(image: bytes) -> ctypes.CDLL:
     """Loads exactly the bytes that were checked, and needs no folder that allows execution."""
     digest = hashlib.sha256(image).digest()
@@ -43,7 +52,7 @@ def load_library(image: bytes) -> ctypes.CDLL:
             # The loader knows libraries by path, and a descriptor's number comes round again. So no spelling does.
             detour = f"{len(_loaded):b}".replace("0", "/").replace("1", "./")
             try:
-                with open(os.memfd_create("cutlass-ops"), "wb") as file:
+                with open(_memory_file(), "wb") as file:
                     file.write(image)
                     file.flush()
                     _loaded[digest] = ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")

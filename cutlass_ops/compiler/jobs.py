@@ -17,11 +17,10 @@ from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.compiler import guardian, nvrtc_worker
 from cutlass_ops.compiler.cache import PRODUCT_DIGITS, TOOL_DIGITS, Cache
 from cutlass_ops.compiler.headers import Headers, own_headers_digest
-from cutlass_ops.compiler.tools import host_compiler, nvrtc_version
+from cutlass_ops.compiler.tools import NVJITLINK, NVRTC, host_compiler, library_of, nvrtc_version
 
 _COMMON_FLAGS = ("-std=c++17", "-DNDEBUG", "-w")
 _FOR_LINKING = ("-dlto", "-rdc=true", "-DCUTLASS_OPS_LINKED")
-_INSTALL_NVRTC = "Run `pip install 'nvidia-cuda-nvrtc>=13,<14'`."
 
 
 def _digest(*parts: str) -> str:
@@ -116,16 +115,12 @@ class DeviceJob(Job):
         return nvrtc_version() is not None
 
     def command(self, source: Path, output: Path) -> list[str]:
-        return [sys.executable, nvrtc_worker.__file__, str(source), str(output), *self._flags(), *self._includes()]
-
-    def environment(self) -> dict[str, str]:
-        # A notebook may have changed sys.path. The working directory is left out, as it may shadow anything.
-        folders = (folder for folder in sys.path if os.path.isabs(folder) and folder != os.getcwd())
-        return {**super().environment(), "PYTHONPATH": os.pathsep.join(folders)}
+        worker = sys.executable, "-I", "-S", nvrtc_worker.__file__, library_of(NVRTC)
+        return [*worker, str(source), str(output), *self._flags(), *self._includes()]
 
     def failure(self, status: int, log: str, cache: Cache) -> Error:
-        if status == nvrtc_worker.NO_NVRTC:
-            return ToolchainError(f"NVRTC cannot be loaded ({log.strip()[:200]}). {_INSTALL_NVRTC}")
+        if status == nvrtc_worker.NO_LIBRARY:
+            return ToolchainError(f"NVRTC cannot be loaded ({log.strip()[:300]}). Reinstall {NVRTC} and {NVJITLINK}.")
         return super().failure(status, log, cache)
 
 
@@ -155,7 +150,13 @@ class LinkJob(DeviceJob):
         return self.formula
 
     def command(self, source: Path, output: Path) -> list[str]:
-        return [*super().command(source, output), *_FOR_LINKING, nvrtc_worker.LINK_WITH + self.unit.kind]
+        return [
+            *super().command(source, output),
+            *_FOR_LINKING,
+            nvrtc_worker.LINK,
+            library_of(NVJITLINK),
+            self.unit.kind,
+        ]
 
 
 @dataclass(frozen=True)

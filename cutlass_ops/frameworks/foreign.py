@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any
 
 import numpy as np
 
-from cutlass_ops.arguments.dtypes import as_dtype
-from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.frameworks import dlpack
 from cutlass_ops.frameworks.library import HOST
 from cutlass_ops.frameworks.pointers import Pointers
 from cutlass_ops.runtime import driver
 
 
-class _Version3:
-    """cuda.core reads only version 3 of the array interface, which is version 2 with an optional stream."""
+def _from_interface(interface: dict[str, Any], stream: int) -> dlpack.Imported:
+    (address, is_read_only), dtype, strides = (
+        interface["data"],
+        np.dtype(interface["typestr"]),
+        interface.get("strides"),
+    )
+    if interface.get("mask") is not None or any(stride % dtype.itemsize for stride in strides or ()):
+        raise BufferError("it has a mask, or strides that are not whole elements")
+    device = driver.device_of(address) if address else driver.current_device_index()
+    if stream != dlpack.NO_ORDERING and device is not None and interface.get("stream") not in (None, stream):
+        driver.device(device).make_wait(stream, interface["stream"])
+    strides = None if strides is None else tuple(stride // dtype.itemsize for stride in strides)
+    return dlpack.Imported(address, dtype, tuple(interface["shape"]), strides, device, is_read_only)
 
-    def __init__(self, tensor: Any) -> None:
-        self.__cuda_array_interface__ = {**tensor.__cuda_array_interface__, "version": 3}
 
-
-def _imported(tensor: Any, stream: int) -> Any:
+def _imported(tensor: Any, stream: int) -> dlpack.Imported:
     """Also makes `stream` wait for the tensor's producer."""
-    from cuda.core.utils import StridedMemoryView
-
-    if hasattr(tensor, "__dlpack__"):
-        return StridedMemoryView.from_dlpack(tensor, stream_ptr=stream)
-    return StridedMemoryView.from_cuda_array_interface(_Version3(tensor), stream_ptr=stream)
+    if not hasattr(tensor, "__dlpack__"):
+        return _from_interface(tensor.__cuda_array_interface__, stream)
+    imported = dlpack.read(tensor, stream)
+    with contextlib.suppress(Exception):  # Before 1.0, only the array interface can say so, if there is one.
+        return imported._replace(is_read_only=imported.is_read_only or tensor.__cuda_array_interface__["data"][1])
+    return imported
 
 
 class Foreign(Pointers):
@@ -39,22 +48,16 @@ class Foreign(Pointers):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def _view(self, tensor: Any) -> Any:
-        return _imported(tensor, -1)  # DLPack's way to ask for no synchronisation
+    def _view(self, tensor: Any) -> dlpack.Imported:
+        return _imported(tensor, dlpack.NO_ORDERING)
 
     def read(self, tensor: Any) -> tuple[int, tuple[Any, ...]]:
-        view = self._view(tensor)
-        try:  # The library's own name for the type covers fp8, which cuda.core does not decode.
-            dtype = as_dtype(getattr(tensor, "dtype", None))
-        except OperandError:
-            dtype = view.dtype
-        device = view.device_id if view.is_device_accessible and view.device_id >= 0 else HOST
-        objection = (
-            None
-            if device != HOST
-            else f"is a {self.name} array that is not on a GPU. Move it there, or pass a NumPy array."
-        )
-        return view.ptr, (self, dtype, view.shape, view.strides, device, view.ptr & 15, objection)
+        address, dtype, shape, strides, device, is_read_only = self._view(tensor)
+        if isinstance(dtype, np.dtype) and dtype.kind == "V":  # The array interface has no name for bf16 or fp8.
+            dtype = getattr(tensor, "dtype", dtype)
+        on_host = f"is a {self.name} array that is not on a GPU. Move it there, or pass a NumPy array."
+        place, objection = (HOST, on_host) if device is None else (device, None)
+        return address, (self, dtype, shape, strides, place, address & 15, objection, None, is_read_only)
 
     def before_launch(self, tensor: Any, device: int, stream: int) -> None:
         with driver.device(device).current():
@@ -76,10 +79,9 @@ class Foreign(Pointers):
 
 
 class Jax(Foreign):
-    is_writable = False
-
-    def _view(self, tensor: Any) -> Any:
-        return _imported(tensor.block_until_ready(), driver.LEGACY_STREAM)  # JAX takes -1 for a handle.
+    def _view(self, tensor: Any) -> dlpack.Imported:
+        imported = dlpack.read(tensor.block_until_ready(), driver.LEGACY_STREAM)  # JAX takes -1 for a handle.
+        return imported._replace(is_read_only=True)
 
     def before_launch(self, tensor: Any, device: int, stream: int) -> None:
         return

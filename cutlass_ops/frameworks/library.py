@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ class Described(NamedTuple):
     """Why it cannot be launched on, as the end of a sentence that starts with its name."""
     kind: type | None = None
     """Its class, in a library with several that a traced function may tell apart."""
+    is_read_only: bool = False
 
     def view(self, name: str) -> View:
         dtype = as_dtype(self.dtype, f"{name}'s dtype")
@@ -56,7 +57,6 @@ class Library(ABC):
     """In its strides."""
     has_streams = True
     """If not, its tensors take the stream of the other operands."""
-    is_writable = True
     needs_hooks = False
     """Whether `before_launch` and `after_launch` do anything."""
 
@@ -89,8 +89,8 @@ class Library(ABC):
     note_written: Callable[[tuple[Any, ...]], None] | None = None
     """Tells the library that these tensors have changed."""
 
-    refuse_recording: Callable[[], None] | None = None
-    """Raises if the library is recording the caller's operations, and would miss ours."""
+    refuse_recording: Callable[[Mapping[str, Any]], None] | None = None
+    """Takes the operands. Raises if the library is recording the caller's operations, and would miss ours."""
     check_memory: Callable[[str, Any, int], None] | None = None
     """Takes a tensor's name, the tensor and the bytes that it spans. Raises if that much is not behind it."""
 

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import ctypes
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from cutlass_ops.arguments.dtypes import BF16, E4M3, E5M2, DType
+from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import View
+from cutlass_ops.frameworks import dlpack
 from cutlass_ops.frameworks.library import Library
 from cutlass_ops.runtime import driver, memory
 
-_DLPACK_CUDA = 2
-_DLPACK_CODES = {BF16: 4, E4M3: 10, E5M2: 12}
-"""Types that cuda.core does not export. They go out as integers, and then get their own code."""
-_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
-"""Of `dl_tensor.dtype.code`, by the capsule's name."""
 
-
-def relabel(capsule: Any, dtype: DType) -> Any:
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    open_ = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = open_(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
-    ctypes.c_uint8.from_address(address + _CODE_OFFSETS[name]).value = _DLPACK_CODES[dtype]
-    return capsule
+@dataclass
+class LastWrite:
+    handle: int | None = None
+    """Of the stream on which a plan last wrote the array."""
+    stream: Any = None
+    """What the call got as `stream`. An object keeps that stream alive."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,27 +35,39 @@ class DeviceArray:
     """In elements."""
     device: int
     owner: Any = field(default=None, repr=False)
+    last_write: LastWrite = field(default_factory=LastWrite, repr=False)
+
+    def order_before(self, stream: int) -> None:
+        """Makes what comes next on `stream` wait for the kernel that writes it."""
+        handle, given = self.last_write.handle, self.last_write.stream
+        if handle is None or (handle or driver.LEGACY_STREAM) == (stream or driver.LEGACY_STREAM):
+            return
+        device = driver.device(self.device)
+        if handle and (given is None or isinstance(given, int)):  # Its owner may have destroyed it since.
+            device.synchronize_all()
+        else:
+            device.make_wait(stream, handle)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         strides = tuple(stride * self.dtype.bytes for stride in self.strides)
-        data = (self.address, False)
-        return {"shape": self.shape, "typestr": self.dtype.numpy.str, "strides": strides, "data": data, "version": 3}
+        handle = self.last_write.handle
+        return {
+            **{"shape": self.shape, "typestr": self.dtype.numpy.str, "strides": strides, "data": (self.address, False)},
+            **{"version": 3, "stream": None if handle is None else handle or driver.LEGACY_STREAM},
+        }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self.device
+        return dlpack.CUDA, self.device
 
-    def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
-        """It has no stream of its own, so the caller orders its use after whatever writes it."""
-        from cuda import core
-        from cuda.core.utils import StridedMemoryView
-
-        _, size = View("", self.dtype, self.shape, self.strides).byte_range()
-        with driver.device(self.device).current():
-            buffer = core.Buffer.from_handle(self.address, size, owner=self)
-            dtype = np.dtype(f"u{self.dtype.bytes}") if self.dtype in _DLPACK_CODES else self.dtype.numpy
-            capsule = StridedMemoryView.from_buffer(buffer, self.shape, self.strides, dtype=dtype).__dlpack__(**options)
-        return relabel(capsule, self.dtype) if self.dtype in _DLPACK_CODES else capsule
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        if copy or tuple(dl_device or self.__dlpack_device__()) != self.__dlpack_device__():
+            raise BufferError("It can only be shared where it lies. Import it, and copy the result.")
+        if stream != dlpack.NO_ORDERING:
+            self.order_before(stream or 0)
+        return dlpack.capsule_of(self, self.__cuda_array_interface__, self.dtype, self.__dlpack_device__())
 
 
 def from_pointer(
@@ -101,6 +105,10 @@ class Pointers(Library):
     def empty(self, view: View, device: int, stream: int) -> tuple[Any, int]:
         buffer = memory.OwnedBuffer(view.size * view.dtype.bytes, driver.device(device))
         return DeviceArray(buffer.address, view.shape, view.dtype, view.strides, device, buffer), buffer.address
+
+    def before_launch(self, tensor: Any, device: int, stream: int) -> None:
+        """Only `reference` asks. Between two calls of plans, the streams are the caller's to order."""
+        tensor.order_before(stream)
 
 
 POINTERS = Pointers()

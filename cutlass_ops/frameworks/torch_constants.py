@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.epilogues.checks import Check
 
 _PLAIN = (torch.Tensor, float, int, str, torch.dtype, torch.device, type(None))
 _CONSTANTS = (
@@ -58,7 +59,7 @@ def encode(value: Any) -> tuple[Any, ...]:
         return "items", [encode(item) for item in value]
     if isinstance(value, _PLAIN):
         return "plain", value
-    if dataclasses.is_dataclass(type(value)):
+    if not isinstance(value, enum.Enum) and dataclasses.is_dataclass(type(value)):  # PyTorch 2.9 cannot ask an enum.
         fields = [(field.name, encode(getattr(value, field.name))) for field in dataclasses.fields(value) if field.init]
         return "dataclass", _name_of(type(value)), fields
     if isinstance(value, torch.nn.Module) or not (callable(value) or isinstance(value, _CONSTANTS)):
@@ -86,3 +87,18 @@ def _guarded(value: Any) -> Any:
             " apart only by their code. Pass those values as arguments of their own."
         )
     return value
+
+
+def guard_on(check: Check) -> None:
+    """Makes torch.compile compile again when something that a function read has changed.
+
+    The operator checks too, but a CUDA graph replays without it, and it cannot change the results that were allocated.
+    """
+    from torch._dynamo.source import GlobalStateSource
+
+    def install(builder: Any, guard: Any) -> None:
+        text = "what a traced function reads is unchanged"
+        builder.add_python_lambda_leaf_guard_to_root(["check() is None"], [text], {"check": check})
+
+    if (context := torch._guards.TracingContext.try_get()) is not None:
+        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))

@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 
-from cutlass_ops.arguments.errors import EpilogueError, OperandError
+from cutlass_ops.arguments.errors import EpilogueError, OperandError, UnsupportedError
 from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.specs import TensorSpec
-from cutlass_ops.epilogues.checks import Check
 from cutlass_ops.epilogues.tracer import filled
 from cutlass_ops.frameworks.callees import CALLEES, Placeholder
-from cutlass_ops.frameworks.torch_constants import decode, encode
+from cutlass_ops.frameworks.torch_constants import decode, encode, guard_on
 from cutlass_ops.frameworks.torch_operators import define, refuse_gradients
 
 _UNKNOWN_SIZE = 1024
@@ -60,21 +59,6 @@ def _number_of(item: Any) -> int:
         return _numbers.setdefault(item, len(_numbers))
 
 
-def _guard_on(check: Check) -> None:
-    """Makes torch.compile compile again when something that the function read has changed.
-
-    The operator checks too, but a CUDA graph replays without it, and it cannot change the results that were allocated.
-    """
-    from torch._dynamo.source import GlobalStateSource
-
-    def install(builder: Any, guard: Any) -> None:
-        text = "what an @ops.jit function reads is unchanged"
-        builder.add_python_lambda_leaf_guard_to_root(["check() is None"], [text], {"check": check})
-
-    if (context := torch._guards.TracingContext.try_get()) is not None:
-        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
-
-
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _trace(key: str, args: list[Any], keywords: list[tuple[str, Any]], has_stream: bool) -> tuple[Any, ...]:
     """Runs as ordinary Python, on fake tensors.
@@ -83,6 +67,11 @@ def _trace(key: str, args: list[Any], keywords: list[tuple[str, Any]], has_strea
     """
     if has_stream:
         raise OperandError("`stream` was passed, but a compiled graph runs on the current stream. Leave it out.")
+    if torch.compiler.is_exporting():
+        raise UnsupportedError(
+            "An exported graph would name an `@ops.jit` function by a key that another process gives to another. Use"
+            " `torch.compile`, or export the function itself with `.lower(...).export(..., target='torch')`."
+        )
     given = tuple(_stand_in(decode(arg)) for arg in args), {name: _stand_in(decode(arg)) for name, arg in keywords}
     site = CALLEES[key]._site(*given)
     if site.check and site.check():  # A first trace may fill a cache that it reads.
@@ -90,7 +79,7 @@ def _trace(key: str, args: list[Any], keywords: list[tuple[str, Any]], has_strea
     if site.check and (changed := site.check()):
         raise EpilogueError(f"The function reads {changed}, which changes with every call. Pass it as an argument.")
     if site.check is not None:
-        _guard_on(site.check)
+        guard_on(site.check)
     tensors = {name: item.tensor for name, item in site.operands.items() if isinstance(item, Placeholder)}
     numbers = {name: item for name, item in site.operands.items() if name not in tensors}
     refuse_gradients(tensors)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch._ops import _get_dispatch_mode_pre_dispatch
+from torch.autograd import forward_ad
 
 from cutlass_ops.arguments.dtypes import U8
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
@@ -30,9 +31,20 @@ _dispatch_modes, _has_function_mode = torch._C._len_torch_dispatch_stack, torch.
 _is_jit_tracing = torch._C._is_tracing
 
 
-def _refuse_recording() -> None:
-    if not (_dispatch_modes() or _has_function_mode() or _is_jit_tracing()):
+def refuse_tangents(operands: Iterable[Any]) -> None:
+    if forward_ad._current_level >= 0 and any(
+        isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in operands
+    ):
+        raise UnsupportedError(
+            "A tensor has a forward-mode tangent, which our kernels would drop. Use PyTorch's own operations there, or"
+            " pass `tensor.detach()`."
+        )
+
+
+def _refuse_recording(operands: Mapping[str, Any]) -> None:
+    if not (_dispatch_modes() or _has_function_mode() or _is_jit_tracing() or forward_ad._current_level >= 0):
         return
+    refuse_tangents(operands.values())
     keys = torch._C._TorchDispatchModeKey
     modes = (*map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE)), _get_dispatch_mode_pre_dispatch(keys.PROXY))
     if _is_jit_tracing() or any(mode is not None for mode in modes):

@@ -2,6 +2,6 @@
 
 from cutlass_ops.nn.functional import gated_linear, linear
 from cutlass_ops.nn.lowering import lower
-from cutlass_ops.nn.modules import GatedMLP, Linear
+from cutlass_ops.nn.modules import ActivatedLinear, GatedMLP, Linear
 
-__all__ = ["GatedMLP", "Linear", "gated_linear", "linear", "lower"]
+__all__ = ["ActivatedLinear", "GatedMLP", "Linear", "gated_linear", "linear", "lower"]

@@ -6,17 +6,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
-from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.frameworks.torch_tensors import refuse_tangents
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_DENSE = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
-def autocast(*tensors: Any) -> tuple[Any, ...]:
-    """Converts as autocast does for `F.linear`. Meta tensors stand for a GPU's."""
+def _refuse_transforms(tensors: tuple[Any, ...]) -> None:
+    """Each of these would leave the layer out, or take its derivative for zero."""
+    if torch.jit.is_tracing():
+        raise UnsupportedError("`torch.jit.trace` cannot record `ops.nn`. Use `torch.compile`, or `torch.nn`.")
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError("`ops.nn` does not work under the transforms of `torch.func`. Use `torch.nn` there.")
+    if not torch.compiler.is_dynamo_compiling():
+        refuse_tangents(tensors)
+
+
+def prepared(*tensors: Any) -> tuple[Any, ...]:
+    """Converted as autocast does for `F.linear`. Meta tensors stand for a GPU's."""
     x = tensors[0]
     if not isinstance(x, Tensor):
         raise OperandError(f"x is a {type(x).__name__}, but `ops.nn` takes torch tensors. Use `ops.Gemm` for others.")
+    _refuse_transforms(tensors)
     device = "cpu" if x.is_cpu else "cuda"
     if not torch.is_autocast_enabled(device):
         return tensors
@@ -51,3 +66,8 @@ def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, is_gated: bool, 
         _check_like("bias", bias, x)
         if bias.shape != shape[:1]:
             raise OperandError(f"bias has shape {tuple(bias.shape)}, but weight {tuple(shape)} needs ({shape[0]},).")
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether it is no sparse, sharded or quantised tensor, which has its own way to multiply."""
+    return type(tensor) in _DENSE and tensor.layout == torch.strided

@@ -25,7 +25,7 @@ def _is_watched(tensors: tuple[Any, ...]) -> bool:
 
 
 def call(step: str, activation: Any, is_gated: bool, x: Tensor, *parameters: Tensor | None) -> Tensor:
-    (name, settings), (direct, operator) = read_activation(activation), _STEPS[step]
+    (name, settings), (direct, operator) = read_activation(activation, x.dtype), _STEPS[step]
     rank = x.ndim
     tensors = (x if rank == 2 else x.flatten(0, -2) if rank > 2 else x[None], *parameters)
     saves = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

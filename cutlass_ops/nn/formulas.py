@@ -26,6 +26,17 @@ def _forward(activation: Activation, saves: bool) -> Callable[..., Any]:
     return forward
 
 
+def _forward_of_two(activation: Activation, saves: bool) -> Callable[..., Any]:
+    activation.check()
+
+    def forward(accum: Any, gate_bias: Any = None, up_bias: Any = None) -> Any:
+        halves = zip(accum.chunk(2, dim=-1), (gate_bias, up_bias), strict=True)
+        gate, up = (half if bias is None else half + bias for half, bias in halves)
+        return {"D": activation.apply(gate, up), **({"saved": gate, "up": up} if saves else {})}
+
+    return forward
+
+
 def _backward(activation: Activation, sums: bool, recomputes: bool) -> Callable[..., Any]:
     activation.check()
 
@@ -44,6 +55,16 @@ def _backward(activation: Activation, sums: bool, recomputes: bool) -> Callable[
 @functools.lru_cache(maxsize=256)
 def forward_product(activation: Activation, saves: bool, allow_tf32: bool) -> Gemm:
     return Gemm(epilogue=_forward(activation, saves), allow_tf32=allow_tf32)
+
+
+@functools.lru_cache(maxsize=256)
+def forward_of_two_weights(activation: Activation, saves: bool, allow_tf32: bool) -> Gemm:
+    return Gemm(epilogue=_forward_of_two(activation, saves), allow_tf32=allow_tf32)
+
+
+@functools.cache
+def adding_product(allow_tf32: bool) -> Gemm:
+    return Gemm(epilogue=lambda accum, C: accum + C, allow_tf32=allow_tf32)
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from cutlass_ops.arguments.errors import UnsupportedError
-from cutlass_ops.nn.checks import autocast, check_layer
+from cutlass_ops.nn.activations import Given
+from cutlass_ops.nn.checks import check_layer, prepared
 from cutlass_ops.nn.dispatch import call
-
-ActivationName = str | tuple[Any, ...] | None
 
 
 def _is_distributed(*tensors: Tensor | None) -> bool:
@@ -26,9 +25,9 @@ def _refuse_distributed(*tensors: Tensor | None) -> None:
         )
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: ActivationName = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Given = None) -> Tensor:
     """`activation(F.linear(x, weight, bias))` as one kernel. The tensors may also be DTensors."""
-    x, weight, bias = autocast(x, weight, bias)
+    x, weight, bias = prepared(x, weight, bias)
     check_layer(x, weight, bias, False)
     if _is_distributed(x, weight, bias):
         from cutlass_ops.nn.sharding import sharded_linear
@@ -37,25 +36,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Ac
     return call("linear", activation, False, x, weight, bias)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: ActivationName = "silu") -> Tensor:
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Given = "silu") -> Tensor:
     """`activation(gate) * up` as one kernel, where `gate, up = F.linear(x, weight, bias).chunk(2, dim=-1)`."""
-    x, weight, bias = autocast(x, weight, bias)
+    x, weight, bias = prepared(x, weight, bias)
     check_layer(x, weight, bias, True)
     _refuse_distributed(x, weight, bias)
     return call("linear", activation, True, x, weight, bias)
 
 
-def gated_mlp(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    down_weight: Tensor,
-    down_bias: Tensor | None,
-    activation: ActivationName,
-) -> Tensor:
-    """`linear(gated_linear(...), down_weight, down_bias)`, with a backward pass that is fused across the two."""
-    x, weight, bias, down_weight, down_bias = tensors = autocast(x, weight, bias, down_weight, down_bias)
-    check_layer(x, weight, bias, True)
-    check_layer(x, down_weight, down_bias, False, weight.shape[0] // 2)
+def gated_mlp(x: Tensor, parameters: Sequence[Tensor | None], activation: Given) -> Tensor:
+    """With each projection's weight and bias: gate, up and down. Its backward pass is fused across them."""
+    x, gate, gate_bias, up, up_bias, down, down_bias = tensors = prepared(x, *parameters)
+    check_layer(x, gate, gate_bias, False)
+    check_layer(x, up, up_bias, False)
+    check_layer(x, down, down_bias, False, gate.shape[0])
     _refuse_distributed(*tensors)
     return call("gated_mlp", activation, True, *tensors)

@@ -45,16 +45,28 @@ def _activate(ctx: Any, gradient: Tensor, saved: Tensor | None) -> Gradients:
     return _through_activation(gradient, saved, ctx.activation, ctx.needs_input_grad[1])
 
 
-def _gated_mlp(ctx: Any, gradient: Tensor, saved: Tensor, x: Tensor, weight: Tensor, down_weight: Tensor) -> Gradients:
-    wants_bias, wants_down, wants_down_bias = ctx.needs_input_grad[2:5]
-    _, down_bias_gradient = _through_activation(gradient, None, _PLAIN, wants_down_bias)
+def _gated_mlp(ctx: Any, gradient: Tensor, saved: Tensor, x: Tensor, *weights: Tensor) -> Gradients:
+    wants_x, wants_gate, wants_gate_bias, wants_up, wants_up_bias, wants_down, wants_down_bias = ctx.needs_input_grad[
+        :7
+    ]
+    (gate, up, down), half, sums = weights, saved.shape[1] // 2, wants_gate_bias or wants_up_bias
+    _, down_bias = _through_activation(gradient, None, _PLAIN, wants_down_bias)
     # The epilogue that reads the gate and the up projection also makes their product again, so that was not kept.
-    before, total, hidden = operators.activation_backward(
-        gradient, down_weight, saved, *ctx.activation, wants_bias, wants_down
-    )
+    before, total, hidden = operators.activation_backward(gradient, down, saved, *ctx.activation, sums, wants_down)
     down_gradient = _product(gradient.t(), hidden) if wants_down else None
     del hidden
-    return *_through_product(ctx, before, x, weight), total if wants_bias else None, down_gradient, down_bias_gradient
+    # One product makes the gradients of both weights, or of the one that wants it.
+    rows = before.t()[0 if wants_gate else half : 2 * half if wants_up else half]
+    both = _product(rows, x) if wants_gate or wants_up else None
+    return (
+        operators.through_two_weights(before, gate, up) if wants_x else None,
+        both[:half] if both is not None and wants_gate else None,
+        total[:half] if wants_gate_bias else None,
+        both[both.shape[0] - half :] if both is not None and wants_up else None,
+        total[half:] if wants_up_bias else None,
+        down_gradient,
+        down_bias,
+    )
 
 
 def _register(operator: Any, formula: Callable[..., Gradients], kept: Callable[..., Gradients]) -> None:
@@ -86,7 +98,12 @@ def _factors(wants: tuple[bool, ...], x: Tensor, weight: Tensor, bias: Tensor | 
     return x if wants[1] else None, weight if wants[0] else None
 
 
+def _factors_of_mlp(wants: tuple[bool, ...], x: Tensor, *parameters: Tensor | None) -> Gradients:
+    gate, up, down = parameters[::2]
+    return x if wants[1] or wants[3] else None, *((gate, up) if wants[0] else (None, None)), down
+
+
 def register() -> None:
     _register(operators.linear, _linear, _factors)
     _register(operators.activate, _activate, lambda *_: ())
-    _register(operators.gated_mlp, _gated_mlp, lambda *args: (*_factors(*args[:4]), args[4]))
+    _register(operators.gated_mlp, _gated_mlp, _factors_of_mlp)

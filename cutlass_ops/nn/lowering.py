@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.frameworks.pointers import from_pointer
-from cutlass_ops.frameworks.torch_tensors import is_plain
+from cutlass_ops.nn.meta import MetaRun
 from cutlass_ops.nn.passes import Launch
 from cutlass_ops.plans.program import Program
 
@@ -25,16 +25,6 @@ def pretend(plan: Any, *args: Any, **kwargs: Any) -> None:
     """The launch for tensors without data."""
     if (collect := _collector.get()) is not None:
         collect(plan, *args, **kwargs)
-
-
-def _without_data(tensor: Tensor) -> Tensor:
-    if not is_plain(type(tensor)):
-        raise OperandError(
-            f"`lower` got a {type(tensor).__name__}, but takes plain tensors, such as one rank's shards."
-        )
-    storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
-    view = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return view.detach().requires_grad_(tensor.requires_grad)
 
 
 def lower(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Program]:
@@ -61,11 +51,12 @@ def lower(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Progr
         program = plan.lower(*operands, **named)
         programs.setdefault(tuple(kernel.source for kernel in program.kernels), program)
 
-    args, kwargs, state = tree_map_only(Tensor, _without_data, (args, kwargs, state))
+    meta = MetaRun()
+    args, kwargs, state = tree_map_only(Tensor, meta.stand_in, (args, kwargs, state))
     token = _collector.set(collect)
     try:
         # The collector belongs to this thread.
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), meta:
             result = torch.func.functional_call(model, state, args, kwargs) if is_module else model(*args, **kwargs)
             ends = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.requires_grad]
             torch.autograd.backward(ends, [torch.empty_like(end) for end in ends])

@@ -6,6 +6,7 @@ A result that was not asked for is an empty tensor, since an operator cannot ret
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -34,8 +35,13 @@ def _operator(step: Any, tensors: str, flags: Sequence[str], results: int) -> An
 
 linear = _operator(passes.linear, "Tensor x, Tensor weight, Tensor? bias", ["saves"], 2)
 activate = _operator(passes.activate, "Tensor x, Tensor? bias", ["saves"], 2)
-gated_mlp = _operator(
-    passes.gated_mlp, "Tensor x, Tensor weight, Tensor? bias, Tensor down_weight, Tensor? down_bias", ["saves"], 2
+_PROJECTIONS = ", ".join(f"Tensor {name}_weight, Tensor? {name}_bias" for name in ("gate", "up", "down"))
+gated_mlp = _operator(passes.gated_mlp, f"Tensor x, {_PROJECTIONS}", ["saves"], 2)
+through_two_weights = define(
+    "through_two_weights",
+    "(Tensor gradient, Tensor gate_weight, Tensor up_weight) -> Tensor",
+    partial(passes.through_two_weights, passes.run),
+    partial(passes.through_two_weights, pretend),
 )
 activation_backward = _operator(
     passes.activation_backward, "Tensor gradient, Tensor? weight, Tensor? saved", ["sums", "recomputes"], 3

@@ -1,4 +1,4 @@
-"""The steps of the forward and backward passes, on matrices. Each allocates its results and launches one plan."""
+"""The steps of the forward and backward passes, on matrices. Each allocates its results and launches plans."""
 
 from __future__ import annotations
 
@@ -33,6 +33,13 @@ def _forward_outputs(x: Tensor, width: int, activation: Activation, saves: bool)
     return out
 
 
+def _parts(tensor: Tensor, activation: Activation, *names: str) -> dict[str, Tensor]:
+    if not activation.is_gated:
+        return {names[0]: tensor}
+    half = tensor.shape[-1] // 2
+    return {names[0]: tensor[..., :half], names[1]: tensor[..., half:]}
+
+
 def linear(
     launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, saves: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -54,15 +61,30 @@ def activate(
 def gated_mlp(
     launch: Launch,
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    gate_weight: Tensor,
+    gate_bias: Tensor | None,
+    up_weight: Tensor,
+    up_bias: Tensor | None,
     down_weight: Tensor,
     down_bias: Tensor | None,
     activation: Activation,
     saves: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    hidden, saved = linear(launch, x, weight, bias, activation, saves)
-    return linear(launch, hidden, down_weight, down_bias, _PLAIN, False)[0], saved
+    """The result and, with `saves`, the gate beside the up projection."""
+    out = _forward_outputs(x, 2 * gate_weight.shape[0], activation, saves)
+    if (saved := out.get("saved")) is not None:
+        out |= _parts(saved, activation, "saved", "up")
+    plan = formulas.forward_of_two_weights(activation, saves, _allows_tf32(x))
+    launch(plan, x, (gate_weight.t(), up_weight.t()), out=out, gate_bias=gate_bias, up_bias=up_bias)
+    return linear(launch, out["D"], down_weight, down_bias, _PLAIN, False)[0], saved
+
+
+def through_two_weights(launch: Launch, gradient: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
+    """`gradient @ cat([gate_weight, up_weight])`"""
+    half = gate_weight.shape[0]
+    result, _ = linear(launch, gradient[:, :half], gate_weight.t(), None, _PLAIN, False)
+    launch(formulas.adding_product(_allows_tf32(gradient)), gradient[:, half:], up_weight, result, result)
+    return result
 
 
 def activation_backward(
@@ -79,20 +101,13 @@ def activation_backward(
     Returns the gradient of the activation's input, unless that is the same; with `sums`, its column sums; and with
     `recomputes`, which needs a weight, the activation's result.
     """
-
-    def parts(tensor: Tensor, *names: str) -> dict[str, Tensor]:
-        if not activation.is_gated:
-            return {names[0]: tensor}
-        half = tensor.shape[-1] // 2
-        return {names[0]: tensor[..., :half], names[1]: tensor[..., half:]}
-
     out, operands, before, total, result = {}, {}, None, None, None
     if saved is not None:
         before = gradient.new_empty(saved.shape)
-        out, operands = parts(before, *formulas.PARTS), parts(saved, "saved", "up")
+        out, operands = _parts(before, activation, *formulas.PARTS), _parts(saved, activation, "saved", "up")
     if sums:
         total = gradient.new_empty((gradient if saved is None else saved).shape[1:])
-        out |= parts(total, *formulas.SUMS)
+        out |= _parts(total, activation, *formulas.SUMS)
 
     if weight is not None:
         if recomputes:

@@ -11,7 +11,6 @@ from cutlass_ops.arguments.symbolic import largest
 from cutlass_ops.emitter.family import capability_of
 
 HOPPER = "sm_90a"
-_KNOWN = (80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _SMS_IN_A_GPC = 18
 _USUAL_SM_COUNT = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}
@@ -22,9 +21,8 @@ def as_arch(value: Any) -> str:
     found = re.fullmatch(r"sm_?(\d+)[af]?", value) if isinstance(value, str) else None
     if found is None:
         raise OperandError(f'arch is {value!r}. Use a name such as "sm_80", "sm_89" or "sm_90a".')
-    if int(found[1]) not in _KNOWN:
-        known = ", ".join(f"sm_{capability}" for capability in _KNOWN)
-        raise UnsupportedError(f"There are no kernels for {value}. They exist for {known}.")
+    if int(found[1]) < 80:
+        raise UnsupportedError(f"There are no kernels for {value}. They need sm_80 or later.")
     return HOPPER if found[1] == "90" else f"sm_{found[1]}"
 
 
@@ -35,6 +33,8 @@ class Gpu:
     index: int = 0
     model: str = ""
     """As the driver names it, if there is a device."""
+    runs_on: str | None = None
+    """The device's own architecture, if `arch` may be an earlier one."""
 
     @staticmethod
     def typical(arch: str) -> Gpu:
@@ -52,5 +52,5 @@ class Gpu:
 
     @property
     def shared_bytes(self) -> int:
-        """For one block."""
-        return _SHARED_KIB.get(self.capability, 99) * 1024
+        """For one block. A later GPU may have less."""
+        return min(_SHARED_KIB.get(capability_of(arch), 99) for arch in (self.arch, self.runs_on or self.arch)) * 1024

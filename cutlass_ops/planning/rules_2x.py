@@ -66,7 +66,8 @@ def objection(kernel: Gemm2x, gpu: Gpu) -> str | None:
     if (tile.stages or 0) < least:
         return f"the mainloop needs at least {least} stages, not {tile.stages}"
     if (need := _shared_bytes(kernel)) > gpu.shared_bytes:
-        return f"{tile.stages} stages of {tile.label} need {need} B of shared memory; {gpu.arch} has {gpu.shared_bytes}"
+        arch = gpu.runs_on if gpu.shared_bytes < Gpu.typical(gpu.arch).shared_bytes else gpu.arch
+        return f"{tile.stages} stages of {tile.label} need {need} B of shared memory; {arch} has {gpu.shared_bytes}"
     return None
 
 

@@ -12,6 +12,7 @@ from cutlass_ops.emitter.family import fields_of
 from cutlass_ops.epilogues.tracer import is_same, twins_among
 from cutlass_ops.frameworks.library import Library
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, Staged
+from cutlass_ops.frameworks.pointers import POINTERS
 from cutlass_ops.frameworks.reading import stream_handle
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Schedule
 from cutlass_ops.plans.bound import Bound
@@ -83,6 +84,7 @@ class Call:
         self._results = bound.results
         self._allocated = [view for view in bound.outputs if view.buffer not in operands.views]
         self._written = [(n, note) for n in self._outputs if n in libraries and (note := libraries[n].note_written)]
+        self._on_pointers = [name for name in self._outputs if libraries.get(name, self._library) is POINTERS]
         self._hooked = {name: library for name, library in libraries.items() if library.needs_hooks}
         self._on_host = {name: operands.views[name] for name, library in libraries.items() if library is NUMPY}
         if self._library is NUMPY:
@@ -116,7 +118,7 @@ class Call:
     def launch(self, objects: dict[str, Any], values: list[Any], stream: Any) -> Any:
         """`objects` and `values` are this call's own, and get the allocated outputs added."""
         if self._refuse_recording:
-            self._refuse_recording()
+            self._refuse_recording(objects)
         if stream is None:
             handle = self._current_stream(self._index)
         elif (handle := stream_handle(stream)) == LEGACY_STREAM:
@@ -137,6 +139,9 @@ class Call:
             self._launch(values, handle)
         for name, note_written in self._written:
             note_written((objects[name],))
+        for name in self._on_pointers:
+            written = objects[name].last_write
+            written.handle, written.stream = handle, stream
         return self._results(objects)
 
     def _check(self, objects: Mapping[str, Any], values: list[Any]) -> None:

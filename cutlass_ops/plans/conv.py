@@ -94,7 +94,7 @@ class Conv2d(EpiloguePlan):
         a, b = self._operand(operands, "A"), self._operand(operands, "B")
         options, geometry = self._options, operands.form
         check_types(self._kind, a, b)
-        accumulator = accumulator_type(a, b, options)
+        accumulator = accumulator_type(a, b, options, is_convolution=True)
         shape, window = settle(self._kind, self._tensors(operands, a, b), geometry, self._is_flipped, self._axes)
         if self._kind == "fprop" and self._declared_shape(operands, geometry) not in (None, shape):
             expected = tuple(shape[dim] for dim in self._axes)

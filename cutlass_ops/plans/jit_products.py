@@ -57,7 +57,10 @@ def bind_product(
     assert product is not None
     try:
         a, b = _factors(product, operands.views)
-        (shape, window), accumulator = _settled(product, a, b), accumulator_type(a, b, options)
+        (shape, window), accumulator = (
+            _settled(product, a, b),
+            accumulator_type(a, b, options, product.window is not None),
+        )
     except Error as error:
         raise type(error)(located(str(error), product.line)) from None
     choices = replace(options.choices, tile=trace.tile or options.choices.tile)

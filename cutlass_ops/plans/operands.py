@@ -104,7 +104,7 @@ class Operands:
         """That the tensors' memory can be used now."""
         for library in {tensor.library for tensor in self.tensors.values()}:
             if library.refuse_recording:
-                library.refuse_recording()
+                library.refuse_recording(self.objects)
         for name, size, check in self.memory_checks():
             check(name, self.objects[name], size)
 

@@ -9,8 +9,10 @@ from numbers import Integral
 from typing import Any
 
 from cutlass_ops.arguments.dtypes import TF32, DType, as_dtype
-from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.arguments.views import Layout, View, as_layout
+from cutlass_ops.compiler.tools import compiles_for, nvrtc_version
+from cutlass_ops.emitter.family import capability_of
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.hardware import as_arch
 from cutlass_ops.planning.problem import Choices
@@ -40,6 +42,16 @@ class Options:
                 f"{name} has shape {view.shape} and strides {view.strides}, but the plan declares it {layout}-major."
                 " Leave the layout out, and it is read from the strides."
             )
+
+
+def buildable(value: Any) -> str:
+    """An architecture that NVRTC compiles for."""
+    if not compiles_for(capability_of(arch := as_arch(value))):
+        raise UnsupportedError(
+            f"NVRTC {nvrtc_version()} does not know {arch}. Check the name, or for a new GPU run"
+            " `pip install --upgrade 'nvidia-cuda-nvrtc<14'`."
+        )
+    return arch
 
 
 def _per_operand(kind: str, keywords: dict[str, Any], read: Any) -> dict[str, Any]:
@@ -89,6 +101,6 @@ def read_options(given: Mapping[str, Any]) -> Options:
         _per_operand("layout", keywords, as_layout),
         None if accumulator is None else as_dtype(accumulator, "element_accumulator"),
         bool(keywords["allow_tf32"]) or TF32 in (elements.get("A"), elements.get("B")),
-        None if arch is None else as_arch(arch),
+        None if arch is None else buildable(arch),
         replace(choices, api=3, is_stock=True) if keywords["stock"] else choices,
     )

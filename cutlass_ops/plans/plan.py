@@ -15,13 +15,13 @@ from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.family import capability_of
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, staged_view
 from cutlass_ops.frameworks.reading import matcher, sketch, stream_handle
-from cutlass_ops.planning.hardware import HOPPER, Gpu, as_arch
+from cutlass_ops.planning.hardware import HOPPER, Gpu
 from cutlass_ops.planning.problem import Choices
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.calls import Call
 from cutlass_ops.plans.operands import Gathered, Operands, is_output, read_operands
-from cutlass_ops.plans.options import Options
+from cutlass_ops.plans.options import Options, buildable
 from cutlass_ops.plans.overlap import OverlapCheck
 from cutlass_ops.plans.program import Program
 from cutlass_ops.plans.request import Request
@@ -39,7 +39,7 @@ _plans_lock = Lock()
 
 
 def _gpu_of(device: driver.Device) -> Gpu:
-    return Gpu(as_arch(f"sm_{device.capability}"), device.sm_count, device.index, device.model)
+    return Gpu(buildable(f"sm_{device.capability}"), device.sm_count, device.index, device.model)
 
 
 def _on_device(operands: Operands) -> Operands:
@@ -157,9 +157,10 @@ class Plan(ABC):
         bound = self._bind_for_device(operands)
         given = [view.buffer for view in bound.outputs if view.buffer in operands.views]
         for name in given:
-            if not (library := operands.tensors[name].library).is_writable:
+            if (tensor := operands.tensors[name]).is_read_only:
                 raise OperandError(
-                    f"{name} is a {library.name} array, which is immutable. Leave it out, and use the result."
+                    f"{name} is a read-only {tensor.library.name} array. Pass a writable one, or leave it out and use"
+                    " the result."
                 )
         slots = {name: slot for slot, name in enumerate(operands.objects)}
         check_overlap = OverlapCheck(operands.views, given, bound.in_place, slots)
@@ -178,7 +179,7 @@ class Plan(ABC):
                 f"The plan is for {arch}, but device {device.index} is {gpu.arch}. Leave `arch` out to use the"
                 " device's."
             )
-        return replace(gpu, arch=arch)
+        return replace(gpu, arch=arch, runs_on=gpu.arch)
 
     def _problem(self, operands: Operands, bound: Bound, gpu: Gpu) -> str:
         """What a tuning record is kept by."""
@@ -219,7 +220,8 @@ class Plan(ABC):
             device = None
         if device is not None and arch in (None, _gpu_of(device).arch):
             return _gpu_of(device)
-        return Gpu.typical(arch or HOPPER)
+        runs_here = device is not None and arch not in (None, HOPPER) and capability_of(str(arch)) < device.capability
+        return replace(Gpu.typical(arch or HOPPER), runs_on=_gpu_of(device).arch if device and runs_here else None)
 
     def _reference(self, operands: Operands) -> Any:
         operands.check_data()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from cutlass_ops.arguments.dtypes import BF16, F16, F32, F64, FP8, I8, I32, TF32, DType
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
-from cutlass_ops.arguments.limits import MOST_EXTENT
+from cutlass_ops.arguments.limits import MOST_EXTENT, MOST_INT8_TERMS
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.problem import GemmProblem
@@ -62,7 +63,7 @@ def product_shape(a: View, b: View) -> tuple[int, ...]:
     return (*batch, a.shape[-2], b.shape[-1])
 
 
-def accumulator_type(a: View, b: View, options: Options) -> DType:
+def accumulator_type(a: View, b: View, options: Options, is_convolution: bool = False) -> DType:
     allowed, wanted = _ACCUMULATORS.get((a.dtype.storage, b.dtype.storage)), options.accumulator
     if allowed is None:
         raise OperandError(
@@ -73,6 +74,11 @@ def accumulator_type(a: View, b: View, options: Options) -> DType:
         names = " or ".join(dtype.name for dtype in allowed)
         raise UnsupportedError(
             f"element_accumulator is {wanted}, but {a.dtype} times {b.dtype} accumulates in {names}."
+        )
+    if allowed[0] is I32 and (terms := math.prod(b.shape[1:]) if is_convolution else a.shape[-1]) > MOST_INT8_TERMS:
+        raise UnsupportedError(
+            f"Each result is a sum of {terms} int8 products, but beyond {MOST_INT8_TERMS} that can overflow int32. Cut"
+            " the operands along the summed axis, and add the results as int64."
         )
     return wanted or allowed[0]
 

@@ -1,7 +1,4 @@
-"""The CUDA driver: devices, their contexts, and failures as `DeviceError`.
-
-This uses `cuda.bindings` directly, because importing `cuda.core` would add most of a second to the first call.
-"""
+"""The CUDA driver: devices, their contexts, and failures as `DeviceError`."""
 
 from __future__ import annotations
 
@@ -28,7 +25,9 @@ def _initialised() -> tuple[Any, str]:
     """The bindings, or why they cannot be used."""
     try:
         from cuda.bindings import driver
-
+    except Exception as error:
+        return None, f"cuda.bindings cannot be imported ({error}). Reinstall cuda-bindings."
+    try:
         (status,) = driver.cuInit(0)
     except Exception:
         return None, "No CUDA driver was found (libcuda.so.1 cannot be loaded)."
@@ -91,6 +90,20 @@ class Device:
     def synchronize(self, stream: int) -> None:
         with self.current():
             call("cuStreamSynchronize", stream)
+
+    def synchronize_all(self) -> None:
+        with self.current():
+            call("cuCtxSynchronize")
+
+    def make_wait(self, stream: int, earlier: int) -> None:
+        """Orders what comes next on `stream` after all that the stream `earlier` has so far."""
+        with self.current():
+            event = call("cuEventCreate", bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            try:
+                call("cuEventRecord", event, earlier)
+                call("cuStreamWaitEvent", stream, event, 0)
+            finally:
+                call("cuEventDestroy", event)
 
     def is_capturing(self, stream: int) -> bool:
         with self.current():

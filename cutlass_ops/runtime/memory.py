@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from cutlass_ops.arguments.errors import DeviceError
 from cutlass_ops.runtime.driver import Device, bindings, call
 
 
@@ -13,21 +12,13 @@ class StreamBuffer:
     """Memory that is taken and given back in a stream's order, so neither waits. A CUDA graph captures both."""
 
     def __init__(self, size: int, device: Device, stream: int) -> None:
-        from cuda import core
-
-        self._device = device
+        self._device, self._stream = device, stream
         with device.current():
-            self._stream = core.Stream.from_handle(stream) if stream else core.LEGACY_DEFAULT_STREAM
-            pool = core.GraphMemoryResource if device.is_capturing(stream) else core.DeviceMemoryResource
-            try:
-                self._buffer = pool(device.index).allocate(max(size, 1), stream=self._stream)
-            except Exception as error:
-                raise DeviceError(f"Allocating {size} bytes on device {device.index} failed: {error}") from None
-        self.address = int(self._buffer.handle)
+            self.address = int(call("cuMemAllocAsync", max(size, 1), stream))
 
     def release(self) -> None:
         with self._device.current():
-            self._buffer.close(self._stream)
+            call("cuMemFreeAsync", self.address, self._stream)
 
 
 class OwnedBuffer:

@@ -60,3 +60,21 @@ def test_a_packed_cache_needs_no_compiler_and_a_switch_forbids_one(tmp_path, mon
     monkeypatch.setenv("CXX", "/no/such/g++")
     monkeypatch.setattr(jobs, "nvrtc_version", lambda: None)
     assert main(COMPILE) == 0
+
+
+def test_doctor_names_any_fault_and_goes_on(monkeypatch, capsys):
+    def fail(*args):
+        raise AttributeError("module 'os' has no attribute 'anything'")
+
+    monkeypatch.setattr(driver, "_initialised", fail)
+    monkeypatch.setattr("cutlass_ops.cli.doctor.load_library", fail)
+    assert main(["doctor"]) == 1
+    printed = capsys.readouterr().out
+    assert printed.count("AttributeError: module 'os'") == 3 and "ok    cache" in printed
+
+
+def test_a_host_library_loads_on_a_python_without_memfd_create(monkeypatch, capsys):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    monkeypatch.setattr("cutlass_ops.compiler.host_library._loaded", {})
+    main(["doctor", "--no-gpu"])
+    assert "ok    host compiler" in capsys.readouterr().out

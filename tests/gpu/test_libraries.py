@@ -1,5 +1,7 @@
 """Operands from NumPy, CuPy, JAX and raw pointers."""
 
+import types
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -136,7 +138,7 @@ def test_jax_arrays_are_read_and_never_written(monkeypatch, dtype):
     D = ops.Gemm(api=2).run(A, B)
     assert isinstance(D, jax.Array) and D.dtype == dtype
     assert (D == 8).all()
-    with pytest.raises(ops.OperandError, match="immutable"):
+    with pytest.raises(ops.OperandError, match="read-only"):
         ops.Gemm(api=2).run(A, B, D=D)
 
 
@@ -154,3 +156,34 @@ def test_jax_work_is_ordered_before_and_after_a_call(monkeypatch):
         torch.cuda._sleep(200_000_000)
     D = plan.run(B.T * 3, B, stream=stream)
     assert stream.query() and (D == 24).all()
+
+
+@pytest.mark.parametrize("how", ["object", "handle"])
+@pytest.mark.parametrize("is_passed", [False, True], ids=["allocated", "passed"])
+def test_a_raw_result_is_ordered_before_whoever_imports_it(how, is_passed):
+    import cupy
+
+    plan, stream, tensors = ops.Gemm(api=2), torch.cuda.Stream(), [ones(16, 16) for _ in range(3)]
+    A, B, D = (ops.from_pointer(each.data_ptr(), (16, 16), "f16") for each in tensors)
+    plan.run(A, B)
+    importers = torch.from_dlpack, cupy.from_dlpack, cupy.asarray, lambda D: plan.reference(B, D) / 16
+    for value, imported in enumerate(importers, start=2):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(200_000_000)
+            tensors[0].fill_(value)
+        result = plan.run(A, B, D=D if is_passed else None, stream=stream if how == "object" else stream.cuda_stream)
+        assert result.__cuda_array_interface__["stream"] == stream.cuda_stream
+        assert (imported(result) == 16 * value).all()
+
+
+def test_an_array_interfaces_stream_is_waited_for():
+    plan, stream, A, B = ops.Gemm(api=2), torch.cuda.Stream(), ones(16, 8), ones(8, 16)
+    described = A.__cuda_array_interface__ | {"version": 3, "stream": stream.cuda_stream}
+    for value in (2, 3):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(200_000_000)
+            A.fill_(value)
+        D = plan.run(types.SimpleNamespace(__cuda_array_interface__=described), B, D=ones(16, 16), stream=0)
+        assert (8 * value == D).all()

@@ -52,9 +52,7 @@ def check_mlp(call, ours, theirs, x, dtype=F32):
     theirs.zero_grad()
     check(call, theirs, x, dtype=dtype)
     for name, parameter in ours.named_parameters():
-        *layers, kind = name.split("_")
-        expected = torch.cat([theirs.get_parameter(f"{layer}_proj.{kind}").grad for layer in layers])
-        assert_near(parameter.grad, expected, dtype)
+        assert_near(parameter.grad, theirs.get_parameter(name).grad, dtype)
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])
@@ -96,7 +94,7 @@ def test_gated_mlp_on_hopper_is_our_kernels_alone():
     gradient = normal(200, 128, dtype=BF16)
     ours.zero_grad()
     names = support.launched(lambda: torch.autograd.grad(ours(x), [x, *ours.parameters()], gradient))
-    assert len(names) == 6 and all(name.startswith("cutlass_ops_gemm_3x") for name in names)
+    assert len(names) == 7 and all(name.startswith("cutlass_ops_gemm_3x") for name in names)
     assert set(names) <= {kernel.name for program in programs for kernel in program.kernels}
 
 
@@ -152,7 +150,8 @@ def test_operators_pass_opcheck():
     for operator, args in [
         (operators.linear, (x, weight, bias, "gelu", [], False, True)),
         (operators.activate, (wide, bias, "gelu", [], False, True)),
-        (operators.gated_mlp, (x, weight, bias, down, down_bias, "silu", [], True, True)),
+        (operators.gated_mlp, (x, *leaves((24, 16), (24,), (24, 16), (24,)), down, down_bias, "silu", [], True, True)),
+        (operators.through_two_weights, (wide.detach(), *weight.detach().chunk(2))),
         (operators.activation_backward, backward),
     ]:
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}

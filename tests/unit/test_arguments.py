@@ -15,7 +15,6 @@ from cutlass_ops.arguments.mirror import Field, ctype_of, struct
 from cutlass_ops.arguments.packing import Fields, Template
 from cutlass_ops.arguments.sources import Bindings, Late, Pointer, Scalar, Setting
 from cutlass_ops.arguments.views import View, as_layout
-from cutlass_ops.frameworks.pointers import relabel
 from tests.tuple_specs import MEASURED, as_spec, layout
 
 
@@ -97,12 +96,3 @@ def test_packing_never_wraps_an_integer():
         template(n=2**31)
     with pytest.raises(ops.OperandError, match="count is 9223372036854775808"):
         template().pack([0, 0.0, 2**63])
-
-
-@pytest.mark.parametrize("version", [None, (1, 0)])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
-def test_dlpack_capsules_get_the_types_that_numpy_lacks(dtype, version):
-    values = torch.tensor([1.5, -2.0]).to(dtype)
-    bits = values.view(torch.uint8).numpy().view(f"u{dtype.itemsize}")
-    imported = torch.from_dlpack(relabel(bits.__dlpack__(max_version=version), as_dtype(dtype)))
-    assert (imported.dtype, imported.float().tolist()) == (dtype, [1.5, -2.0])

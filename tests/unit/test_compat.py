@@ -295,3 +295,17 @@ def test_an_exported_product_of_integers_takes_the_default_factors(tmp_path, mon
     run = exported_run(plan, "compat_integers", tmp_path, monkeypatch)
     A, B = (torch.randint(-2, 3, (16, 16), dtype=torch.int8) for _ in range(2))
     assert torch.equal(run(A, B), A.int() @ B.int())
+
+
+def test_the_helpers_that_programs_import():
+    from cutlass_ops.compat.backend.epilogue import relu
+    from cutlass_ops.compat.utils import datatypes
+
+    exec("from cutlass_ops.compat.backend import *", scope := {})
+    kinds, layouts = scope["DataType"], scope["LayoutType"]
+    assert scope["np"] is np and relu(np.array([-1.0, 2.0])).tolist() == [0, 2]
+    assert (datatypes.torch_type(kinds.e4m3), datatypes.numpy_type(kinds.s8)) == (torch.float8_e4m3fn, np.int8)
+    assert [*map(datatypes.library_type, (torch.bfloat16, np.float16, kinds.s4))] == [kinds.bf16, kinds.f16, kinds.s4]
+    assert datatypes.torch_type(kinds.s4) is datatypes.torch_library_type(np.float16) is None
+    assert datatypes.get_datatype_and_layout(np.ones((2, 3), "f4").T) == (kinds.f32, layouts.ColumnMajor)
+    assert datatypes.get_tensor_shape(torch.ones(2, 3, 4, 5), op="CONV") == (2, 4, 5, 3)

@@ -204,3 +204,15 @@ def test_a_call_that_does_not_fit_writes_nothing():
         with pytest.raises(ops.Error, match=message):
             run(visitor, values(M, N), D=D, **given)
     assert not D.any()
+
+
+def test_a_visitor_is_its_own_reference():
+    def function(accum, bias):
+        D = relu(accum + bias)
+        top = max(D, dim=[0])
+        return D, top
+
+    visitor, accum, bias = traced(function, bias=(N,), D=(M, N), top=(N,)), values(M, N), values(N)
+    D, top = visitor(accum=accum, bias=bias)
+    np.testing.assert_array_equal(D, np.maximum(accum + bias, 0))
+    np.testing.assert_array_equal(top, D.max(0))

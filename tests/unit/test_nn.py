@@ -68,18 +68,7 @@ def test_state_dicts_are_those_of_torch(bias, device):
     ours = torch.nn.Sequential(ops.nn.GatedMLP(8, 12, bias, device), ops.nn.Linear(8, 4, bias, device))
     ours.load_state_dict(theirs.state_dict(), assign=device == "meta")
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
-    assert torch.equal(ours[0].gate_up_weight[12:], theirs[0].up_proj.weight)
     assert all(parameter.requires_grad for parameter in ours.parameters())
-
-
-def test_partial_and_wrong_state_dicts():
-    mlp = ops.nn.GatedMLP(8, 12)
-    gate = mlp.state_dict()["gate_proj.weight"].clone()
-    keys = mlp.load_state_dict({"up_proj.weight": torch.ones(12, 8), "up_proj.bias": torch.ones(12)}, strict=False)
-    assert tuple(keys) == (["gate_proj.weight", "down_proj.weight"], ["up_proj.bias"])
-    assert torch.equal(mlp.gate_up_weight, torch.cat([gate, torch.ones(12, 8)]))
-    with pytest.raises(RuntimeError, match=r"size mismatch for gate_proj\.weight"):
-        mlp.load_state_dict(Llama(8, 16, False).state_dict())
 
 
 def test_lowering_finds_both_passes_and_leaves_the_model_alone():
@@ -87,8 +76,8 @@ def test_lowering_finds_both_passes_and_leaves_the_model_alone():
     with torch.no_grad():
         assert {kernel.api for program in ops.nn.lower(mlp, x) for kernel in program.kernels} == {2}
     programs = ops.nn.lower(mlp.bfloat16(), x.bfloat16())
-    assert [[kernel.api for kernel in program.kernels] for program in programs] == [[3]] * 5
-    assert mlp.down_weight.grad is None and not mlp.down_weight.is_meta
+    assert [[kernel.api for kernel in program.kernels] for program in programs] == [[3]] * 6
+    assert mlp.down_proj.weight.grad is None and not mlp.down_proj.weight.is_meta
 
 
 @pytest.mark.parametrize("precision", ["highest", "high"])
@@ -120,8 +109,8 @@ def test_training_keeps_only_the_input_and_the_projections():
         (lambda: ops.nn.linear(torch.ones(4, 8), torch.ones(6, 8)), "x is not on a GPU"),
         (lambda: ops.nn.GatedMLP(8, 4)(torch.ones(4, 8)), "x is not on a GPU"),
         (lambda: ops.nn.gated_linear(meta(4, 8), meta(7, 8)), "7 rows"),
-        (lambda: ops.nn.linear(meta(4, 8), meta(6, 8), activation="swish"), "Use one of"),
-        (lambda: ops.nn.Linear(4, 8, activation=F.relu), "Give None, a name"),
+        (lambda: ops.nn.linear(meta(4, 8), meta(6, 8), activation="swiss"), "Use one of"),
+        (lambda: ops.nn.Linear(4, 8, activation=3), "Give None, a function"),
         (lambda: ops.nn.Linear(4, 8, activation=("relu", 1)), "no settings"),
         (lambda: ops.nn.GatedMLP(4, 8.5), "intermediate_size is 8.5"),
         (lambda: ops.nn.lower(meta(4, 8)), "Pass a module or a function"),

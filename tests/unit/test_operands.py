@@ -7,6 +7,7 @@ import torch
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec, from_pointer
+from cutlass_ops.runtime import driver
 from tests.machine import has_gpu
 
 
@@ -152,3 +153,56 @@ def test_reference_is_exact_for_integers_and_writes_no_operand():
     A, D = np.full((2, 2049), 127, np.int8), np.zeros((2, 2), np.int32)
     assert (ops.Gemm().reference(A, A.T, D=D) == 33048321).all()
     assert not D.any()
+
+
+@pytest.mark.parametrize(
+    "lower",
+    [
+        lambda k: ops.Gemm().lower(spec(8, k, dtype="int8"), spec(k, 8, dtype="int8")),
+        lambda k: ops.jit(lambda x, w: x @ w.T).lower(*[spec(8, k, dtype="int8")] * 2),
+        lambda k: ops.GroupedGemm().lower([spec(8, k, dtype="int8")], [spec(k, 8, dtype="int8")]),
+        lambda k: ops.Conv2d("fprop", "NHWC").lower(*[spec(8, 2, 2, k // 4, dtype="int8")] * 2),
+    ],
+)
+def test_a_sum_of_int8_products_that_could_overflow_is_refused(lower):
+    assert lower(131008).kernels
+    with pytest.raises(ops.UnsupportedError, match="overflow int32"):
+        lower(131072)
+
+
+def test_an_architecture_is_known_if_nvrtc_lists_it(monkeypatch):
+    with pytest.raises(ops.UnsupportedError, match="does not know sm_99"):
+        ops.Gemm(arch="sm_99")
+    monkeypatch.setattr("cutlass_ops.compiler.tools._nvrtc_capabilities", lambda: (80, 107))
+    assert [(each.api, each.arch) for each in ops.Gemm(arch="sm_107").lower(A, B).kernels] == [(2, "sm_107")]
+
+
+@pytest.mark.parametrize("method", ["run", "lower"])
+def test_a_plan_for_an_earlier_gpu_keeps_to_the_devices_shared_memory(monkeypatch, method):
+    monkeypatch.setattr(driver, "device", lambda index: driver.Device(index, 89, 128, None, "A GPU"))
+    plan = ops.Gemm(arch="sm_80", tile=ops.Tile(128, 256, 64, stages=3))
+    assert plan.lower(spec(512, 512), spec(512, 512)).kernels
+    with pytest.raises(ops.UnsupportedError, match="147456 B of shared memory; sm_89 has 101376"):
+        getattr(plan, method)(*(from_pointer(place << 40, (512, 512), "f16") for place in (1, 2)))
+
+
+def swiglu(accum):
+    gate, up = accum.chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
+@pytest.mark.parametrize(
+    ("options", "weights", "message"),
+    [
+        ({"epilogue": swiglu}, (B, spec(32, 16)), "two halves must be alike"),
+        ({"epilogue": swiglu}, (B, spec(32, 24, dtype="bf16")), "two halves must be alike"),
+        ({"epilogue": swiglu}, (B, B, B), "tuple of 3"),
+        ({}, (B, B), "does not combine the two halves"),
+        ({"epilogue": lambda accum: accum[..., 0::2] * accum[..., 1::2]}, (B, B), "does not combine the two halves"),
+        ({"stock": True, "api": 2}, B, "api is 2"),
+        ({"stock": True, "arch": "sm_80"}, B, "sm_80|sm_90a"),
+    ],
+)
+def test_two_weights_and_stock_kernels_say_what_they_need(options, weights, message):
+    with pytest.raises(ops.Error, match=message):
+        ops.Gemm(**options).lower(A, weights)

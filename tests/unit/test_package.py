@@ -15,7 +15,7 @@ LAYERS += ["nn", "compat", "cli"]
 OUTSIDE = {
     "torch": {"frameworks", "nn"},
     "cupy": {"frameworks"},
-    "cuda": {"compiler", "runtime", "frameworks"},
+    "cuda": {"runtime"},
     "subprocess": {"compiler"},
     "cutlass_cppgen": set(),
 }
@@ -51,7 +51,7 @@ def test_importing_touches_no_gpu_no_torch_and_no_files(tmp_path):
     (tmp_path / "arguments.py").write_text("raise RuntimeError('the project of the user was imported')")
     script = (
         "import sys, cutlass_ops;"
-        "print([m for m in ('torch', 'cupy', 'cuda.bindings', 'cuda.core', 'scipy') if m in sys.modules],"
+        "print([m for m in ('torch', 'cupy', 'cuda.bindings', 'scipy') if m in sys.modules],"
         " 'libcuda' in open('/proc/self/maps').read())"
     )
     environment = {"PYTHONPATH": ":".join([str(ROOT), *sys.path]), "HOME": str(tmp_path)}

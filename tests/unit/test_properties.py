@@ -106,6 +106,7 @@ WAYS = [{}, {}, {"api": 2}, {"scheduler": "data_parallel"}, {"split_k": ("parall
 @seeded(400)
 @given(st.data(), *map(st.sampled_from, (TYPES, ARCHITECTURES, WAYS, [(), (), (3,)])), EXTENTS, EXTENTS, EXTENTS)
 def test_every_valid_product_gets_a_legal_kernel(data, types, arch, way, batch, m, n, k):
+    k = min(k, 131071) if types == ("int8", "int8") else k
     A, B = data.draw(matrices(batch, m, k, types[0])), data.draw(matrices(batch, k, n, types[1]))
     request = ops.Gemm(arch=arch, **way).lower(A, B)._request
     launches = assert_stays_inside_its_memory(request).launches

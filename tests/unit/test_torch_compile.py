@@ -1,5 +1,6 @@
 """What torch.compile guards on for a `jit` function. `reference` stands in for the kernel."""
 
+import enum
 import gc
 import itertools
 import types
@@ -89,3 +90,30 @@ def test_a_method_of_a_plain_object_follows_that_object():
     model = torch.compile(lambda settings, x: settings.scaled(x), backend="eager", fullgraph=True)
     first, second = Settings(2.0), Settings(3.0)
     assert [model(settings, X)[0] for settings in (first, second, first)] == [2, 3, 2]
+
+
+class Sign(enum.Enum):
+    PLUS, MINUS = 1, -1
+
+
+@ops.jit
+def configured(x, tile, sign):
+    return x * (tile.m + tile.cluster[0]) * (1 if sign is Sign.PLUS else -1)
+
+
+def test_a_tile_and_an_enums_member_may_be_written_in_the_compiled_code():
+    def model(x):
+        first = configured(x, ops.Tile(64, 32, 64), Sign.MINUS)
+        return first, configured(x, tile=ops.Tile(128, 32, 64, 4, (2, 1), "pingpong"), sign=Sign.PLUS)
+
+    assert [y[0] for y in torch.compile(model, backend="eager", fullgraph=True)(X)] == [-65, 130]
+
+
+def test_a_graph_that_another_process_would_misread_is_not_exported():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return doubled(x)
+
+    doubled = ops.jit(lambda x: x * 2)
+    with pytest.raises(Exception, match="key that another process"):
+        torch.export.export(Model(), (X,), strict=True)

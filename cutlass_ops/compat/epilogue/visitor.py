@@ -84,6 +84,10 @@ class Visitor:
         """What a call must provide."""
         str(self)  # It refuses what cannot be fused.
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the function itself on real tensors, with the vocabulary, as a reference for the kernel."""
+        return with_vocabulary(cast(Any, self._tracer.function))(*args, **kwargs)
+
     def examples(self) -> dict[str, Any]:
         """As numbers and `TensorSpec`s."""
         return {name: tensor.spec if tensor.value is None else tensor.value for name, tensor in self._examples.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import cutlass_ops as ops
@@ -9,13 +10,15 @@ from cutlass_ops.arguments.dtypes import DType, as_dtype
 from cutlass_ops.compat.enums import DataType, LayoutType
 from cutlass_ops.compat.tensors import as_tensor, layout_of
 
-_CAPABILITIES = (50, 60, 61, 70, 72, 75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+_BEFORE_AMPERE = (50, 60, 61, 70, 72, 75)
 
 
 def read_capability(value: Any, name: str) -> int:
-    if not isinstance(value, int) or value not in _CAPABILITIES:
-        raise ops.OperandError(f"{name} is {value!r}. Use a compute capability such as 80 or 90, or leave it out.")
-    return value
+    if isinstance(value, int):
+        with contextlib.suppress(ops.UnsupportedError, ops.OperandError):
+            ops.Gemm(arch=None if value in _BEFORE_AMPERE else f"sm_{value}")
+            return value
+    raise ops.OperandError(f"{name} is {value!r}. Use a compute capability such as 80 or 90, or leave it out.")
 
 
 def _refuse_both(keyword: str, name: str, tensor: Any, own: Any) -> None:

@@ -1,3 +1,3 @@
-from cutlass_ops.compat.utils import profiler
+from cutlass_ops.compat.utils import datatypes, profiler
 
-__all__ = ["profiler"]
+__all__ = ["datatypes", "profiler"]

@@ -85,9 +85,12 @@ inline void check(cudaError_t error) {
   throw Refusal{is_absent ? kNoDevice : kCudaError, cudaGetErrorString(error)};
 }
 
+// A driver refuses a later version than its own, and may be older than the toolkit that builds this.
+constexpr int kEntryPointVersion = 13000;
+
 template <class Function> void look_up(Function& function, char const* name) {
-  check(cudaGetDriverEntryPointByVersion(name, reinterpret_cast<void**>(&function), CUDA_VERSION, cudaEnableLegacyStream));
-  require(function != nullptr, kNoDevice, "the driver is older than this CUDA toolkit");
+  check(cudaGetDriverEntryPointByVersion(name, reinterpret_cast<void**>(&function), kEntryPointVersion, cudaEnableLegacyStream));
+  require(function != nullptr, kNoDevice, "the driver does not support CUDA 13");
 }
 
 // Now, because loading a kernel at its first launch may wait for the device.
