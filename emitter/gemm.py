@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -16,6 +17,13 @@ Pairs = Literal["rows", "columns", "interleaved"]
 """Where a gated tile has the members of a pair: in the two halves of its rows or columns, or in adjacent columns."""
 
 _LIGHT_ROUTES = ("accumulator", "number", "scalar", "row", "column")
+
+_USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})
+
+
+def macros_for(widths: Iterable[int]) -> tuple[str, ...]:
+    """CuTe has the WGMMA instructions of unusual widths in a further header, which takes a third of a second."""
+    return () if _USUAL_WIDTHS.issuperset(widths) else ("CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -16,12 +15,12 @@ from cutlass_ops.arguments.sources import Constant, Setting
 from cutlass_ops.arguments.tensor_maps import Boxes
 from cutlass_ops.emitter.cpp import ELEMENTS, boolean, template
 from cutlass_ops.emitter.family import Direct
-from cutlass_ops.emitter.gemm import Matrix, WgmmaGemm
+from cutlass_ops.emitter.gemm import Matrix, WgmmaGemm, macros_for
 from cutlass_ops.emitter.placing import Placement, Staged, Team, alias_of, members_of, running
 
 _CONTROL_BYTES, _LINE_BYTES = 1024, 128
-_USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})
-"""CuTe has the instructions of other widths in a further header, which takes a third of a second."""
+_MOST_UNROLLED_COST = 16
+"""Of a formula. Unrolling gains up to a tenth where K is short, but next to nothing for a gated one."""
 _PAIRS = {None: "kNoPairs", "rows": "kPairedRows", "columns": "kPairedColumns", "interleaved": "kInterleaved"}
 
 BoxKinds = Literal["kWholeBoxes", "kShortLastBox", "kTailBoxes", "kRaggedK"]
@@ -68,9 +67,7 @@ class Gemm3x(WgmmaGemm, Direct):
 
     @property
     def macros(self) -> tuple[str, ...]:
-        return ("CUTLASS_OPS_UNROLL " + os.environ.get("UNROLL", "64" if self.visitor.formula.cost <= 16 else "1"),) + (
-            () if _USUAL_WIDTHS.issuperset(self.widths) else ("CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
-        )
+        return macros_for(self.widths)
 
     @property
     def cluster_size(self) -> int:
@@ -176,11 +173,13 @@ class Gemm3x(WgmmaGemm, Direct):
 
     def types(self) -> str:
         tile, teams = self.tile, 256 // self.team_threads
-        shape = (tile.m, tile.n, tile.k, tile.stages, *tile.cluster, teams, _PAIRS[self.pairs], self.subtile_n)
+        unrolls = boolean(self.visitor.formula.cost <= _MOST_UNROLLED_COST and not self.pairs)
+        shape = (tile.m, tile.n, tile.k, tile.stages, *tile.cluster, teams, _PAIRS[self.pairs], self.subtile_n, unrolls)
         mainloop = (f"Tile, A, B, {ELEMENTS[self.accumulator]}, {self._multiply}", *map(self._atom, self.widths[::-1]))
         parts = ("Tile, Schedule, Loads, Mainloop, Formula", *map(alias_of, self.visitor.ports))
         return f"""\
-using Tile = {template("TileOf", shape)};  // sides, stages, cluster, teams, pairs, subtile width
+// Sides, stages, cluster, teams, pairs, subtile width, whether the epilogue is unrolled
+using Tile = {template("TileOf", shape)};
 using TileMap = Tile::Map;
 // Element bytes, whether it is K-major, rows, members, depth, line, blocks that share it
 {self._operand(self.sides[0])}

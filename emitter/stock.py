@@ -9,10 +9,8 @@ from cutlass_ops.arguments.dtypes import FP8
 from cutlass_ops.arguments.mirror import Struct
 from cutlass_ops.arguments.stock import stream_k_3x, universal_3x
 from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag
-from cutlass_ops.emitter.gemm import WgmmaGemm
+from cutlass_ops.emitter.gemm import WgmmaGemm, macros_for
 from cutlass_ops.emitter.placing import Team, storage_bytes
-
-_USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})
 
 
 def _shape(*extents: int) -> str:
@@ -33,7 +31,7 @@ class Stock3x(WgmmaGemm):
     @property
     def macros(self) -> tuple[str, ...]:
         # Without them CUTLASS makes such a tile from narrow instructions, at two thirds of the speed.
-        return () if self.tile.n in _USUAL_WIDTHS else ("CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
+        return macros_for([self.tile.n])
 
     @property
     def subtile_n(self) -> int:

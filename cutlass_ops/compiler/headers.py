@@ -55,7 +55,8 @@ def _walk(root: str, prefix: str = "") -> Iterator[str]:
 def _contents_digest(root: str, names: list[str]) -> str:
     digest = hashlib.sha256()
     for name in names:
-        content = Path(root, name).read_bytes()
+        with open(f"{root}/{name}", "rb", buffering=0) as file:
+            content = file.read()
         digest.update(f"{name}\0{len(content)}\0".encode() + content)
     return digest.hexdigest()
 

@@ -7,7 +7,7 @@ from cutlass_ops.emitter.gemm_3x import Elastic3x
 from cutlass_ops.planning.rounding import ceil_div, round_up
 from cutlass_ops.planning.stripes import Columns
 
-_USUAL_WIDTHS = (64, 96, 128, 192, 256)
+_WIDEST = (64, 96, 128, 192, 256)
 
 
 def _widths(kernel: Elastic3x) -> range:
@@ -18,8 +18,8 @@ def _widths(kernel: Elastic3x) -> range:
 
 def objection(kernel: Elastic3x, width: int) -> str | None:
     """Beside those to any 3.x kernel. A positive `width` is the one that is asked for."""
-    if kernel.output_n != kernel.tile.n or kernel.tile.n not in _USUAL_WIDTHS:
-        return f"an elastic tile needs no pairs along its columns, and an n among {_USUAL_WIDTHS}"
+    if kernel.output_n != kernel.tile.n or kernel.tile.n not in _WIDEST:
+        return f"an elastic tile needs no pairs along its columns, and an n among {_WIDEST}"
     if width > 0 and width not in _widths(kernel):
         return f"this elastic tile's widths are {tuple(_widths(kernel))}, not {width}"
     return None

@@ -50,8 +50,7 @@ def test_a_repeated_call_follows_its_module_and_does_not_keep_it():
             assert torch.equal(each(x), expected) and torch.equal(each.plan.run(x, each.weight), expected)
         if step == 5:
             kernels = len(loading._loaded)
-    print("KERNELS", len(loading._loaded) - kernels, file=open("/tmp/meaning.txt", "w"))
-    assert len(loading._loaded) <= kernels + 6  # Those of the twins, which start afresh.
+    assert len(loading._loaded) <= kernels + 6  # One for each later twin, which starts afresh with its own constant.
     weight = weakref.ref(block.weight)
     del block
     gc.collect()

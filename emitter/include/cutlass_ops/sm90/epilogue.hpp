@@ -10,8 +10,8 @@ using ports::Output;
 
 // A subtile's accumulators, in registers of their own.
 //
-// The loop over subtiles is not unrolled, so a kernel has one subtile's copies of its formula, and compiles several
-// times faster. Registers cannot be indexed, so each turn branches to the moves that fetch the next ones.
+// The loop over subtiles is unrolled only for a short formula, since each copy of a long one takes time to compile.
+// Registers cannot be indexed, so each turn of the loop branches to the moves that fetch the next ones.
 template <class Tile, class Mainloop> struct Current {
   using Map = typename Tile::Map;
   using Sum = typename Mainloop::Sum;
@@ -128,7 +128,7 @@ template <class Tile, class Formula, class... Ports> struct EpilogueOf : ports::
     if constexpr (kReusesStage) cute::tma_store_wait<0>();
     if constexpr (Tile::kTeams == 1 && (kHasVectors || kReusesStage)) Map::sync();  // Two teams have just met.
     else __syncwarp();
-    constexpr int kUnroll = CUTLASS_OPS_UNROLL;
+    constexpr int kUnroll = Tile::kUnrolls ? 64 : 1;
 #pragma unroll kUnroll
     for (unsigned index = 0; index < kSubtiles<Map>; ++index) {
       if constexpr (kHasLoads) pipeline.wait(loads);
