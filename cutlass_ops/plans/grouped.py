@@ -17,7 +17,7 @@ from cutlass_ops.plans.program import Program
 
 
 class GroupedGemm(EpiloguePlan):
-    """`epilogue(A[g] @ B[g], ...)` for every group g, as one GEMM kernel after a small one that fills its tables.
+    """`epilogue(A[g] @ B[g], ...)` for every group g, as one GEMM kernel.
 
     The epilogue and the keywords are those of `Gemm`. docs/grouped.md has the three forms of a call.
     """

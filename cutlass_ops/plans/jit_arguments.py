@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import operator
 import types
 import weakref
@@ -27,6 +28,7 @@ from cutlass_ops.plans.operands import Operands
 from cutlass_ops.runtime import driver
 
 _NO_MEMORY = TensorSpec((0,), U8)
+_MOST_KINDS = 16
 _SIMPLEST = frozenset((int, bool, str, type(None)))
 
 
@@ -39,6 +41,9 @@ class Form(NamedTuple):
     """Those that were given in place of tensors."""
     results: Mapping[str, DType] | None = None
     """Those that a compiled graph has allocated."""
+
+
+_NO_CONSTANTS = Form({}, (), ())
 
 
 @dataclass(frozen=True)
@@ -148,6 +153,8 @@ class Parameters:
         self._function = inspect.unwrap(getattr(self._described, "__func__", self._described))
         self._known: tuple[Any, ...] = (None, None, None)
         """The function's two collections of defaults when they were last read, and all the defaults by name."""
+        self._only_operands: set[tuple[type, ...]] = set()
+        """The types of the arguments of calls that had no constants."""
         self._names = tuple(parameters)
         self._positional = tuple(name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY)
         sizes = {(size.name, size.is_dynamic) for each in self.types.values() for size in each.names}
@@ -176,7 +183,13 @@ class Parameters:
         return defaults | now[1] if now[1] and function is self._described else defaults
 
     def gather(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Form]:
-        return self._sorted(self._named(args, kwargs))
+        kinds = None if kwargs or len(args) != len(self._names) else (*map(type, args),)
+        if kinds in self._only_operands:  # The usual call, where every microsecond shows.
+            return dict(zip(self._names, args, strict=True)), _NO_CONSTANTS
+        objects, form = self._sorted(self._named(args, kwargs))
+        if kinds and not self._pointers and all(hasattr(kind, "__dlpack__") or kind is float for kind in kinds):
+            self._only_operands = {kinds, *itertools.islice(self._only_operands, _MOST_KINDS)}
+        return objects, form
 
     def gather_in_graph(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Form]:
         named = self._named(args, kwargs)
