@@ -68,7 +68,8 @@ def test_elementwise():
 
 def test_epilogues():
     x, w, hidden, b = quarters(64, 32), quarters(48, 32), quarters(64, 48), quarters(48)
-    page, exact = followed("epilogues", x=x, w=w, hidden=hidden, b=b), product(x, w.T)
+    page, exact = followed("epilogues", x=x, w=w, hidden=hidden, b=b, w_gate=w[:24], w_up=w[24:]), product(x, w.T)
+    assert_matches(page.h, swiglu(exact), slack=1e-3)
     for name, expected in page.residual(exact, b, hidden).items():
         assert_matches(page.out[name], expected)
     assert_matches(page.plan.run(x, w.T, bias=b), F.softsign(exact + b))

@@ -116,6 +116,13 @@ def test_a_damaged_or_newer_record_is_ignored_with_a_warning(cache, payload, rea
         assert lowered().source == default
 
 
+def test_a_record_with_more_stages_than_now_fit_keeps_its_tile(cache):
+    tile = STORED["setup"]["tile"] | {"stages": 30}
+    cache.write(STORED_KEY, "tuning", json.dumps(STORED | {"setup": STORED["setup"] | {"tile": tile}}).encode())
+    found = lowered().kernels[0].tile
+    assert (found.m, found.n, found.schedule) == (tile["m"], tile["n"], tile["schedule"]) and found.stages < 30
+
+
 def listed(program):
     bound = program._request.bind()
     return shortlist(lambda choices: bound.schedule(program._request.gpu, choices), bound.choices), bound.choices

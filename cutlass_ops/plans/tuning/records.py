@@ -8,7 +8,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from cutlass_ops.arguments.errors import Error
+from cutlass_ops.arguments.errors import Error, UnsupportedError
 from cutlass_ops.arguments.geometry import Geometry
 from cutlass_ops.compiler.cache import PRODUCT_DIGITS, TOOL_DIGITS, TUNING, Cache
 from cutlass_ops.emitter.tile import Tile
@@ -88,6 +88,17 @@ def _decoded(payload: bytes | None, problem: str, asked: Choices) -> Choices:
     return replace(asked, **setup)
 
 
+def _fitted(choices: Choices, bound: Bound, gpu: Gpu) -> Choices:
+    """Another release's epilogue may have left room for more stages."""
+    try:
+        bound.schedule(gpu, choices)
+    except UnsupportedError:
+        if choices.tile is None or bound.choices.tile is not None:
+            raise
+        bound.schedule(gpu, choices := replace(choices, tile=replace(choices.tile, stages=None)))
+    return choices
+
+
 def has_records() -> bool:
     """Quicker than looking for one."""
     return Cache.current().may_have(TUNING)
@@ -106,8 +117,7 @@ def tuned_choices(problem: str, bound: Bound, gpu: Gpu) -> Choices | None:
     if payload is None and not cache.has(key, TUNING):
         return None
     try:
-        choices = _decoded(payload, problem, bound.choices)
-        bound.schedule(gpu, choices)
+        choices = _fitted(_decoded(payload, problem, bound.choices), bound, gpu)
     except (ValueError, KeyError, TypeError, Error) as error:
         reason = (
             str(error).partition("\n")[0] if type(error) is ValueError or isinstance(error, Error) else "it is damaged"
