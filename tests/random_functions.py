@@ -93,6 +93,8 @@ def _is_close(a, b, dtype, line):
     limits = torch.finfo(dtype)
     steps = {"activation": 64, "approximate": 16, "fused": 16}.get(line.kind, 2)
     rtol = limits.eps + steps * min(limits.eps, 2**-23 if dtype is not torch.float64 else 2**-50)
+    if "hards" in line.ours:  # On a GPU, PyTorch's 1/6 is an f32 even among f64.
+        rtol = max(rtol, 2**-24)
     atol = (
         1e-5
         if line.kind == "activation"

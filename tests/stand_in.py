@@ -71,6 +71,7 @@ class EntryPoints:
             "cuCtxGetCurrent": CFUNCTYPE(c_int, POINTER(c_uint64))(self._current),
             "cuCtxPushCurrent": CFUNCTYPE(c_int, c_uint64)(lambda context: self._note("push", context)),
             "cuCtxPopCurrent": CFUNCTYPE(c_int, c_void_p)(lambda context: self._note("pop")),
+            "cuThreadExchangeStreamCaptureMode": CFUNCTYPE(c_int, c_void_p)(lambda mode: 0),
             "cuMemsetD8Async": CFUNCTYPE(c_int, c_uint64, c_int, c_size_t, c_uint64)(self._fill),
             "cuTensorMapEncodeTiled": CFUNCTYPE(c_int, *_MAP, _COUNTS, _COUNTS, c_int, c_int)(self._tiled),
             "cuLaunchKernelEx": CFUNCTYPE(c_int, POINTER(_Config), c_uint64, POINTER(c_void_p))(self._launch),

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from typing import Any
 
-from cutlass_ops.runtime.driver import Device, bindings, call
+from cutlass_ops.runtime.driver import Device, bindings, call, entry_point
+
+_RELAXED = 2
+"""`CU_STREAM_CAPTURE_MODE_RELAXED`"""
 
 
 class StreamBuffer:
@@ -31,8 +35,12 @@ class OwnedBuffer:
 
 
 def _free(address: int, device: Device) -> None:
+    """The garbage collector may call it in the middle of a graph's capture, which must survive that."""
+    exchange = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(entry_point("cuThreadExchangeStreamCaptureMode"))
     with device.current():
+        exchange(ctypes.byref(mode := ctypes.c_int(_RELAXED)))
         bindings().cuMemFree(address)
+        exchange(ctypes.byref(mode))
 
 
 def upload(address: int, array: Any, device: Device, stream: int) -> None:

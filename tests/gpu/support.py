@@ -1,5 +1,6 @@
 """Operands, guarded outputs, and checks against PyTorch in float64."""
 
+import gc
 import math
 
 import pytest
@@ -71,8 +72,12 @@ def launched(call):
     """The names of the kernels that a call launches, read from a CUDA graph of it."""
     call()
     graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with torch.cuda.graph(graph):
-        call()
+    gc.disable()  # Collecting an earlier test's graph would end this capture.
+    try:
+        with torch.cuda.graph(graph):
+            call()
+    finally:
+        gc.enable()
     handle = graph.raw_cuda_graph()
     _, nodes, _ = driver.cuGraphGetNodes(handle, driver.cuGraphGetNodes(handle)[2])
     kernel = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL

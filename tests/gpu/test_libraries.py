@@ -187,3 +187,13 @@ def test_an_array_interfaces_stream_is_waited_for():
             A.fill_(value)
         D = plan.run(types.SimpleNamespace(__cuda_array_interface__=described), B, D=ones(16, 16), stream=0)
         assert (8 * value == D).all()
+
+
+def test_dropping_a_raw_result_does_not_end_a_capture():
+    plan, A, D, graph = ops.Gemm(api=2), ones(16, 16), ones(16, 16), torch.cuda.CUDAGraph()
+    results = [plan.run(*[ops.from_pointer(A.data_ptr(), (16, 16), "f16")] * 2)]
+    with torch.cuda.graph(graph):
+        results.clear()
+        plan.run(A, A, D=D)
+    graph.replay()
+    assert (D == 16).all()

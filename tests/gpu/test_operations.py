@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 
 import cutlass_ops as ops
@@ -152,3 +153,13 @@ def test_an_operation_of_the_users_own_with_odd_names_and_constants(api):
         operands = {"class": 4, "float": 0.5, "größe": ones(1, dtype=dtype)}
         D = ops.Gemm(epilogue=epilogue, api=api).run(A, ones(8, 8), **operands)
         torch.testing.assert_close(D[:, 0].tolist(), [5.5, -math.inf, math.nan], equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_the_absolute_value_of_the_least_integer_stays_negative(dtype):
+    def function(x):
+        size = x.abs()
+        return torch.where(size < 0, 7, size), torch.pow(x | 3, size), size.clamp(min=0), size // 2
+
+    x = torch.tensor([torch.iinfo(dtype).min, -3, 0, 2], dtype=dtype, device=DEVICE)
+    torch.testing.assert_close([each.cpu() for each in ops.Elementwise(function).run(x)], [*function(x.cpu())])

@@ -18,9 +18,16 @@ using Unsigned = unsigned long long;
 __device__ __forceinline__ long long wrapping_add(long long a, long long b) { return Unsigned(a) + Unsigned(b); }
 __device__ __forceinline__ long long wrapping_sub(long long a, long long b) { return Unsigned(a) - Unsigned(b); }
 __device__ __forceinline__ long long wrapping_mul(long long a, long long b) { return Unsigned(a) * Unsigned(b); }
-__device__ __forceinline__ long long wrapping_abs(long long a) { return a < 0 ? wrapping_sub(0, a) : a; }
 __device__ __forceinline__ long long shift_left(long long a, long long b) { return Unsigned(b) < 64 ? Unsigned(a) << b : 0; }
 __device__ __forceinline__ long long shift_right(long long a, long long b) { return a >> (Unsigned(b) < 64 ? b : 63); }
+
+// ptxas takes the result of an `abs` instruction for positive, which that of the least integer is not. The assembly
+// keeps the compiler from recognising one.
+__device__ __forceinline__ long long wrapping_abs(long long a) {
+  long long sign;
+  asm("shr.s64 %0, %1, 63;" : "=l"(sign) : "l"(a));
+  return wrapping_sub(a ^ sign, sign);
+}
 
 // Division and remainder round toward minus infinity, as in Python. An integer over zero is zero.
 __device__ __forceinline__ long long truncated_remainder(long long a, long long b) {
@@ -50,8 +57,8 @@ template <class T> __device__ __forceinline__ T power(T base, T exponent) { retu
 __device__ __forceinline__ long long power(long long base, long long exponent) {
   if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
   unsigned long long result = 1, factor = base;
-  for (; exponent != 0; exponent >>= 1, factor *= factor) {
-    if (exponent & 1) result *= factor;
+  for (Unsigned bits = exponent; bits != 0; bits >>= 1, factor *= factor) {
+    if (bits & 1) result *= factor;
   }
   return result;
 }
