@@ -165,7 +165,7 @@ def test_a_new_formula_is_linked_into_the_kernel_that_another_left(compiles, mon
 def test_a_terminal_shows_progress_and_a_pipe_does_not(cache, start):
     reader, terminal = pty.openpty()
     start(stderr=terminal).communicate()
-    assert b"Compiling cutlass_ops_copy" in os.read(reader, 4096)
+    assert b"Compiling cutlass_ops_smallest" in os.read(reader, 4096)
     shutil.rmtree(cache)
     assert start(stderr=subprocess.PIPE).communicate()[1] == ""
 

@@ -12,6 +12,7 @@ import cutlass_ops as ops
 from cutlass_ops import TensorSpec
 from cutlass_ops.compiler.build import build, jobs_for
 from cutlass_ops.epilogues import row_index
+from tests.gpu.marks import sweep
 from tests.machine import has_gpu
 from tests.vocabulary import FLOAT_CASES, INTEGER_CASES
 
@@ -96,7 +97,11 @@ def no_host_compiler(monkeypatch):
     monkeypatch.setenv("PATH", "")
 
 
-@pytest.mark.parametrize("name", ["gemm", "stream_k", "reduce", "lists", "offsets", "fprop", "dgrad", "wgrad"])
+FAMILIES = ("gemm", "stream_k", "reduce", "lists", "offsets", "fprop", "dgrad", "wgrad")
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_100": 227, "sm_120": 99}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
 def test_no_family_needs_a_host_compiler_on_hopper(name, no_host_compiler):
     assert_builds(family(name, "sm_90a"))
 
@@ -117,24 +122,29 @@ def test_every_way_to_multiply_on_hopper(operands, no_host_compiler):
     assert_builds(program)
 
 
-def test_a_stock_kernel_is_cutlasss_own_and_asks_for_a_host_compiler(monkeypatch):
+def test_a_stock_kernel_is_cutlasss_own_and_asks_for_a_host_compiler(monkeypatch, tmp_path):
     program = ops.Gemm(stock=True, activation="relu", scheduler="stream_k").lower(*linear())
     assert program.source.count("CollectiveBuilder<") == 2 and "sm90/" not in program.source
     assert_builds(program)
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", str(tmp_path))  # Without a compiler, another one's library would do.
     with pytest.raises(ops.ToolchainError, match="stock kernel needs a host"):
         program.compile()
 
 
 @pytest.mark.parametrize(
-    ("arch", "kib"), [("sm_80", 163), ("sm_86", 99), ("sm_89", 99), ("sm_100", 227), ("sm_120", 99)]
+    ("name", "arch"),
+    [  # Each family once on the smallest of them, and the other GPUs with a family each
+        (name, arch) if arch == "sm_86" or index == place else sweep(name, arch)
+        for index, name in enumerate(FAMILIES)
+        for place, arch in enumerate(SHARED_KIB)
+    ],
 )
-@pytest.mark.parametrize("name", ["gemm", "stream_k", "reduce", "lists", "offsets", "fprop", "dgrad", "wgrad"])
-def test_every_2x_family_fits_every_other_gpu(name, arch, kib):
+def test_every_2x_family_fits_every_other_gpu(name, arch):
     assert_builds(program := family(name, arch))
     descriptions = [kernel._description for kernel in program.kernels]
     for description, binary in zip(descriptions, build(jobs_for(descriptions)), strict=True):
-        assert (binary.facts or description).shared_bytes <= kib * 1024
+        assert (binary.facts or description).shared_bytes <= SHARED_KIB[arch] * 1024
 
 
 @pytest.mark.parametrize(("cases", "dtype"), [(FLOAT_CASES, "f16"), (FLOAT_CASES, "f64"), (INTEGER_CASES, "int32")])

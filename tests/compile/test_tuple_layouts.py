@@ -35,7 +35,7 @@ def compiled_layouts(rule, entries):
         for entry in entries
     ]
     body = "\n".join(blocks)
-    source = f"""#include "cutlass_ops/host.hpp"
+    source = f"""#include "cutlass_ops/common/host.hpp"
 {HEADERS[rule]}
 CUTLASS_OPS_EXPORT int layouts(long long* out) {{ auto* p = out;\n{body}\nreturn p - out; }}"""
     numbers = iter(numbers_from(host_library(source), "layouts"))
