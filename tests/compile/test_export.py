@@ -10,7 +10,6 @@ import torch
 from tests import building, machine
 from tests.building import Exported, build, cutlass_dir, needs_nvcc, run
 from tests.exports import CASES, SCHEDULES_AND_LOADS, export, on_host
-from tests.gpu.marks import only
 
 READY = building.SUCCESS if machine.has_gpu() else building.NO_DEVICE
 
@@ -64,7 +63,18 @@ def test_a_moved_hopper_export_builds_and_checks_shapes(tmp_path):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("case", only(SCHEDULES_AND_LOADS, CASES))
+@pytest.mark.parametrize("cases", [SCHEDULES_AND_LOADS[start::3] for start in range(3)], ids=" ".join)
+def test_an_export_of_every_schedule_and_kind_of_load_builds(tmp_path, cases):
+    """Several in one project, which looks for its compilers only once."""
+    lines = ["cmake_minimum_required(VERSION 3.25)", "set(CMAKE_CUDA_ARCHITECTURES 90a)", "project(every CXX CUDA)"]
+    lines += [f"add_subdirectory({export(case, tmp_path / case).name})" for case in cases]
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
+    assert {path.parent.name for path in build(tmp_path).glob("*/lib*.so")} == set(cases)
+
+
+@needs_nvcc
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", CASES)
 def test_every_kind_of_export_builds(tmp_path, case):
     assert ("Passed" if machine.has_gpu() else "Skipped") in run("ctest", "--test-dir", build(export(case, tmp_path)))
 
@@ -73,17 +83,17 @@ def test_every_kind_of_export_builds(tmp_path, case):
 def test_two_exports_link_into_one_c_program(tmp_path):
     """One is installed and found as a package. The other is a subdirectory, and finds CUTLASS through Python."""
     run("cmake", "--install", build(export("in_place", tmp_path / "in_place")), "--prefix", tmp_path / "prefix")
-    export("sums", tmp_path / "user" / "sums")
+    export("reduce", tmp_path / "user" / "reduce")
     (tmp_path / "user" / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.25)\nproject(user C)\nfind_package(in_place REQUIRED)\n"
-        "add_subdirectory(sums)\nadd_executable(user main.c)\n"
-        "target_link_libraries(user in_place::in_place sums::sums)\n"
+        "add_subdirectory(reduce)\nadd_executable(user main.c)\n"
+        "target_link_libraries(user in_place::in_place reduce::reduce)\n"
     )
     (tmp_path / "user" / "main.c").write_text(
-        '#include <stdio.h>\n#include "in_place.h"\n#include "sums.h"\nint main(void) {\n'
+        '#include <stdio.h>\n#include "in_place.h"\n#include "reduce.h"\nint main(void) {\n'
         "  in_place_shapes shapes = {.up = {{4, 8}, {8, 1}}, .gate = {{4, 8}, {8, 1}}, .out = {{4, 8}, {8, 1}}};\n"
         "  in_place_descriptor descriptor;\n"
-        '  printf("%d %d", in_place_create(&descriptor, &shapes), sums_create(NULL, NULL));\n}\n'
+        '  printf("%d %d", in_place_create(&descriptor, &shapes), reduce_create(NULL, NULL));\n}\n'
     )
     options = ("-DCUTLASS_DIR=", f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}")
     assert run(build(tmp_path / "user", *options) / "user") == f"{READY} {building.NULL_ARGUMENT}"

@@ -44,7 +44,7 @@ def every_port(accum, C, matrix, bias, scale, number):
     }
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("arch", ["sm_90a", sweep("sm_80")])
 def test_a_gated_kernel_with_every_kind_of_port(arch):
     operands = {
         "C": TensorSpec((200, 128), "bf16"),
@@ -59,12 +59,12 @@ def test_a_gated_kernel_with_every_kind_of_port(arch):
     ("arch", "operands"),
     [
         ("sm_80", linear("f16", k=33)),
-        ("sm_80", linear("f64")),
-        ("sm_80", linear("e4m3")),
+        sweep("sm_80", linear("f64")),
+        sweep("sm_80", linear("e4m3")),
         ("sm_86", linear("f32")),
-        ("sm_86", linear("int8", k=33)),
+        sweep("sm_86", linear("int8", k=33)),
         ("sm_89", linear("e4m3", "e5m2")),
-        ("sm_100", linear("tf32")),
+        sweep("sm_100", linear("tf32")),
         ("sm_120", linear("f16", "int8")),
     ],
     ids=lambda value: value if isinstance(value, str) else value[0].dtype.name,

@@ -22,6 +22,7 @@ def operands(m, n, place=0):
     return {name: ops.from_pointer((1 + i << 40) + 256 * place, shapes[name], "f16") for i, name in enumerate(shapes)}
 
 
+@pytest.mark.sweep
 def test_100_000_calls_over_10_000_shapes_leave_memory_flat(driver):
     """A plan's memory of calls is full after 4096 shapes."""
     plan, marks = ops.Gemm(tile=TILE, scheduler="data_parallel"), []
