@@ -32,7 +32,8 @@ _SHAPES = ((2, 3), (7, 4099, 65537))
 """A function that does the same at both is taken not to depend on the shape."""
 _AS_THEY_ARE = {*FUNCTIONS, "rsub", "clamp_min", "clamp_max", "nan_to_num"} - {"elu", "tril", "triu"}
 """The tracer has these with ATen's own arguments."""
-_COPIES = ("clone", "alias", "detach", "lift_fresh", "lift_fresh_copy")
+_LIFTS = ("lift_fresh", "lift_fresh_copy")
+_COPIES = ("clone", "alias", "detach", *_LIFTS)
 _FILLS = {
     form.format(word): int(word == "ones")
     for word in ("zeros", "ones", "empty")
@@ -72,11 +73,11 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             return self.add(args[0], "to", value.expand_as(args[0]), args[0].dtype)
         if operator.namespace == "prim":  # A question about a tensor
             return operator(*args, **kwargs)
-        if name not in ("lift_fresh", "lift_fresh_copy"):
+        if name not in _LIFTS:
             tree_map_only(Tensor, self.encode, (args, kwargs))
         if name in ("view", "view_as", "expand") and tuple(args[1]) == args[0].shape:
             return operator(*args, **kwargs)
-        if name in ("lift_fresh", "lift_fresh_copy") and args[0].ndim == 0:
+        if name in _LIFTS and args[0].ndim == 0:
             with _disable_current_modes():
                 number = args[0].item()
             return self.add(operator(*args), "constant", number, args[0].dtype)

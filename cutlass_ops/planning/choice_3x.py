@@ -17,9 +17,9 @@ from cutlass_ops.planning.menu_3x import LEAST_ROWS, options
 from cutlass_ops.planning.problem import ANY_WIDTH, Choices, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.rules_3x import form_of, kernel_for, objection
-from cutlass_ops.planning.stream_k import Sharing, counting_objection, workspace_bytes
+from cutlass_ops.planning.stream_k import counting_objection, workspace_bytes
 from cutlass_ops.planning.stripes import Columns, box_settings, stripe_settings
-from cutlass_ops.planning.timing_3x import Entrant, Estimate, Sizes, blocks_of, fastest
+from cutlass_ops.planning.timing_3x import Entrant, Estimate, Sizes, blocks_of, fastest, sharing_of
 from cutlass_ops.planning.tma import tma_visitor
 
 _MOST_BATCHES = 2**20
@@ -49,16 +49,12 @@ def _cache_hint(width: int, problem: GemmProblem) -> int:
     return EVICT_FIRST if is_read_once else EVICT_NORMAL
 
 
-def _sharing(kernel: Gemm3x, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Sharing:
-    return Sharing(kernel, blocks_of(kernel.tile, problem), ceil_div(problem.k, kernel.tile.k), choices, gpu)
-
-
 def _schedule_settings(
     kernel: Gemm3x, columns: Columns, best: Estimate, choices: Choices, gpu: Gpu, problem: GemmProblem
 ) -> dict[str, int]:
     settings = stripe_settings(kernel, (*problem.batch, *problem.outputs), columns, best.order, gpu)
     if kernel.shares_tiles:
-        division = _sharing(kernel, problem, choices, gpu).division(best.splits)
+        division = sharing_of(kernel, problem, choices, gpu).division(best.splits)
         settings |= {
             "splits": division.splits,
             "shared_tiles": division.shared // kernel.cluster_size,
@@ -74,7 +70,7 @@ def _candidate(
     columns = Columns.even(width * kernel.output_n // kernel.tile.n, n)
     if isinstance(kernel, Elastic3x) and best.has_tail and elastic.may_have_tail(kernel, math.prod(problem.batch)):
         columns = elastic.with_tail(kernel, width, problem.m, n, gpu.sm_count)
-    shared = _sharing(kernel, problem, choices, gpu).most_shared if kernel.shares_tiles else 0
+    shared = sharing_of(kernel, problem, choices, gpu).most_shared if kernel.shares_tiles else 0
     return Candidate(
         kernel,
         problem,

@@ -17,8 +17,8 @@ from cutlass_ops.planning.menu_3x import step_of
 from cutlass_ops.planning.problem import Choices, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.rules_3x import form_of, kernel_for, objection
-from cutlass_ops.planning.stream_k import Sharing, counting_objection, workspace_bytes
-from cutlass_ops.planning.timing_3x import blocks_of
+from cutlass_ops.planning.stream_k import counting_objection, workspace_bytes
+from cutlass_ops.planning.timing_3x import blocks_of, sharing_of
 from cutlass_ops.planning.tma import slot_visitor
 
 _MOST_BATCHES = 2**20
@@ -26,7 +26,7 @@ _MOST_BATCHES = 2**20
 
 
 def _division_settings(kernel: Stock3x, choices: Choices, gpu: Gpu, problem: GemmProblem) -> dict[str, int]:
-    sharing = Sharing(kernel, blocks_of(kernel.tile, problem), ceil_div(problem.k, kernel.tile.k), choices, gpu)
+    sharing = sharing_of(kernel, problem, choices, gpu)
     splits, shared, blocks = sharing.division(sharing.splits_to_try()[-1])
     return {
         "decomposition": select(splits > 1, SPLIT_K, select(shared == 0, DATA_PARALLEL, STREAM_K)),
@@ -61,6 +61,6 @@ def candidate(problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | s
     if not kernel.shares_tiles:
         return whole
     tiles, depth = blocks_of(kernel.tile, problem), ceil_div(problem.k, kernel.tile.k)
-    workspace = workspace_bytes(kernel, Sharing(kernel, tiles, depth, choices, gpu).most_shared)
+    workspace = workspace_bytes(kernel, sharing_of(kernel, problem, choices, gpu).most_shared)
     dividing = functools.partial(_division_settings, kernel, choices, gpu)
     return counting_objection(tiles, depth) or replace(whole, workspace=workspace, launch_settings=dividing)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.ports import TMA_ROUTES
 from cutlass_ops.arguments.symbolic import example
+from cutlass_ops.emitter.gemm import GemmDescription
 from cutlass_ops.emitter.gemm_3x import Elastic3x, Gemm3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning import elastic
@@ -80,6 +81,10 @@ def blocks_of(tile: Tile, problem: GemmProblem) -> int:
         * round_up(ceil_div(problem.m, tile.m), down)
         * round_up(ceil_div(problem.n, tile.n), across)
     )
+
+
+def sharing_of(kernel: GemmDescription, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Sharing:
+    return Sharing(kernel, blocks_of(kernel.tile, problem), ceil_div(problem.k, kernel.tile.k), choices, gpu)
 
 
 class _Tiles:
