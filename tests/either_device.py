@@ -14,10 +14,11 @@ def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def _by_reference(plan, *args, out=None, **named):
+def _by_reference(plan, *args, out=None, stream=None, **named):
+    D = named.get("D")
     given, named = tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (args, named))
     results = plan.reference(*given, out=out, **named)
-    for name, buffer in (out or {"D": args[-1]}).items():
+    for name, buffer in (out or {"D": args[-1] if args else D}).items():
         buffer.copy_(results[name] if out else results)
 
 

@@ -30,10 +30,7 @@ def is_number(value: Any) -> bool:
 
 
 def as_tensor(value: Any, name: str) -> Any:
-    """Detached, because programs for this interface pass parameters and expect no gradient."""
-    if is_torch(value):
-        return value.detach() if value.requires_grad else value
-    if isinstance(value, np.ndarray) or is_cupy(value):
+    if is_torch(value) or isinstance(value, np.ndarray) or is_cupy(value):
         return value
     if value is None:
         raise ops.OperandError(f"{name} is missing. Pass it to `run`, or to the plan's constructor.")
@@ -46,7 +43,11 @@ def as_scalar(value: Any, name: str) -> Any:
         return value
     tensor = as_tensor(value, name)
     is_on_host = isinstance(tensor, np.ndarray) or (is_torch(tensor) and not tensor.is_cuda)
-    return tensor.item() if is_on_host and tensor.ndim == 0 else tensor
+    if not is_on_host or tensor.ndim:
+        return tensor
+    if is_torch(tensor) and tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ops.OperandError(f"{name} is a CPU tensor that requires a gradient, which would be lost. Detach it.")
+    return tensor.item()
 
 
 def layout_of(tensor: Any) -> Layout:

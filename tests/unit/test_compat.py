@@ -13,6 +13,7 @@ import cutlass_ops as ops
 import cutlass_ops.compat as cutlass_cppgen
 from cutlass_ops.compat import DataType, LayoutType, OpcodeClass
 from cutlass_ops.compat.shape import Conv2DProblemSize, GemmCoord
+from tests.either_device import DEVICE, launches  # noqa: F401
 
 ROW, COLUMN = LayoutType.RowMajor, LayoutType.ColumnMajor
 
@@ -144,10 +145,27 @@ def test_a_bad_call_is_refused_before_the_gpu_is_looked_for():
             call()
 
 
-def test_a_tensor_that_contradicts_its_declared_layout_is_pointed_out():
+def test_a_tensor_that_contradicts_its_declared_layout_is_refused():
     x = np.zeros((8, 8), np.float16)
-    with pytest.warns(UserWarning, match="B is declared ColumnMajor"), pytest.raises(ops.OperandError):
-        gemm(layout_B=COLUMN).run(x, x, x)
+    with pytest.raises(ops.OperandError, match="B is declared ColumnMajor"):
+        gemm(layout_B=COLUMN).run(x, x, x, x.copy())
+
+
+@pytest.mark.usefixtures("launches")
+def test_parameters_are_accepted_and_a_backward_pass_through_the_result_is_refused():
+    plan, x, w = gemm(element=torch.float32), torch.ones(8, 8, device=DEVICE), torch.ones(8, 8, device=DEVICE)
+    w.requires_grad_()
+    for D in (torch.zeros_like(x), torch.zeros(2, 8, 8, device=DEVICE)[1]):
+        plan.run(x, w, None, D, sync=False)
+        assert (D == 8).all()
+        with pytest.raises(ops.UnsupportedError, match="has no derivative"):
+            (D + w).sum().backward()
+    with torch.no_grad():
+        plan.run(x, w, None, D := torch.zeros_like(x), sync=False)
+    assert (D == 8).all() and not D.requires_grad
+    with pytest.raises(ops.OperandError, match="no_grad"):
+        plan.run(x, x, None, w, sync=False)
+    assert (w == 1).all()
 
 
 def test_each_activation_is_fused_and_also_runs_on_tensors():

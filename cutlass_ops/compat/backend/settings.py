@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass_ops as ops
+from cutlass_ops.compat.backend.gradients import detached, refusing_backward
 
 
 @dataclass(frozen=True)
@@ -63,19 +64,19 @@ class Call:
         return Call(replace(self.settings, **changes), self.arguments)
 
     def lower_exactly(self) -> ops.Program:
-        return plan_for(self.settings).lower(**self.arguments)
+        return plan_for(self.settings).lower(**detached(self.arguments))
 
     def lower(self) -> ops.Program:
         return self._invoke("lower")
 
     def run(self, stream: Any = None) -> Any:
-        return self._invoke("run", stream=stream)
+        return refusing_backward(lambda: self._invoke("run", stream=stream), self.arguments)
 
     def _invoke(self, method: str, **options: Any) -> Any:
         """A tile only affects speed, so one that these kernels lack must not stop a program that used to run."""
         tile = self.settings.tile
         try:
-            return getattr(plan_for(self.settings), method)(**self.arguments, **options)
+            return getattr(plan_for(self.settings), method)(**detached(self.arguments), **options)
         except ops.UnsupportedError as error:
             if tile is None:
                 raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -78,10 +77,10 @@ class MatrixPlan(OperationBase):
         if tensor is not None and self._layouts[min("ABCD".index(name), 2)] == LayoutType.ColumnMajor:
             shape, strides = layout_of(tensor)
             if len(shape) >= 2 and min(shape[-2:]) > 1 and strides[-1] == 1:
-                warnings.warn(
-                    f"{name} is declared ColumnMajor, but the tensor is row-major, and is used as its strides say. If"
-                    " its memory holds the columns, pass a transposed view of it.",
-                    stacklevel=1,
+                raise ops.OperandError(
+                    f"{name} is declared ColumnMajor, but the tensor is row-major, so it could mean either of two"
+                    " matrices. Declare it RowMajor; or if its memory holds the columns, pass"
+                    f" `{name}.reshape({shape[-1]}, {shape[-2]}).T`.",
                 )
         return tensor
 

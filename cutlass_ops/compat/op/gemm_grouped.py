@@ -18,7 +18,7 @@ def as_list(tensors: Any, name: str) -> list[Any]:
         raise ops.OperandError(
             f"{name} is a {type(tensors).__name__}, but must be a list with a matrix for each group."
         )
-    return list(tensors)
+    return [tensors[group] for group in range(len(tensors))]  # Autograd lets nobody write to what iterating gives.
 
 
 class GroupedGemm(MatrixPlan):
