@@ -11,12 +11,12 @@ from cutlass_ops.arguments.sources import Extent
 COPY_RANK = 3
 
 
-def _tensor(port: str) -> Struct:
+def _tensor(operand: str) -> Struct:
     return struct(
         "CopyTensor",
-        data=pointer(port),
-        extents=Array(tuple(Field(c_int64, Extent(port, dim)) for dim in range(COPY_RANK))),
-        strides=Array(tuple(stride(port, dim) for dim in range(COPY_RANK))),
+        data=pointer(operand),
+        extents=Array(tuple(Field(c_int64, Extent(operand, dim)) for dim in range(COPY_RANK))),
+        strides=Array(tuple(stride(operand, dim) for dim in range(COPY_RANK))),
     )
 
 

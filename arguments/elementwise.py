@@ -6,20 +6,22 @@ from ctypes import c_int64
 
 from cutlass_ops.arguments.divisors import divisor
 from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, struct
-from cutlass_ops.arguments.ports import NUMBERS, Port, pointer, setting, stride
-from cutlass_ops.arguments.sources import Offset, Scalar
+from cutlass_ops.arguments.ports import NUMBERS, KernelOperand, pointer, setting, stride
+from cutlass_ops.arguments.sources import Offset, ScalarValue
 
 
-def _port(port: Port, rank: int) -> Member:
-    if port.route == "number":
-        return Field(NUMBERS[port.dtype], Scalar(port.name))
-    strides = Array(tuple(stride(port.name, dim) for dim in range(rank)))
-    if port.route == "index":
-        return struct("Counter", first=Field(c_int64, Offset(port.name)), strides=strides)
-    return struct("Tensor", data=pointer(port.name), strides=strides)
+def _operand(operand: KernelOperand, rank: int) -> Member:
+    if operand.kind == "number":
+        return Field(NUMBERS[operand.dtype], ScalarValue(operand.name))
+    strides = Array(tuple(stride(operand.name, dim) for dim in range(rank)))
+    if operand.kind == "index":
+        return struct("Counter", first=Field(c_int64, Offset(operand.name)), strides=strides)
+    return struct("Tensor", data=pointer(operand.name), strides=strides)
 
 
-def elementwise_arguments(ports: tuple[Port, ...], rank: int) -> Struct:
+def elementwise_arguments(operands: tuple[KernelOperand, ...], rank: int) -> Struct:
     extents = {name: setting(name, c_int64) for name in ("steps", "rows", "columns")}
     space = struct("Space", **extents, along=Array(tuple(divisor(f"along{axis}") for axis in range(1, rank))))
-    return struct("ElementwiseArguments", space=space, **{port.name: _port(port, rank) for port in ports})
+    return struct(
+        "ElementwiseArguments", space=space, **{operand.name: _operand(operand, rank) for operand in operands}
+    )

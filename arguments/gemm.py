@@ -1,4 +1,4 @@
-"""Mirrors of the 2.x GEMM kernels' `Arguments`. Their ports are "A" (batch, M, K) and "B" (batch, N, K)."""
+"""Mirrors of the 2.x GEMM kernels' `Arguments`. Their operands are "A" (batch, M, K) and "B" (batch, N, K)."""
 
 from __future__ import annotations
 
@@ -12,24 +12,24 @@ from cutlass_ops.arguments.ports import (
     REGION,
     ROW,
     ZERO,
-    Port,
+    KernelOperand,
     pointer,
     setting,
     stride,
     visitor_arguments,
 )
-from cutlass_ops.arguments.sources import Constant
+from cutlass_ops.arguments.sources import ConstantValue
 from cutlass_ops.arguments.views import Layout
 
 # The values of CUTLASS's GemmUniversalMode and RasterOrderOptions.
 MODE_GEMM, MODE_BATCHED = 0, 2
 RASTER_ALONG_M, RASTER_ALONG_N = 1, 2
 
-BATCHED = Field(c_int32, Constant(MODE_BATCHED))
+BATCHED = Field(c_int32, ConstantValue(MODE_BATCHED))
 
 
-def leading(port: str, layout: Layout) -> Field:
-    return stride(port, ROW if layout == "row" else COLUMN)
+def leading(operand: str, layout: Layout) -> Field:
+    return stride(operand, ROW if layout == "row" else COLUMN)
 
 
 def coord(*values: Field) -> Struct:
@@ -39,10 +39,10 @@ def coord(*values: Field) -> Struct:
 PROBLEM_SIZE = coord(setting("m"), setting("n"), setting("k"))
 
 
-def _operands_2x(ports: tuple[Port, ...]) -> dict[str, Member]:
+def _operands_2x(operands: tuple[KernelOperand, ...]) -> dict[str, Member]:
     """C and D stay null, because the visitor does all of the epilogue's loads and stores."""
     return {
-        "epilogue": visitor_arguments(ports),
+        "epilogue": visitor_arguments(operands),
         **{"ptr_A": pointer("A"), "ptr_B": pointer("B"), "ptr_C": NULL, "ptr_D": NULL},
         **{"batch_stride_A": stride("A", BATCH), "batch_stride_B": stride("B", BATCH), "batch_stride_C": ZERO},
     }
@@ -56,7 +56,7 @@ def _strides_2x(layout_a: Layout, layout_b: Layout) -> dict[str, Member]:
     }
 
 
-def universal_2x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...]) -> Struct:
+def universal_2x(layout_a: Layout, layout_b: Layout, operands: tuple[KernelOperand, ...]) -> Struct:
     """`GemmUniversal::Arguments` of CUTLASS 2.x. "row" means K-major for both operands."""
     return struct(
         "GemmUniversalArguments",
@@ -64,7 +64,7 @@ def universal_2x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...]) ->
         problem_size=PROBLEM_SIZE,
         batch_count=setting("batches"),
         batch_stride_D=ZERO,
-        **_operands_2x(ports),
+        **_operands_2x(operands),
         **_strides_2x(layout_a, layout_b),
         ptr_gather_A_indices=NULL,
         ptr_gather_B_indices=NULL,
@@ -72,14 +72,14 @@ def universal_2x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...]) ->
     )
 
 
-def stream_k_2x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...]) -> Struct:
+def stream_k_2x(layout_a: Layout, layout_b: Layout, operands: tuple[KernelOperand, ...]) -> Struct:
     """`GemmUniversalStreamk::Arguments`, and then its workspace. In `MODE_GEMM`, "batches" is the split factor."""
     return struct(
         "GemmUniversalStreamkArguments",
         mode=setting("mode"),
         problem_size=PROBLEM_SIZE,
         batch_count=setting("batches"),
-        **_operands_2x(ports),
+        **_operands_2x(operands),
         batch_stride_D=ZERO,
         **_strides_2x(layout_a, layout_b),
         avail_sms=setting("blocks"),

@@ -10,7 +10,7 @@ from cutlass_ops.arguments.specs import read_sizes
 
 Pair = tuple[int, int]
 
-_MOST_STEP = 2**15
+_MAX_STEP = 2**15
 """For strides, paddings and dilations, so that no coordinate leaves int32."""
 
 
@@ -28,12 +28,12 @@ def _pair(value: Any, name: str, least: int) -> Pair:
     values = (value, value) if not isinstance(value, tuple | list) else (*value, *value) if len(value) == 1 else value
     try:
         height, width = map(operator.index, values)
-        if least <= height <= _MOST_STEP and least <= width <= _MOST_STEP:
+        if least <= height <= _MAX_STEP and least <= width <= _MAX_STEP:
             return height, width
     except (TypeError, ValueError):
         pass
     words = ', or "same" or "valid"' if name == "padding" else ""
-    raise OperandError(f"{name} is {value!r}. Use an integer from {least} to {_MOST_STEP}, or a pair of them{words}.")
+    raise OperandError(f"{name} is {value!r}. Use an integer from {least} to {_MAX_STEP}, or a pair of them{words}.")
 
 
 def read_geometry(stride: Any, padding: Any, dilation: Any, groups: Any, output_shape: Any) -> Geometry:

@@ -9,7 +9,7 @@ from cutlass_ops.arguments.mirror import Array, Field, Struct, struct
 from cutlass_ops.arguments.ports import (
     NULL,
     STARTS,
-    Port,
+    KernelOperand,
     pointer,
     setting,
     stride,
@@ -23,26 +23,26 @@ SHAPES = "shapes"
 """The table of each group's M, N and K."""
 
 
-def pointers_of(port: str) -> str:
-    return f"{port}.pointers"
+def pointers_of(operand: str) -> str:
+    return f"{operand}.pointers"
 
 
-def strides_of(port: str) -> str:
-    return f"{port}.strides"
+def strides_of(operand: str) -> str:
+    return f"{operand}.strides"
 
 
-def _pointers(port: str) -> Field:
-    return table(pointers_of(port), pointer(port))
+def _pointers(operand: str) -> Field:
+    return table(pointers_of(operand), pointer(operand))
 
 
-def grouped_2x(layout_a: Layout, layout_b: Layout, ports: tuple[Port, ...]) -> Struct:
+def grouped_2x(layout_a: Layout, layout_b: Layout, operands: tuple[KernelOperand, ...]) -> Struct:
     """`GemmGrouped::Arguments`"""
     return struct(
         "GemmGroupedArguments",
         problem_sizes=table(SHAPES, PROBLEM_SIZE),
         problem_count=setting("groups"),
         threadblock_count=setting("blocks"),
-        output_op=visitor_arguments(ports),
+        output_op=visitor_arguments(operands),
         ptr_A=_pointers("A"),
         ptr_B=_pointers("B"),
         ptr_C=NULL,
@@ -78,10 +78,10 @@ def remainders(count: int) -> Array:
     return Array(tuple(remainder(remainder_of(index)) for index in range(count)))
 
 
-def _cut(port: str) -> Struct:
-    steps = {what: setting(f"{port}.{what}", c_int64) for what in ("per_group", "per_index", "pitch")}
-    tables = {"pointer_table": pointer(pointers_of(port)), "pitch_table": pointer(strides_of(port))}
-    return struct("Cut", data=pointer(port), **steps, **tables)
+def _cut(operand: str) -> Struct:
+    steps = {what: setting(f"{operand}.{what}", c_int64) for what in ("per_group", "per_index", "pitch")}
+    tables = {"pointer_table": pointer(pointers_of(operand)), "pitch_table": pointer(strides_of(operand))}
+    return struct("Cut", data=pointer(operand), **steps, **tables)
 
 
 def tables_2x(outputs: int) -> Struct:

@@ -2,27 +2,27 @@
 
 from cutlass_ops.arguments.errors import UnsupportedError
 
-MOST_RANK = 16
-MOST_EXTENT = 2**31 - 2**14
+MAX_RANK = 16
+MAX_EXTENT = 2**31 - 2**14
 """Kernels count in int32, and round an extent up to whole tiles and clusters."""
-MOST_OPERATIONS = 10_000
+MAX_OPERATIONS = 10_000
 """In one trace."""
-MOST_NODES = 40_000
+MAX_NODES = 40_000
 """Also counts the constants, the casts and the views."""
-MOST_COPIED_NODES = 20_000
+MAX_COPIED_NODES = 20_000
 """An operation that is used through several slices or transposes is computed once for each."""
-MOST_SIZE_TERMS = 256
+MAX_SIZE_TERMS = 256
 """In one number that a function computes from sizes and other numbers, with each use of a shared part counted."""
-MOST_INT8_TERMS = 2**17 - 1
+MAX_INT8_TERMS = 2**17 - 1
 """In one sum of int8 products, each of which may be 2^14."""
-MOST_VARIANTS = 16
+MAX_VARIANTS = 16
 """Formulas that one function gives for the same operands, as the globals and attributes that it reads change."""
-MOST_PORTS = 128
+MAX_OPERANDS = 128
 """A formula's inputs and outputs together."""
-MOST_GROUPS = 65_536
-MOST_LAUNCHES = 16_384
+MAX_GROUPS = 65_536
+MAX_LAUNCHES = 16_384
 """For one product or copy."""
-MOST_KERNELS = 16_384
+MAX_KERNELS = 16_384
 """That one process loads. None is unloaded, as a captured CUDA graph may launch it at any later time."""
 
 
@@ -32,12 +32,12 @@ def check_limit(count: int, most: int, what: str, remedy: str) -> None:
 
 
 def check_outputs(count: int) -> None:
-    check_limit(count, MOST_PORTS, "outputs", "Cut the function.")
+    check_limit(count, MAX_OPERANDS, "outputs", "Cut the function.")
 
 
 def check_groups(count: int) -> None:
-    check_limit(count, MOST_GROUPS, "groups", "Split the call.")
+    check_limit(count, MAX_GROUPS, "groups", "Split the call.")
 
 
 def check_rank(rank: int, name: str) -> None:
-    check_limit(rank, MOST_RANK, f"axes for {name}", "Merge some with `reshape`.")
+    check_limit(rank, MAX_RANK, f"axes for {name}", "Merge some with `reshape`.")

@@ -16,7 +16,7 @@ from cutlass_ops.arguments.tensor_maps import Encoded
 from cutlass_ops.arguments.tuples import CuteTuple, Empty, cute_tuple, is_empty, leaf_name
 
 _PADDING = "_padding_"
-_MOST_ELEMENTS = 16
+_MAX_ELEMENTS = 16
 """Of an array, that are named one by one."""
 
 
@@ -142,5 +142,5 @@ def cpp_members(ctype: Any, designator: str = "", offset: int = 0) -> Iterator[t
                 yield from cpp_members(inner, f"{designator}.{name}", offset + getattr(ctype, name).offset)
     elif issubclass(ctype, ctypes.Array):
         element: Any = ctype._type_
-        for index in range(min(ctypes.sizeof(ctype) // ctypes.sizeof(element), _MOST_ELEMENTS)):
+        for index in range(min(ctypes.sizeof(ctype) // ctypes.sizeof(element), _MAX_ELEMENTS)):
             yield from cpp_members(element, f"{designator}[{index}]", offset + index * ctypes.sizeof(element))

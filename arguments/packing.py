@@ -12,7 +12,7 @@ from typing import Any
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.expressions import Computed, arguments_in, as_python
 from cutlass_ops.arguments.mirror import Member, ctype_of, placed_fields
-from cutlass_ops.arguments.sources import Bindings, Entries, Entry, Late
+from cutlass_ops.arguments.sources import Deferred, Entries, Entry, LaunchArguments
 from cutlass_ops.arguments.tensor_maps import Encoded, TensorMap
 from cutlass_ops.arguments.tuples import check_range
 
@@ -39,9 +39,9 @@ class Fields:
         self.size = ctypes.sizeof(ctype_of(mirror))
         self.placed = [(offset, field.ctype, field.source) for offset, field in placed_fields(mirror)]
 
-    def entries(self, bindings: Bindings, start: int = 0) -> list[Entry]:
+    def entries(self, arguments: LaunchArguments, start: int = 0) -> list[Entry]:
         """Their values, if the mirror lies at `start`."""
-        entries = [(start + offset, ctype, source.read(bindings)) for offset, ctype, source in self.placed]
+        entries = [(start + offset, ctype, source.read(arguments)) for offset, ctype, source in self.placed]
         if self.placed and isinstance(self.placed[-1][2], Entries):
             block, _, inner = entries.pop()
             entries += [(block + offset, ctype, value) for offset, ctype, value in inner]
@@ -65,12 +65,12 @@ def _packer(size: int, places: tuple[tuple[int, Any], ...]) -> struct.Struct:
 class Template:
     """The bytes of one launch's arguments. It is never changed, so threads can share it."""
 
-    def __init__(self, fields: Fields, bindings: Bindings, slots: Mapping[str, int], encoder: Encoder) -> None:
+    def __init__(self, fields: Fields, arguments: LaunchArguments, slots: Mapping[str, int], encoder: Encoder) -> None:
         """`slots` gives the position of each buffer's address, and of each number, in `pack`'s list."""
         holes, places, values = [], [], []
-        for entry in (entries := fields.entries(bindings)):
+        for entry in (entries := fields.entries(arguments)):
             offset, ctype, value = entry
-            if type(value) not in (Late, Computed, TensorMap):
+            if type(value) not in (Deferred, Computed, TensorMap):
                 places.append((offset, ctype))
                 values.append(_fitted(value, ctype, "A number") if isinstance(value, float) else value)
             elif ctype is not Encoded or not value.is_unused:
@@ -87,17 +87,19 @@ class Template:
         self._holes: list[tuple[int, int, int]] = []
         self._computed: list[tuple[int, Computed, dict[str, int]]] = []
         self._maps: list[tuple[int, int, int, Callable[[int], bytes]]] = []
-        self._late = [(ctype, late) for _, ctype, late in holes]
-        for offset, ctype, late in holes:
+        self._deferred = [(ctype, deferred) for _, ctype, deferred in holes]
+        for offset, ctype, deferred in holes:
             layout += f"{offset - end}s{_FORMATS[ctype]}"
-            if isinstance(late, Late):
-                self._holes.append((len(self._parts) + 1, slots[late.name], late.offset))
-            elif isinstance(late, TensorMap):
-                assert isinstance(late.address, Late)
-                self._maps.append((len(self._parts) + 1, slots[late.address.name], late.address.offset, encoder(late)))
+            if isinstance(deferred, Deferred):
+                self._holes.append((len(self._parts) + 1, slots[deferred.name], deferred.offset))
+            elif isinstance(deferred, TensorMap):
+                assert isinstance(deferred.address, Deferred)
+                self._maps.append(
+                    (len(self._parts) + 1, slots[deferred.address.name], deferred.address.offset, encoder(deferred))
+                )
             else:
-                used = {argument.name: slots[argument.name] for argument in arguments_in(late.expression)}
-                self._computed.append((len(self._parts) + 1, late, used))
+                used = {argument.name: slots[argument.name] for argument in arguments_in(deferred.expression)}
+                self._computed.append((len(self._parts) + 1, deferred, used))
             self._parts += [fixed[end:offset], None]
             end = offset + ctypes.sizeof(ctype)
         self._parts.append(fixed[end:])
@@ -114,10 +116,10 @@ class Template:
         try:
             return self._pack(*parts)
         except (OverflowError, struct.error):
-            for index, (ctype, late) in enumerate(self._late):
+            for index, (ctype, deferred) in enumerate(self._deferred):
                 if ctype is Encoded:
                     continue
-                name = late.name if isinstance(late, Late) else as_python(late.expression)
+                name = deferred.name if isinstance(deferred, Deferred) else as_python(deferred.expression)
                 parts[2 * index + 1] = _fitted(parts[2 * index + 1], ctype, name)
             return self._pack(*parts)
 

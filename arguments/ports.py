@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I64, DType
 from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, Table, Tuple, struct
-from cutlass_ops.arguments.sources import Constant, Extent, IsRead, Offset, Pointer, Scalar, Setting, Stride
+from cutlass_ops.arguments.sources import ConstantValue, Extent, IsRead, Offset, Pointer, ScalarValue, Setting, Stride
 from cutlass_ops.arguments.tensor_maps import Boxes, Encoded
 from cutlass_ops.arguments.views import Layout
 
@@ -16,7 +16,7 @@ BATCH, ROW, COLUMN = 0, 1, 2
 """The axes of every view that a GEMM launch binds."""
 
 Reduction = Literal["sum", "max", "min"]
-Route = Literal[
+OperandKind = Literal[
     "accumulator",  # the product
     "left",  # the first accumulator of a gated pair
     "right",  # the second
@@ -35,8 +35,8 @@ Route = Literal[
     "to_column",  # a reduction over N
     "to_scalar",
 ]
-TMA_ROUTES = ("tma_load", "tma_store", "C", "D")
-PRODUCT_ROUTES = ("accumulator", "left", "right")
+TMA_KINDS = ("tma_load", "tma_store", "C", "D")
+PRODUCT_KINDS = ("accumulator", "left", "right")
 
 Grouping = Literal["listed", "stacked", "pixels"]
 """How a node finds its rows: by a group's own arguments, as a stretch of one matrix, or by image, line and position."""
@@ -46,19 +46,19 @@ STARTS, WORKSPACE = "starts", "workspace"
 PROGRESS = "progress"
 """The name of the view in which those blocks count how far they are. It must start as zeros."""
 SWITCHED = "in_C"
-"""The port of the stock formula's C, which a beta of 0 leaves unread."""
+"""The operand of the default epilogue's C, which a beta of 0 leaves unread."""
 
 
 @dataclass(frozen=True)
-class Port:
+class KernelOperand:
     """One op of the epilogue visitor. `name` is a C++ identifier."""
 
     name: str
-    route: Route
+    kind: OperandKind
     dtype: DType
     """The type in memory."""
     layout: Layout = "row"
-    """TMA routes only."""
+    """TMA kinds only."""
     reduction: Reduction | None = None
     partial: DType = F32
     """Reductions only: the type that they are carried out in."""
@@ -66,8 +66,8 @@ class Port:
 
 
 NUMBERS: dict[DType, Any] = {BOOL: c_bool, I64: c_int64, F32: c_float, F64: c_double}
-NULL = Field(c_void_p, Constant())
-ZERO = Field(c_int64, Constant())
+NULL = Field(c_void_p, ConstantValue())
+ZERO = Field(c_int64, ConstantValue())
 REGION = struct("Region", data=Field(c_void_p, Pointer(WORKSPACE)), bytes=Field(c_uint64, Extent(WORKSPACE, 0)))
 
 
@@ -79,75 +79,75 @@ def table(name: str, element: Member) -> Field:
     return Field(c_void_p, Table(name, element))
 
 
-def pointer(port: str) -> Field:
-    return Field(c_void_p, Pointer(port))
+def pointer(operand: str) -> Field:
+    return Field(c_void_p, Pointer(operand))
 
 
-def stride(port: str, dim: int) -> Field:
-    return Field(c_int64, Stride(port, dim))
+def stride(operand: str, dim: int) -> Field:
+    return Field(c_int64, Stride(operand, dim))
 
 
-def cute_stride(port: str, layout: Layout) -> Tuple:
+def cute_stride(operand: str, layout: Layout) -> Tuple:
     """CuTe's (row, column, batch) strides, in which the unit one is static."""
     if layout == "row":
-        return Tuple((stride(port, ROW), 1, stride(port, BATCH)))
-    return Tuple((1, stride(port, COLUMN), stride(port, BATCH)))
+        return Tuple((stride(operand, ROW), 1, stride(operand, BATCH)))
+    return Tuple((1, stride(operand, COLUMN), stride(operand, BATCH)))
 
 
-def partials_of(port: str) -> str:
+def partials_of(operand: str) -> str:
     """The name of the view that holds a reduction's results for single tiles."""
-    return f"{port}.partials"
+    return f"{operand}.partials"
 
 
-def counters_of(port: str) -> str:
+def counters_of(operand: str) -> str:
     """The name of the view that counts a reduction's finished tiles. It must start as zeros."""
-    return f"{port}.counters"
+    return f"{operand}.counters"
 
 
-def group_of(port: str) -> str:
+def group_of(operand: str) -> str:
     """The name of the setting that says how many batches go into one result."""
-    return f"{port}.group"
+    return f"{operand}.group"
 
 
-def pitch_of(port: str) -> str:
+def pitch_of(operand: str) -> str:
     """The name of the setting that says how far apart the stripes of two results start."""
-    return f"{port}.pitch"
+    return f"{operand}.pitch"
 
 
-def pixels_of(port: str) -> str:
-    """The name of the view that has a convolution's four axes, where the port's own has lost three of them."""
-    return f"{port}.pixels"
+def pixels_of(operand: str) -> str:
+    """The name of the view that has a convolution's four axes, where the operand's own has lost three of them."""
+    return f"{operand}.pixels"
 
 
-def _strides(port: str) -> Tuple:
-    return Tuple(tuple(stride(port, dim) for dim in (BATCH, ROW, COLUMN)))
+def _strides(operand: str) -> Tuple:
+    return Tuple(tuple(stride(operand, dim) for dim in (BATCH, ROW, COLUMN)))
 
 
-def port_arguments(port: Port, boxes: Boxes | None = None) -> Struct:
-    """`boxes` is the map of a port that TMA serves."""
-    name = port.name
-    if port.grouping is not None:
-        whole = port_arguments(replace(port, grouping=None), boxes)
-        if port.grouping == "listed":
+def operand_arguments(operand: KernelOperand, boxes: Boxes | None = None) -> Struct:
+    """`boxes` is the map of an operand that TMA serves."""
+    name = operand.name
+    if operand.grouping is not None:
+        whole = operand_arguments(replace(operand, grouping=None), boxes)
+        if operand.grouping == "listed":
             return struct("Listed", table=table(f"{name}.table", whole))
-        if port.grouping == "pixels":
+        if operand.grouping == "pixels":
             view = pixels_of(name)
             lines, positions = (Field(c_int32, Extent(view, dim)) for dim in (1, 2))
             strides = Array(tuple(stride(view, dim) for dim in range(3)))
             return struct("Pixels", whole=whole, strides=strides, lines=lines, positions=positions)
         return struct("Stacked", whole=whole, starts=pointer(STARTS))
-    if port.route in (*PRODUCT_ROUTES, "D"):
+    if operand.kind in (*PRODUCT_KINDS, "D"):
         return struct("Empty")
-    if port.route == "C":
+    if operand.kind == "C":
         return struct("FromC", is_read=Field(c_bool, IsRead(name)))
-    if port.route == "number":
-        return struct("Number", value=Field(NUMBERS[port.dtype], Scalar(name)))
-    if port.route == "index":
+    if operand.kind == "number":
+        return struct("Number", value=Field(NUMBERS[operand.dtype], ScalarValue(name)))
+    if operand.kind == "index":
         return struct("Index", first=Field(c_int64, Offset(name)), strides=_strides(name))
     if boxes is not None:
-        switch = {"is_read": Field(c_bool, IsRead(name))} if port.route == "tma_load" else {}
+        switch = {"is_read": Field(c_bool, IsRead(name))} if operand.kind == "tma_load" else {}
         return struct("Staged", map=Field(Encoded, boxes), **switch)
-    if port.reduction is not None:
+    if operand.reduction is not None:
         return struct(
             "Reduce",
             data=pointer(name),
@@ -161,9 +161,9 @@ def port_arguments(port: Port, boxes: Boxes | None = None) -> Struct:
     return struct("Strided", data=pointer(name), strides=_strides(name))
 
 
-def visitor_arguments(ports: tuple[Port, ...]) -> Member:
+def visitor_arguments(operands: tuple[KernelOperand, ...]) -> Member:
     """CUTLASS keeps up to four ops in a plain struct, and more in a `cute::tuple`."""
-    ops = tuple(port_arguments(port) for port in ports)
+    ops = tuple(operand_arguments(operand) for operand in operands)
     if len(ops) > 4:
         return Tuple(ops)
     return Struct("Visitor", tuple((f"op_{index}", op) for index, op in enumerate(ops)))

@@ -1,4 +1,4 @@
-"""Mirror of the split-K reduction's `Arguments`. Its port "partials" is the first of the (batch, M, N) parts."""
+"""Mirror of the split-K reduction's `Arguments`. Its operand "partials" is the first of the (batch, M, N) parts."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from cutlass_ops.arguments.ports import (
     NULL,
     ROW,
     ZERO,
-    Port,
+    KernelOperand,
+    operand_arguments,
     pointer,
-    port_arguments,
     setting,
     stride,
 )
@@ -24,8 +24,8 @@ def _tensor_ref(data: Field, pitch: Field) -> Struct:
     return struct("TensorRef", ptr_=data, layout_=struct("RowMajor", stride_=coord(pitch)))
 
 
-def reduce_split_k(ports: tuple[Port, ...]) -> Struct:
-    """`ReduceSplitK::Params`, and what it has no place for. The ports stand in for its source and destination."""
+def reduce_split_k(operands: tuple[KernelOperand, ...]) -> Struct:
+    """`ReduceSplitK::Params`, and what it has no place for. The operands stand in for its source and destination."""
     params = struct(
         "ReduceSplitKParams",
         problem_size=coord(setting("m"), setting("n")),
@@ -44,4 +44,6 @@ def reduce_split_k(ports: tuple[Port, ...]) -> Struct:
         column_stride=stride("partials", COLUMN),
         pair_distance=setting("pair_distance", c_int64),
     )
-    return struct("ReduceArguments", partials=partials, **{port.name: port_arguments(port) for port in ports})
+    return struct(
+        "ReduceArguments", partials=partials, **{operand.name: operand_arguments(operand) for operand in operands}
+    )

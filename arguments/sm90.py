@@ -1,6 +1,6 @@
-"""Mirrors of the Hopper kernel's schedules and loads. Its ports are "A" (batch, M, K) and "B" (batch, N, K).
+"""Mirrors of the Hopper kernel's schedules and loads. Its operands are "A" (batch, M, K) and "B" (batch, N, K).
 
-The settings "m" and "n" count outputs, and so only one member of each gated pair.
+The settings "m" and "n" count outputs, and so only one branch of each gated pair.
 """
 
 from __future__ import annotations
@@ -44,9 +44,9 @@ def cut_groups(outputs: int) -> Struct:
     )
 
 
-def second_of(port: str) -> str:
-    """The name of the view that has the second members of a gated operand's pairs."""
-    return f"{port}.second"
+def second_of(operand: str) -> str:
+    """The name of the view that has the second branches of a gated operand's pairs."""
+    return f"{operand}.second"
 
 
 def _maps(a: Sequence[Boxes], b: Sequence[Boxes]) -> Struct:

@@ -12,36 +12,36 @@ from cutlass_ops.arguments.views import View
 
 
 @dataclass(frozen=True)
-class Late:
+class Deferred:
     """A value that each call supplies: the address or the number called `name`, plus `offset`."""
 
     name: str
     offset: int = 0
 
 
-Value = Late | Computed | float
+Value = Deferred | Computed | float
 Entry = tuple[int, Any, Any]
 """A byte offset, the ctypes type that lies there, and its `Value` or `TensorMap`."""
 
 
 @dataclass(frozen=True)
-class Bindings:
-    """What one launch gives to the ports of its kernel."""
+class LaunchArguments:
+    """What one launch gives to the operands of its kernel."""
 
     settings: Mapping[str, int]
     """Extents, and run-time choices such as the raster order."""
     views: Mapping[str, View]
     scalars: Mapping[str, Value] = field(default_factory=dict)
     unread: frozenset[str] = frozenset()
-    """Input ports that yield zeros without touching memory."""
+    """Input operands that yield zeros without touching memory."""
     entries: Sequence[Entry] = ()
 
 
 @dataclass(frozen=True)
-class Constant:
+class ConstantValue:
     value: int = 0
 
-    def read(self, bindings: Bindings) -> int:
+    def read(self, arguments: LaunchArguments) -> int:
         return self.value
 
 
@@ -49,66 +49,66 @@ class Constant:
 class Setting:
     name: str
 
-    def read(self, bindings: Bindings) -> int:
-        return bindings.settings[self.name]
+    def read(self, arguments: LaunchArguments) -> int:
+        return arguments.settings[self.name]
 
 
 @dataclass(frozen=True)
-class Scalar:
-    port: str
+class ScalarValue:
+    operand: str
 
-    def read(self, bindings: Bindings) -> Value:
-        return bindings.scalars[self.port]
+    def read(self, arguments: LaunchArguments) -> Value:
+        return arguments.scalars[self.operand]
 
 
 @dataclass(frozen=True)
 class Pointer:
-    """A port's first element, or null if the port is empty or not read."""
+    """An operand's first element, or null if the operand is empty or not read."""
 
-    port: str
+    operand: str
 
-    def read(self, bindings: Bindings) -> Late | int:
-        view = bindings.views[self.port]
-        is_null = not may_hold(view.size) or self.port in bindings.unread
-        return 0 if is_null else Late(view.buffer, view.offset * view.dtype.bytes)
+    def read(self, arguments: LaunchArguments) -> Deferred | int:
+        view = arguments.views[self.operand]
+        is_null = not may_hold(view.size) or self.operand in arguments.unread
+        return 0 if is_null else Deferred(view.buffer, view.offset * view.dtype.bytes)
 
 
 @dataclass(frozen=True)
 class IsRead:
-    port: str
+    operand: str
 
-    def read(self, bindings: Bindings) -> int:
-        return self.port not in bindings.unread
+    def read(self, arguments: LaunchArguments) -> int:
+        return self.operand not in arguments.unread
 
 
 @dataclass(frozen=True)
 class Offset:
-    """A port's offset in elements: the first value of an index."""
+    """An operand's offset in elements: the first value of an index."""
 
-    port: str
+    operand: str
 
-    def read(self, bindings: Bindings) -> int:
-        return bindings.views[self.port].offset
+    def read(self, arguments: LaunchArguments) -> int:
+        return arguments.views[self.operand].offset
 
 
 @dataclass(frozen=True)
 class Extent:
-    port: str
+    operand: str
     dim: int
 
-    def read(self, bindings: Bindings) -> int:
-        return bindings.views[self.port].shape[self.dim]
+    def read(self, arguments: LaunchArguments) -> int:
+        return arguments.views[self.operand].shape[self.dim]
 
 
 @dataclass(frozen=True)
 class Stride:
     """In elements. An axis of extent 1 gets 0, which suits every alignment, whatever the tensor says."""
 
-    port: str
+    operand: str
     dim: int
 
-    def read(self, bindings: Bindings) -> int:
-        view = bindings.views[self.port]
+    def read(self, arguments: LaunchArguments) -> int:
+        view = arguments.views[self.operand]
         return view.strides[self.dim] if view.shape[self.dim] > 1 else 0
 
 
@@ -116,9 +116,9 @@ class Stride:
 class Entries:
     """Fills a block of bytes with values whose places and types differ from launch to launch."""
 
-    def read(self, bindings: Bindings) -> Sequence[Entry]:
-        return bindings.entries
+    def read(self, arguments: LaunchArguments) -> Sequence[Entry]:
+        return arguments.entries
 
 
 class Source(Protocol):
-    def read(self, bindings: Bindings) -> Any: ...
+    def read(self, arguments: LaunchArguments) -> Any: ...

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cutlass_ops.arguments.dtypes import TF32, DType
-from cutlass_ops.arguments.sources import Bindings, Constant, Late, Pointer, Setting, Stride
+from cutlass_ops.arguments.sources import ConstantValue, Deferred, LaunchArguments, Pointer, Setting, Stride
 from cutlass_ops.arguments.views import Layout
 
 _UNSIGNED, _ROUNDED_TO_TF32 = {1: 0, 2: 1, 4: 2}, 11
@@ -28,7 +28,7 @@ class Encoded(ctypes.Structure):
 class TensorMap(NamedTuple):
     """The first axis is the contiguous one. A box's lines run along it, and are swizzled in shared memory."""
 
-    address: Late | int
+    address: Deferred | int
     dtype: DType
     extents: tuple[int, ...]
     strides: tuple[int, ...]
@@ -51,25 +51,25 @@ class TensorMap(NamedTuple):
     @property
     def is_unused(self) -> bool:
         """A kernel never asks for an empty box, or for one of an empty matrix."""
-        return not isinstance(self.address, Late) or 0 in self.box
+        return not isinstance(self.address, Deferred) or 0 in self.box
 
 
 @dataclass(frozen=True)
 class Boxes:
-    """The map of a port's (batch, rows, columns), whose boxes have `lines` of `line` elements."""
+    """The map of an operand's (batch, rows, columns), whose boxes have `lines` of `line` elements."""
 
-    port: str
+    operand: str
     dtype: DType
     layout: Layout
     line: int
-    lines: Constant | Setting
+    lines: ConstantValue | Setting
     is_ragged: bool = False
     """`Ragged` in tile.hpp explains such a map. The batches must all be one matrix."""
 
-    def read(self, bindings: Bindings) -> TensorMap:
-        shape, (along, across) = bindings.views[self.port].shape, (2, 1) if self.layout == "row" else (1, 2)
-        batch, pitch = (Stride(self.port, dim).read(bindings) * self.dtype.bytes for dim in (0, across))
-        address, lines = Pointer(self.port).read(bindings), self.lines.read(bindings)
+    def read(self, arguments: LaunchArguments) -> TensorMap:
+        shape, (along, across) = arguments.views[self.operand].shape, (2, 1) if self.layout == "row" else (1, 2)
+        batch, pitch = (Stride(self.operand, dim).read(arguments) * self.dtype.bytes for dim in (0, across))
+        address, lines = Pointer(self.operand).read(arguments), self.lines.read(arguments)
         if self.is_ragged:
             ragged, strides = (shape[along], _FAR, shape[across] + 1, _FAR + 1), (pitch, pitch, 2**64 // _FAR - pitch)
             return TensorMap(address, self.dtype, ragged, strides, (self.line, lines, 1, 1), (1, 1, 1, 1))

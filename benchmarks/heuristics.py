@@ -17,7 +17,7 @@ from benchmarks.results import Row
 from benchmarks.suites import SUITES, Suite
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 
-_MOST_SUGGESTIONS = 64
+_MAX_SUGGESTIONS = 64
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def _adviser() -> Any:
     interface = nv.NvMatmulHeuristicsInterfaceEx(nv.NvMatmulHeuristicsTarget.CUTLASS3, gpu=gpu)
     layout = nv.NvMatmulHeuristicsMatmulLayout.NT_ROW_MAJOR
     return lambda shape: interface.get(
-        interface.makeNvMatmulHeuristicsProblem(*shape, layout), _MOST_SUGGESTIONS, precision="TST"
+        interface.makeNvMatmulHeuristicsProblem(*shape, layout), _MAX_SUGGESTIONS, precision="TST"
     )
 
 
@@ -42,10 +42,10 @@ def advised(suite: Suite, shape: Shape) -> ops.Gemm:
             plan = ops.Gemm(api=3, tile=tile, split_k=config.split_k)
             # No keyword sets the order of the tiles, or forbids swapping the operands.
             order = config.swizzle_factor, RASTER_ALONG_M if config.cta_order else RASTER_ALONG_N
-            plan._options = replace(plan._options, choices=replace(plan._options.choices, order=order, swaps=False))
+            plan._options = replace(plan._options, config=replace(plan._options.config, order=order, swaps=False))
             plan.lower(**suite.specs(shape))
             return plan
-    raise ops.UnsupportedError(f"None of the {_MOST_SUGGESTIONS} suggestions for {shape} can be built.")
+    raise ops.UnsupportedError(f"None of the {_MAX_SUGGESTIONS} suggestions for {shape} can be built.")
 
 
 def rows() -> Iterator[Row]:

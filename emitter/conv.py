@@ -9,7 +9,7 @@ from cutlass_ops.arguments.conv import ConvKind, Gathered, Taps, im2col_loads, i
 from cutlass_ops.arguments.mirror import Struct
 from cutlass_ops.emitter.cpp import boolean, template
 from cutlass_ops.emitter.gemm_2x import Gemm2x
-from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.gemm_3x import HopperGemm
 
 Iterators = Literal["Analytic", "Optimized", "FewChannels"]
 
@@ -28,7 +28,7 @@ class Conv2x(Gemm2x):
         return f"cutlass_ops_conv_2x_{self.a.dtype.short}_{self.tile.label}_{self.kind}_{self.iterators.lower()}"
 
     def mirror(self) -> Struct:
-        return implicit_2x(self.visitor.ports)
+        return implicit_2x(self.visitor.operands)
 
     def _launcher(self) -> list[str]:
         choices = (f"Operator::k{self.kind.capitalize()}", f"IteratorAlgorithm::k{self.iterators}", self.a.vector)
@@ -36,7 +36,7 @@ class Conv2x(Gemm2x):
 
 
 @dataclass(frozen=True)
-class Conv3x(Gemm3x):
+class HopperConv(HopperGemm):
     kind: ConvKind
     gathers_b: bool
     """Whether the image is the GEMM's B: in wgrad, and where the product is transposed."""
@@ -51,7 +51,7 @@ class Conv3x(Gemm3x):
 
     def _loads(self) -> tuple[str, Struct]:
         gathered, other = self.sides[::-1] if self.gathers_b else self.sides
-        image, rest = "BA" if self.kind == "wgrad" else "AB"  # The ports keep the convolution's names.
+        image, rest = "BA" if self.kind == "wgrad" else "AB"  # The operands keep the convolution's names.
         dtype, line = self.a.dtype, self.tile.k
         maps = Gathered(image, dtype, line, gathered.lines), Taps(rest, dtype, line, other.lines)
         return f"Im2colLoads<Tile, A, B, k{self.kind.capitalize()}, {boolean(self.gathers_b)}>", im2col_loads(*maps)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from cutlass_ops.arguments.copy import COPY_ARGUMENTS
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.mirror import Struct
-from cutlass_ops.emitter.family import Direct
+from cutlass_ops.emitter.family import DirectKernel
 
 COPY_TILE = 64
 """`cutlass_ops::copy::kTile`"""
 
 
 @dataclass(frozen=True)
-class Copy(Direct):
+class Copy(DirectKernel):
     source: DType
     target: DType
 

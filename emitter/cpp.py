@@ -51,7 +51,7 @@ def boolean(value: bool) -> str:
 
 
 def layout_tag(layout: Layout, *, transposed: bool = False) -> str:
-    """CUTLASS names B's layout as that of a (K, N) matrix, while our port is (N, K)."""
+    """CUTLASS names B's layout as that of a (K, N) matrix, while our operand is (N, K)."""
     return "cutlass::layout::RowMajor" if (layout == "row") != transposed else "cutlass::layout::ColumnMajor"
 
 

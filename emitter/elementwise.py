@@ -7,12 +7,12 @@ from typing import Literal
 
 from cutlass_ops.arguments.elementwise import elementwise_arguments
 from cutlass_ops.arguments.mirror import Struct
-from cutlass_ops.arguments.ports import Port
+from cutlass_ops.arguments.ports import KernelOperand
 from cutlass_ops.emitter.cpp import value_type
-from cutlass_ops.emitter.family import Direct
+from cutlass_ops.emitter.family import DirectKernel
 from cutlass_ops.emitter.visitor import Visitor
 
-Way = Literal["Packed", "Repeated", "Strided", "Crossing"]
+Pattern = Literal["Packed", "Repeated", "Strided", "Crossing"]
 """How a tensor's elements lie along the last axis. A crossing one is contiguous along the axis before it."""
 
 SIDE = 64
@@ -20,10 +20,10 @@ SIDE = 64
 
 
 @dataclass(frozen=True)
-class ElementwiseKernel(Direct):
+class ElementwiseKernel(DirectKernel):
     visitor: Visitor
-    ways: tuple[Way, ...]
-    """One for each port."""
+    patterns: tuple[Pattern, ...]
+    """One for each operand."""
     rank: int
     vector: int
     unroll: int
@@ -35,23 +35,23 @@ class ElementwiseKernel(Direct):
 
     @property
     def is_tiled(self) -> bool:
-        return "Crossing" in self.ways
+        return "Crossing" in self.patterns
 
     @property
     def name(self) -> str:
         return f"cutlass_ops_elementwise_{'tiles' if self.is_tiled else 'vectors'}_of_{self.vector}"
 
     def mirror(self) -> Struct:
-        return elementwise_arguments(self.visitor.ports, self.rank)
+        return elementwise_arguments(self.visitor.operands, self.rank)
 
-    def _member(self, port: Port) -> str:
-        if port.route == "number":
-            return value_type(port.dtype.kind, port.dtype)
-        return f"Counter<{self.rank}>" if port.route == "index" else f"Tensor<{port.dtype.short}, {self.rank}>"
+    def _member(self, operand: KernelOperand) -> str:
+        if operand.kind == "number":
+            return value_type(operand.dtype.kind, operand.dtype)
+        return f"Counter<{self.rank}>" if operand.kind == "index" else f"Tensor<{operand.dtype.short}, {self.rank}>"
 
     def types(self) -> str:
         walk = (self.rank, self.vector, self.unroll, self.threads, str(self.has_short_vectors).lower())
-        members = "".join(f"  {self._member(port)} {port.name};\n" for port in self.visitor.ports)
+        members = "".join(f"  {self._member(operand)} {operand.name};\n" for operand in self.visitor.operands)
         return f"""\
 using Walk = WalkOf<{", ".join(map(str, walk))}>;
 
@@ -62,18 +62,22 @@ struct Arguments {{
     def device_code(self) -> str:
         return self.visitor.definition()
 
-    def _node(self, number: int, port: Port) -> str:
-        argument = f"{{}}, arguments.{port.name}"
-        if port.route in ("number", "index"):
+    def _node(self, number: int, operand: KernelOperand) -> str:
+        argument = f"{{}}, arguments.{operand.name}"
+        if operand.kind in ("number", "index"):
             return (
-                f"Index<Walk>{{{argument}}}" if port.route == "index" else f"Number<{self._member(port)}>{{{argument}}}"
+                f"Index<Walk>{{{argument}}}"
+                if operand.kind == "index"
+                else f"Number<{self._member(operand)}>{{{argument}}}"
             )
-        memory = f"Walk, {port.dtype.short}, k{self.ways[number]}, {number}"
-        if port.route == "store":
-            return f"Store<{memory}, {value_type(port.dtype.kind, port.dtype)}>{{{{{argument}}}}}"
+        memory = f"Walk, {operand.dtype.short}, k{self.patterns[number]}, {number}"
+        if operand.kind == "store":
+            return f"Store<{memory}, {value_type(operand.dtype.kind, operand.dtype)}>{{{{{argument}}}}}"
         return f"Load<{memory}>{{{{{argument}}}}}"
 
     def body(self) -> str:
-        nodes = "".join(f",\n      {self._node(number, port)}" for number, port in enumerate(self.visitor.ports))
+        nodes = "".join(
+            f",\n      {self._node(number, operand)}" for number, operand in enumerate(self.visitor.operands)
+        )
         walk = "tiles" if self.is_tiled else "vectors"
         return f"Walk::{walk}(arguments.space, [](auto&&... values) {{ formula(values...); }}{nodes});"

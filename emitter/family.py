@@ -18,7 +18,7 @@ def capability_of(arch: str) -> int:
 
 
 @dataclass(frozen=True)
-class Description(ABC):
+class Kernel(ABC):
     """One kernel, without sizes or pointers."""
 
     arch: str
@@ -56,12 +56,12 @@ class Description(ABC):
 
 
 @functools.lru_cache(maxsize=256)
-def fields_of(description: Description) -> Fields:
-    return Fields(description.mirror())
+def fields_of(kernel: Kernel) -> Fields:
+    return Fields(kernel.mirror())
 
 
 @dataclass(frozen=True)
-class Direct(Description):
+class DirectKernel(Kernel):
     """A kernel whose `Arguments` are its parameters, so that it needs no host library.
 
     Its `types` declare `Arguments`, and each launch has the setting `BLOCKS`.

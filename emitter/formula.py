@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from cutlass_ops.arguments import dtypes
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.locks import cached_property
-from cutlass_ops.arguments.ports import Port
+from cutlass_ops.arguments.ports import KernelOperand
 from cutlass_ops.emitter.cpp import literal, value_type
-from cutlass_ops.epilogues.graph import Cast, Constant, Node, Op, reachable
+from cutlass_ops.epilogues.graph import Cast, Constant, Input, Node, reachable
 from cutlass_ops.epilogues.operations import Operation
 from cutlass_ops.epilogues.promotion import holds
 
-_MOST_INLINED_COST = 400
+_MAX_INLINED_COST = 400
 """A kernel has dozens of copies of an inlined formula, so a longer one would take minutes to compile. It is called."""
 _INTEGERS = {
     dtypes.U8: "unsigned char",
@@ -30,18 +30,11 @@ _INTEGERS = {
 
 
 @dataclass(frozen=True)
-class Parameter(Op):
-    """An argument of a formula."""
-
-    name: str
-
-
-@dataclass(frozen=True)
 class Formula:
     nodes: tuple[Node, ...]
-    """Its leaves are constants and parameters."""
+    """Its leaves are constants and inputs."""
     results: tuple[int, ...]
-    """One node for each output port."""
+    """One node for each output operand."""
     real: DType
     """f32 or f64: the type of float arithmetic."""
     is_fast: bool
@@ -64,28 +57,28 @@ def _cast(text: str, dtype: DType) -> str:
     )
 
 
-def _result_type(port: Port) -> str:
-    dtype = port.partial if port.reduction else port.dtype
+def _result_type(operand: KernelOperand) -> str:
+    dtype = operand.partial if operand.reduction else operand.dtype
     return value_type(dtype.kind, dtype)
 
 
 def declaration(
     formula: Formula,
-    inputs: tuple[Port, ...],
-    outputs: tuple[Port, ...],
+    inputs: tuple[KernelOperand, ...],
+    outputs: tuple[KernelOperand, ...],
     head: str = "CUTLASS_OPS_FORMULA void formula",
 ) -> str:
-    parameters = [f"{value_type(port.dtype.kind, formula.real)} {port.name}" for port in inputs]
-    parameters += [f"{_result_type(port)}& {port.name}" for port in outputs]
+    parameters = [f"{value_type(operand.dtype.kind, formula.real)} {operand.name}" for operand in inputs]
+    parameters += [f"{_result_type(operand)}& {operand.name}" for operand in outputs]
     line = ", ".join(parameters)
     return f"{head}(" + (line if len(line) < 80 else "\n    " + ",\n    ".join(parameters)) + ")"
 
 
-def _stored_node(formula: Formula, index: int, port: Port) -> int:
+def _stored_node(formula: Formula, index: int, operand: KernelOperand) -> int:
     """A final cast to a float is skipped, because the store rounds in the same way."""
     nodes = formula.nodes
-    is_rounded = port.dtype.kind == "float" and port.reduction is None
-    while is_rounded and isinstance(nodes[index].op, Cast) and nodes[index].dtype is port.dtype:
+    is_rounded = operand.dtype.kind == "float" and operand.reduction is None
+    while is_rounded and isinstance(nodes[index].op, Cast) and nodes[index].dtype is operand.dtype:
         (index,) = nodes[index].inputs
     return index
 
@@ -108,29 +101,31 @@ def _expression(formula: Formula, node: Node, arguments: list[str]) -> str:
     return f"static_cast<{_INTEGERS[dtype]}>({text})" if dtype.kind == "int" and dtype.bytes < 8 else text
 
 
-def definition(formula: Formula, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> str:
-    results = [_stored_node(formula, index, port) for index, port in zip(formula.results, outputs, strict=True)]
+def definition(formula: Formula, inputs: tuple[KernelOperand, ...], outputs: tuple[KernelOperand, ...]) -> str:
+    results = [_stored_node(formula, index, operand) for index, operand in zip(formula.results, outputs, strict=True)]
     names: dict[int, str] = {}
     lines: list[str] = []
     for index in reachable(formula.nodes, results):
         op, sources, _, dtype = node = formula.nodes[index]
-        if isinstance(op, Parameter | Constant):
-            names[index] = op.name if isinstance(op, Parameter) else literal(op.value, formula.real)
+        if isinstance(op, Input | Constant):
+            names[index] = op.name if isinstance(op, Input) else literal(op.value, formula.real)
         elif isinstance(op, Cast) and _is_idle(node, formula.nodes[sources[0]], formula.real):
             names[index] = names[sources[0]]
         else:
             text = _expression(formula, node, [names[source] for source in sources])
             names[index] = f"v{len(lines)}"
             lines.append(f"  {value_type(dtype.kind, formula.real)} const {names[index]} = {text};")
-    for index, port in zip(results, outputs, strict=True):
+    for index, operand in zip(results, outputs, strict=True):
         needs_cast = (
-            port.dtype.kind == "int" and port.reduction is None and formula.nodes[index].dtype is not port.dtype
+            operand.dtype.kind == "int"
+            and operand.reduction is None
+            and formula.nodes[index].dtype is not operand.dtype
         )
-        lines.append(f"  {port.name} = {_cast(names[index], port.dtype) if needs_cast else names[index]};")
-    if max(formula.cost, len(lines)) <= _MOST_INLINED_COST:
+        lines.append(f"  {operand.name} = {_cast(names[index], operand.dtype) if needs_cast else names[index]};")
+    if max(formula.cost, len(lines)) <= _MAX_INLINED_COST:
         return "\n".join([declaration(formula, inputs, outputs) + " {", *lines, "}"])
     called = declaration(formula, inputs, outputs, "static __device__ __noinline__ void long_formula")
-    call = f"  long_formula({', '.join(port.name for port in inputs + outputs)});"
+    call = f"  long_formula({', '.join(operand.name for operand in inputs + outputs)});"
     return "\n".join([called + " {", *lines, "}", "", declaration(formula, inputs, outputs) + " {", call, "}"])
 
 

@@ -9,14 +9,14 @@ from typing import ClassVar, Literal
 
 from cutlass_ops.arguments.dtypes import FP8, DType
 from cutlass_ops.arguments.views import Layout
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter.family import Kernel
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
 
 Pairs = Literal["rows", "columns", "interleaved"]
-"""Where a gated tile has the members of a pair: in the two halves of its rows or columns, or in adjacent columns."""
+"""Where a gated tile has the branches of a pair: in the two halves of its rows or columns, or in adjacent columns."""
 
-_LIGHT_ROUTES = ("accumulator", "number", "scalar", "row", "column")
+_LIGHT_KINDS = ("accumulator", "number", "scalar", "row", "column")
 
 _USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})
 
@@ -42,7 +42,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class GemmDescription(Description):
+class GemmKernel(Kernel):
     a: Matrix
     b: Matrix
     accumulator: DType
@@ -64,11 +64,11 @@ class GemmDescription(Description):
 
 
 @dataclass(frozen=True)
-class WgmmaGemm(GemmDescription):
+class WgmmaKernel(GemmKernel):
     """What our Hopper kernel and CUTLASS's have in common."""
 
     pairs: Pairs | None
-    """The tile's sides count both members."""
+    """The tile's sides count both branches."""
 
     api = 3
     variant: ClassVar[str] = ""
@@ -96,10 +96,10 @@ class WgmmaGemm(GemmDescription):
     @property
     def subtile_n(self) -> int:
         """The epilogue stores a tile in pieces this wide, with a barrier for each."""
-        main = self.visitor.port("tma_store")
+        main = self.visitor.find("tma_store")
         if main and self.output_n % 64 == 0 and self.team_threads == 128 and not self.pairs:
             # Wide pieces need more registers and shared memory, which further matrices and reductions would lack.
-            is_light = self.tile.m > 64 and all(p is main or p.route in _LIGHT_ROUTES for p in self.visitor.ports)
+            is_light = self.tile.m > 64 and all(p is main or p.kind in _LIGHT_KINDS for p in self.visitor.operands)
             if main.dtype.bytes == 1 or (main.dtype.bytes == 2 and is_light):
                 return 64
         return 32 if self.output_n % 32 == 0 else 16

@@ -9,11 +9,11 @@ from cutlass_ops.arguments.dtypes import F32, F64, FP8, I8, TF32
 from cutlass_ops.arguments.gemm import universal_2x
 from cutlass_ops.arguments.mirror import Struct
 from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag
-from cutlass_ops.emitter.gemm import GemmDescription
+from cutlass_ops.emitter.gemm import GemmKernel
 
 
 @dataclass(frozen=True)
-class Gemm2x(GemmDescription):
+class Gemm2x(GemmKernel):
     api = 2
     namespace = "gemm_2x"
     variant: ClassVar[str] = ""
@@ -55,7 +55,7 @@ class Gemm2x(GemmDescription):
         return "OpMultiplyAddFastAccum" if self.fast_accum and self.a.dtype in FP8 else "OpMultiplyAdd"
 
     def mirror(self) -> Struct:
-        return universal_2x(self.a.layout, self.b.layout, self.visitor.ports)
+        return universal_2x(self.a.layout, self.b.layout, self.visitor.operands)
 
     def _launcher(self) -> list[str]:
         """The declarations that end in `Launcher`."""

@@ -9,17 +9,17 @@ from typing import Literal, NamedTuple
 from cutlass_ops.arguments.dtypes import F16, I8, TF32, DType
 from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.arguments.mirror import Struct, struct
-from cutlass_ops.arguments.ports import Port, port_arguments
+from cutlass_ops.arguments.ports import KernelOperand, operand_arguments
 from cutlass_ops.arguments.sm90 import STREAM_K, STRIPES, second_of, tiled_loads
-from cutlass_ops.arguments.sources import Constant, Setting
+from cutlass_ops.arguments.sources import ConstantValue, Setting
 from cutlass_ops.arguments.tensor_maps import Boxes
 from cutlass_ops.emitter.cpp import ELEMENTS, boolean, template
-from cutlass_ops.emitter.family import Direct
-from cutlass_ops.emitter.gemm import Matrix, WgmmaGemm, macros_for
+from cutlass_ops.emitter.family import DirectKernel
+from cutlass_ops.emitter.gemm import Matrix, WgmmaKernel, macros_for
 from cutlass_ops.emitter.placing import Placement, Staged, Team, alias_of, members_of, running
 
 _CONTROL_BYTES, _LINE_BYTES = 1024, 128
-_MOST_UNROLLED_COST = 16
+_MAX_UNROLLED_COST = 16
 """Of a formula. Unrolling gains up to a tenth where K is short, but next to nothing for a gated one."""
 _PAIRS = {None: "kNoPairs", "rows": "kPairedRows", "columns": "kPairedColumns", "interleaved": "kInterleaved"}
 
@@ -30,11 +30,11 @@ BoxKinds = Literal["kWholeBoxes", "kShortLastBox", "kTailBoxes", "kRaggedK"]
 class Side(NamedTuple):
     """One operand's stage."""
 
-    port: str
+    operand: str
     matrix: Matrix
     rows: int
-    """Of one member."""
-    members: int
+    """Of one branch."""
+    branches: int
     depth: int
     sharing: int
     """The blocks of a cluster that each load a part of it."""
@@ -54,7 +54,7 @@ class Side(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gemm3x(WgmmaGemm, Direct):
+class HopperGemm(WgmmaKernel, DirectKernel):
     """With whole tiles of one width. Its subclasses have other schedules and loads."""
 
     namespace = "sm90"
@@ -80,10 +80,10 @@ class Gemm3x(WgmmaGemm, Direct):
 
     @property
     def sides(self) -> tuple[Side, Side]:
-        tile, a_members, b_members = self.tile, 1 + (self.pairs == "rows"), 1 + (self.pairs == "columns")
+        tile, a_branches, b_branches = self.tile, 1 + (self.pairs == "rows"), 1 + (self.pairs == "columns")
         return (
-            Side("A", self.a, tile.m // a_members, a_members, tile.k, tile.cluster[1]),
-            Side("B", self.b, tile.n // b_members, b_members, tile.k, tile.cluster[0]),
+            Side("A", self.a, tile.m // a_branches, a_branches, tile.k, tile.cluster[1]),
+            Side("B", self.b, tile.n // b_branches, b_branches, tile.k, tile.cluster[0]),
         )
 
     @property
@@ -98,41 +98,50 @@ class Gemm3x(WgmmaGemm, Direct):
         return "kShortLastBox" if side.is_k_major else "kWholeBoxes"
 
     def _operand_maps(self, side: Side) -> list[Boxes]:
-        kinds, whole = self._box_kinds(side), Constant(side.lines)
-        heights: dict[BoxKinds, list[Constant | Setting]] = {
-            "kShortLastBox": [whole, Setting(f"{side.port}.last_box")],
-            "kTailBoxes": [Setting(f"{side.port}.{box}_box") for box in ("wide", "last", "tail")],
+        kinds, whole = self._box_kinds(side), ConstantValue(side.lines)
+        heights: dict[BoxKinds, list[ConstantValue | Setting]] = {
+            "kShortLastBox": [whole, Setting(f"{side.operand}.last_box")],
+            "kTailBoxes": [Setting(f"{side.operand}.{box}_box") for box in ("wide", "last", "tail")],
         }
         return [
-            Boxes(port, side.matrix.dtype, side.matrix.layout, side.line, lines, kinds == "kRaggedK")
-            for port in (side.port, second_of(side.port))[: side.members]
+            Boxes(operand, side.matrix.dtype, side.matrix.layout, side.line, lines, kinds == "kRaggedK")
+            for operand in (side.operand, second_of(side.operand))[: side.branches]
             for lines in heights.get(kinds, [whole])
         ]
 
-    def _map_kind(self, port: Port) -> str:
+    def _map_kind(self, operand: KernelOperand) -> str:
         return "kPlainMap"
 
     @cached_property
-    def _staged_maps(self) -> dict[Port, Boxes]:
+    def _staged_maps(self) -> dict[KernelOperand, Boxes]:
         """A narrowed tile ends with a whole box."""
         rows, columns = self.team_threads // 2, self.widths.step if len(self.widths) > 1 else self.subtile_n
         maps = {}
-        for port in self.visitor.ports:
-            if port.route in ("tma_load", "tma_store"):
-                along, lines = (columns, rows) if port.layout == "row" else (rows, columns)
-                line, is_ragged = min(along, _LINE_BYTES // port.dtype.bytes), self._map_kind(port) == "kRaggedMap"
-                maps[port] = Boxes(port.name, port.dtype, port.layout, line, Constant(lines), is_ragged)
+        for operand in self.visitor.operands:
+            if operand.kind in ("tma_load", "tma_store"):
+                along, lines = (columns, rows) if operand.layout == "row" else (rows, columns)
+                line, is_ragged = (
+                    min(along, _LINE_BYTES // operand.dtype.bytes),
+                    self._map_kind(operand) == "kRaggedMap",
+                )
+                maps[operand] = Boxes(
+                    operand.name, operand.dtype, operand.layout, line, ConstantValue(lines), is_ragged
+                )
         return maps
 
     @cached_property
     def _placement(self) -> Placement:
         elements, staged = self.team_threads // 2 * self.subtile_n, {}
         subtiles = self.output_m * self.output_n // elements
-        for port, boxes in self._staged_maps.items():
-            node, stages = ("TmaLoad", min(subtiles, 4)) if port.route == "tma_load" else ("TmaStore", min(subtiles, 2))
-            assert isinstance(boxes.lines, Constant)
-            box = f"{boolean(port.layout == 'row')}, {boxes.line}, {boxes.lines.value}, {self._map_kind(port)}"
-            staged[port.name] = Staged(f"{node}<TileMap, {{element}}, {box}>", stages * elements * port.dtype.bytes)
+        for operand, boxes in self._staged_maps.items():
+            node, stages = (
+                ("TmaLoad", min(subtiles, 4)) if operand.kind == "tma_load" else ("TmaStore", min(subtiles, 2))
+            )
+            assert isinstance(boxes.lines, ConstantValue)
+            box = f"{boolean(operand.layout == 'row')}, {boxes.line}, {boxes.lines.value}, {self._map_kind(operand)}"
+            staged[operand.name] = Staged(
+                f"{node}<TileMap, {{element}}, {box}>", stages * elements * operand.dtype.bytes
+            )
         team = Team(self.output_m, self.output_n, self.team_threads // 32, 256 // self.team_threads)
         return Placement(self.visitor, team, staged)
 
@@ -145,8 +154,11 @@ class Gemm3x(WgmmaGemm, Direct):
         return "TiledLoads<Tile, A, B>", tiled_loads(*map(self._operand_maps, self.sides))
 
     def mirror(self) -> Struct:
-        ports = {port.name: port_arguments(port, self._staged_maps.get(port)) for port in self.visitor.ports}
-        return struct("HopperArguments", schedule=self._schedule()[1], operands=self._loads()[1], **ports)
+        operands = {
+            operand.name: operand_arguments(operand, self._staged_maps.get(operand))
+            for operand in self.visitor.operands
+        }
+        return struct("HopperArguments", schedule=self._schedule()[1], operands=self._loads()[1], **operands)
 
     @property
     def _multiply(self) -> str:
@@ -167,21 +179,21 @@ class Gemm3x(WgmmaGemm, Direct):
         return f"{atom}_TN" if self.b.dtype is I8 else f"{atom}_TN<>"
 
     def _operand(self, side: Side) -> str:
-        sizes = (side.rows, side.members, side.depth, side.line, side.sharing)
+        sizes = (side.rows, side.branches, side.depth, side.line, side.sharing)
         arguments = (side.matrix.dtype.bytes, boolean(side.is_k_major), *sizes, self._box_kinds(side))
-        return f"using {side.port} = {template('Operand', arguments)};  // {side.matrix.dtype}"
+        return f"using {side.operand} = {template('Operand', arguments)};  // {side.matrix.dtype}"
 
     def types(self) -> str:
         tile, teams = self.tile, 256 // self.team_threads
-        unrolls = boolean(self.visitor.formula.cost <= _MOST_UNROLLED_COST and not self.pairs)
+        unrolls = boolean(self.visitor.formula.cost <= _MAX_UNROLLED_COST and not self.pairs)
         shape = (tile.m, tile.n, tile.k, tile.stages, *tile.cluster, teams, _PAIRS[self.pairs], self.subtile_n, unrolls)
         mainloop = (f"Tile, A, B, {ELEMENTS[self.accumulator]}, {self._multiply}", *map(self._atom, self.widths[::-1]))
-        parts = ("Tile, Schedule, Loads, Mainloop, Formula", *map(alias_of, self.visitor.ports))
+        parts = ("Tile, Schedule, Loads, Mainloop, Formula", *map(alias_of, self.visitor.operands))
         return f"""\
 // Sides, stages, cluster, teams, pairs, subtile width, whether the epilogue is unrolled
 using Tile = {template("TileOf", shape)};
 using TileMap = Tile::Map;
-// Element bytes, whether it is K-major, rows, members, depth, line, blocks that share it
+// Element bytes, whether it is K-major, rows, branches, depth, line, blocks that share it
 {self._operand(self.sides[0])}
 {self._operand(self.sides[1])}
 using Schedule = {self._schedule()[0]};
@@ -204,7 +216,7 @@ struct Arguments {{
 
 
 @dataclass(frozen=True)
-class Elastic3x(Gemm3x):
+class HopperElastic(HopperGemm):
     """Each launch chooses the tiles' width."""
 
     variant = "_elastic"
@@ -212,19 +224,19 @@ class Elastic3x(Gemm3x):
     @cached_property
     def widths(self) -> range:
         """A box of 16 columns would be slow along a row-major matrix, and a far narrower tile wastes the stages."""
-        staged = [port for port in self.visitor.ports if port.route in ("tma_load", "tma_store")]
-        granule = 32 if any(port.layout == "row" for port in staged) else 16
+        staged = [operand for operand in self.visitor.operands if operand.kind in ("tma_load", "tma_store")]
+        granule = 32 if any(operand.layout == "row" for operand in staged) else 16
         return range(max(self.tile.n // 4 // granule, 1) * granule, self.tile.n + 1, granule)
 
     def _box_kinds(self, side: Side) -> BoxKinds:
-        return "kTailBoxes" if side.port == "B" and side.is_k_major else super()._box_kinds(side)
+        return "kTailBoxes" if side.operand == "B" and side.is_k_major else super()._box_kinds(side)
 
     def _schedule(self) -> tuple[str, Struct]:
         return "Stripes<Tile, true>", STRIPES
 
 
 @dataclass(frozen=True)
-class StreamK3x(Gemm3x):
+class HopperStreamK(HopperGemm):
     """Its blocks share tiles along K, for stream-K and serial split-K alike."""
 
     variant = "_stream_k"

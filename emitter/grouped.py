@@ -7,12 +7,12 @@ from typing import Literal
 
 from cutlass_ops.arguments.grouped import grouped_2x, tables_2x, upload
 from cutlass_ops.arguments.mirror import Struct
-from cutlass_ops.arguments.ports import Port
+from cutlass_ops.arguments.ports import KernelOperand
 from cutlass_ops.arguments.sm90 import LISTED_GROUPS, cut_groups, listed_loads
 from cutlass_ops.emitter.cpp import boolean
-from cutlass_ops.emitter.family import Direct
+from cutlass_ops.emitter.family import DirectKernel
 from cutlass_ops.emitter.gemm_2x import Gemm2x
-from cutlass_ops.emitter.gemm_3x import BoxKinds, Gemm3x, Side
+from cutlass_ops.emitter.gemm_3x import BoxKinds, HopperGemm, Side
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Grouped2x(Gemm2x):
         return f"{super().name}_grouped"
 
     def mirror(self) -> Struct:
-        return grouped_2x(self.a.layout, self.b.layout, self.visitor.ports)
+        return grouped_2x(self.a.layout, self.b.layout, self.visitor.operands)
 
 
 @dataclass(frozen=True)
-class Grouped3x(Gemm3x):
+class HopperGrouped(HopperGemm):
     cut: Literal["m", "k"] | None
     """The axis that running totals cut. Otherwise the operands are lists."""
 
@@ -50,13 +50,13 @@ class Grouped3x(Gemm3x):
     def _box_kinds(self, side: Side) -> BoxKinds:
         return "kRaggedK" if self.cut == "k" else "kWholeBoxes"
 
-    def _map_kind(self, port: Port) -> str:
+    def _map_kind(self, operand: KernelOperand) -> str:
         """A load may run on into the next group's rows, as their results are not used."""
         return (
             "kListedMap"
             if self.cut is None
             else "kRaggedMap"
-            if (self.cut, port.route) == ("m", "tma_store")
+            if (self.cut, operand.kind) == ("m", "tma_store")
             else "kPlainMap"
         )
 
@@ -72,7 +72,7 @@ class Grouped3x(Gemm3x):
 
 
 @dataclass(frozen=True)
-class Offsets(Direct):
+class Offsets(DirectKernel):
     """Fills the tables of a 2.x kernel."""
 
     remainders: int
@@ -100,7 +100,7 @@ class Offsets(Direct):
 
 
 @dataclass(frozen=True)
-class Upload(Direct):
+class Upload(DirectKernel):
     words: int
 
     namespace = "upload"

@@ -8,7 +8,7 @@ from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.mirror import Struct
 from cutlass_ops.arguments.reduce import reduce_split_k
 from cutlass_ops.emitter.cpp import ELEMENTS, boolean, template
-from cutlass_ops.emitter.family import Direct
+from cutlass_ops.emitter.family import DirectKernel
 from cutlass_ops.emitter.placing import Placement, Team, alias_of, members_of, running
 from cutlass_ops.emitter.visitor import Visitor
 
@@ -17,7 +17,7 @@ REDUCE_TILE = (8, 128)
 
 
 @dataclass(frozen=True)
-class ReduceSplitK(Direct):
+class ReduceSplitK(DirectKernel):
     partials: DType
     visitor: Visitor
 
@@ -40,10 +40,10 @@ class ReduceSplitK(Direct):
         return f"cutlass_ops_reduce_{self.partials.short}"
 
     def mirror(self) -> Struct:
-        return reduce_split_k(self.visitor.ports)
+        return reduce_split_k(self.visitor.operands)
 
     def types(self) -> str:
-        element, is_gated = ELEMENTS[self.partials], boolean(self.visitor.port("right") is not None)
+        element, is_gated = ELEMENTS[self.partials], boolean(self.visitor.find("right") is not None)
         return f"""\
 static_assert(TileMap::kTileM == {REDUCE_TILE[0]} && TileMap::kTileN == {REDUCE_TILE[1]});
 
@@ -51,7 +51,7 @@ static_assert(TileMap::kTileM == {REDUCE_TILE[0]} && TileMap::kTileN == {REDUCE_
 
 {self.visitor.functor()}
 
-using Kernel = {template("Reduction", [f"{element}, {is_gated}, Formula", *map(alias_of, self.visitor.ports)])};
+using Kernel = {template("Reduction", [f"{element}, {is_gated}, Formula", *map(alias_of, self.visitor.operands)])};
 
 struct Arguments {{
   Partials<{element}> partials;

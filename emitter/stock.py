@@ -9,7 +9,7 @@ from cutlass_ops.arguments.dtypes import FP8
 from cutlass_ops.arguments.mirror import Struct
 from cutlass_ops.arguments.stock import stream_k_3x, universal_3x
 from cutlass_ops.emitter.cpp import ELEMENTS, layout_tag
-from cutlass_ops.emitter.gemm import WgmmaGemm, macros_for
+from cutlass_ops.emitter.gemm import WgmmaKernel, macros_for
 from cutlass_ops.emitter.placing import Team, storage_bytes
 
 
@@ -18,7 +18,7 @@ def _shape(*extents: int) -> str:
 
 
 @dataclass(frozen=True)
-class Stock3x(WgmmaGemm):
+class Stock3x(WgmmaKernel):
     namespace = "stock"
     variant = "_stock"
     scheduler: ClassVar[str] = "Persistent"
@@ -40,26 +40,26 @@ class Stock3x(WgmmaGemm):
     @property
     def epilogue_bytes(self) -> int:
         subtile = self.team_threads // 2 * self.subtile_n
-        c, d, subtiles = self.visitor.port("C"), self.visitor.port("D"), self.tile.m * self.tile.n // subtile
+        c, d, subtiles = self.visitor.find("C"), self.visitor.find("D"), self.tile.m * self.tile.n // subtile
         c_bytes, d_bytes = c.dtype.bytes if c else 0, d.dtype.bytes if d else 2
         stores, loads = min(subtiles, 2), min(subtiles, 4)
         if c_bytes == d_bytes > 1:  # The collective then stores D from C's stages.
             loads, stores = max(loads, stores + 1), 0
         team = Team(self.tile.m, self.tile.n, self.team_threads // 32)
         total = subtile * (loads * c_bytes + stores * d_bytes) + sum(
-            storage_bytes(port, team) for port in self.visitor.ports
+            storage_bytes(operand, team) for operand in self.visitor.operands
         )
         return -(-total // 1024) * 1024 + 1024  # The barriers come first, and the buffers are aligned to 1 KiB.
 
     def mirror(self) -> Struct:
         converts = self.a.dtype.bytes != self.b.dtype.bytes
-        return universal_3x(self.a.layout, self.b.layout, self.visitor.ports, converts=converts)
+        return universal_3x(self.a.layout, self.b.layout, self.visitor.operands, converts=converts)
 
-    def _slot(self, route: str) -> str:
-        port = self.visitor.port(route)
+    def _slot(self, kind: str) -> str:
+        operand = self.visitor.find(kind)
         return (
-            f"{ELEMENTS[port.dtype]}, {layout_tag(port.layout)}, {16 // port.dtype.bytes}"
-            if port
+            f"{ELEMENTS[operand.dtype]}, {layout_tag(operand.layout)}, {16 // operand.dtype.bytes}"
+            if operand
             else f"void, {layout_tag('row')}, 8"
         )
 
@@ -68,7 +68,7 @@ class Stock3x(WgmmaGemm):
         schedule = ("Cooperative" if is_cooperative else "Pingpong") + "FP8FastAccum" * (
             self.fast_accum and a.dtype in FP8
         )
-        slots = (self._slot(route).partition(",")[0] for route in "CD")
+        slots = (self._slot(kind).partition(",")[0] for kind in "CD")
         return f"""\
 using TileShape = {_shape(tile.m, tile.n, tile.k)};
 using ClusterShape = {_shape(*tile.cluster, 1)};

@@ -22,4 +22,4 @@ class StreamK2x(Gemm2x):
         return f"{super().name}_stream_k"
 
     def mirror(self) -> Struct:
-        return stream_k_2x(self.a.layout, self.b.layout, self.visitor.ports)
+        return stream_k_2x(self.a.layout, self.b.layout, self.visitor.operands)

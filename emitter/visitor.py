@@ -1,11 +1,11 @@
-"""An epilogue visitor: the ports through which values come and go, and the formula between them."""
+"""An epilogue visitor: the operands through which values come and go, and the formula between them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from cutlass_ops.arguments.locks import cached_property
-from cutlass_ops.arguments.ports import Port
+from cutlass_ops.arguments.ports import KernelOperand
 from cutlass_ops.emitter.cpp import ELEMENTS, template, value_type
 from cutlass_ops.emitter.formula import Formula, declaration, definition
 
@@ -26,26 +26,26 @@ _OUTPUT_NODES = {
 }
 
 
-def node_type(port: Port, text: str | None = None) -> str:
+def node_type(operand: KernelOperand, text: str | None = None) -> str:
     """`text` is for a node that only one family has."""
-    text = text or (_INPUT_NODES | _OUTPUT_NODES)[port.route]
-    return (f"{port.grouping.capitalize()}<{text}>" if port.grouping else text).format(
-        element=ELEMENTS[port.dtype],
-        reduction=(port.reduction or "").capitalize(),
-        partial=value_type(port.partial.kind, port.partial),
+    text = text or (_INPUT_NODES | _OUTPUT_NODES)[operand.kind]
+    return (f"{operand.grouping.capitalize()}<{text}>" if operand.grouping else text).format(
+        element=ELEMENTS[operand.dtype],
+        reduction=(operand.reduction or "").capitalize(),
+        partial=value_type(operand.partial.kind, operand.partial),
     )
 
 
-def _op(port: Port) -> str:
-    if port.route in _STOCK_OPS:
-        return node_type(port, _STOCK_OPS[port.route])
-    return f"{'Input' if port.route in _INPUT_NODES else 'Output'}<{node_type(port)}>"
+def _op(operand: KernelOperand) -> str:
+    if operand.kind in _STOCK_OPS:
+        return node_type(operand, _STOCK_OPS[operand.kind])
+    return f"{'Input' if operand.kind in _INPUT_NODES else 'Output'}<{node_type(operand)}>"
 
 
 @dataclass(frozen=True)
 class Visitor:
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[KernelOperand, ...]
+    outputs: tuple[KernelOperand, ...]
     formula: Formula
 
     @cached_property
@@ -56,11 +56,11 @@ class Visitor:
         return self._hash
 
     @cached_property
-    def ports(self) -> tuple[Port, ...]:
+    def operands(self) -> tuple[KernelOperand, ...]:
         return self.inputs + self.outputs
 
-    def port(self, route: str) -> Port | None:
-        return next((port for port in self.ports if port.route == route), None)
+    def find(self, kind: str) -> KernelOperand | None:
+        return next((operand for operand in self.operands if operand.kind == kind), None)
 
     def functor(self) -> str:
         """Declares `formula`, and `Formula`, which calls it."""
@@ -74,8 +74,8 @@ struct Formula {{
     def types(self, *slots: str) -> str:
         """Declares `EpilogueVisitor`, for CUTLASS's kernels. `slots` are the generation's own template arguments."""
         lists = [
-            template(name, map(_op, ports), "    ")
-            for name, ports in (("Inputs", self.inputs), ("Outputs", self.outputs))
+            template(name, map(_op, operands), "    ")
+            for name, operands in (("Inputs", self.inputs), ("Outputs", self.outputs))
         ]
         return f"{self.functor()}\n\nusing EpilogueVisitor = {template('Visitor', ['Formula', *slots, *lists])};"
 

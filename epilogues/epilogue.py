@@ -32,7 +32,7 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Access(Op):
+class Load(Op):
     """Reads a tensor, with an entry for each of the tensor's axes."""
 
     source: str | Arange
@@ -62,8 +62,8 @@ class Output:
 class Factors:
     """The operands of a product that the function itself holds, as they lie in memory."""
 
-    a: tuple[Access, int]
-    b: tuple[Access, int]
+    a: tuple[Load, int]
+    b: tuple[Load, int]
     """Each with the rank that it is used at."""
     window: tuple[Any, ...] | None
     shape: Shape
@@ -93,10 +93,10 @@ class Epilogue:
     factors: Factors | None = None
 
     @cached_property
-    def accesses(self) -> tuple[tuple[Access, ...], ...]:
+    def loads(self) -> tuple[tuple[Load, ...], ...]:
         """For each output, the tensors that it reads."""
         below = ((self.nodes[index].op for index in reachable(self.nodes, [output.node])) for output in self.outputs)
-        return tuple(tuple(op for op in ops if isinstance(op, Access)) for ops in below)
+        return tuple(tuple(op for op in ops if isinstance(op, Load)) for ops in below)
 
     @cached_property
     def has_doubles(self) -> bool:
@@ -124,23 +124,23 @@ def _copied(builder: Builder, epilogue: Epilogue, part: Part | None) -> list[int
     """Adds every node again, for one part of the columns or for all. Returns their new indices."""
     copies: list[int] = []
     for op, inputs, shape, dtype in epilogue.nodes:
-        if part is not None and isinstance(op, Access):
+        if part is not None and isinstance(op, Load):
             axes = (Axis(a.target, (*a.parts, part)) if a.target == epilogue.rank - 1 else a for a in op.axes)
-            op = Access(op.source, tuple(axes))
+            op = Load(op.source, tuple(axes))
         copies.append(builder.add(op, [copies[index] for index in inputs], shape, dtype))
     return copies
 
 
 @functools.lru_cache(maxsize=256)
 def fold(epilogue: Epilogue) -> Epilogue:
-    """In a gated epilogue, a full-width output becomes one for each member of the pair, or one reduction over both."""
+    """In a gated epilogue, a full-width output becomes one for each branch of the pair, or one reduction over both."""
     if epilogue.pairing is None or all(output.is_paired for output in epilogue.outputs):
         return epilogue
     builder, outputs = Builder(), list[Output]()
     whole = _copied(builder, epilogue, None)
-    members = {part: _copied(builder, epilogue, part) for part in PARTS[epilogue.pairing]}
+    branches = {part: _copied(builder, epilogue, part) for part in PARTS[epilogue.pairing]}
     for output in epilogue.outputs:
-        pair = {part: copies[output.node] for part, copies in members.items()}
+        pair = {part: copies[output.node] for part, copies in branches.items()}
         if output.is_paired:
             outputs.append(replace(output, node=whole[output.node]))
         elif output.reduction is None or epilogue.rank - 1 in output.dims:

@@ -11,7 +11,7 @@ from cutlass_ops.arguments.dtypes import F64, DType, rounded
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.expressions import Computed, as_python
 from cutlass_ops.arguments.expressions import evaluate as evaluate_size
-from cutlass_ops.epilogues.epilogue import Access, Epilogue, Output
+from cutlass_ops.epilogues.epilogue import Epilogue, Load, Output
 from cutlass_ops.epilogues.fitting import buffer_shape, value_shape
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange, Cast, Constant, Convert, Node, Scalar, pruned
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
@@ -23,16 +23,16 @@ _STEPS = tuple(OPERATIONS[name] for name in ("round", "floor", "ceil", "trunc"))
 """Their arguments are rounded as the kernel holds them, since further digits could move the result by a whole step."""
 
 
-def read_access(access: Access, rank: int, operands: Mapping[str, Any]) -> Any:
-    source = access.source
+def read_load(load: Load, rank: int, operands: Mapping[str, Any]) -> Any:
+    source = load.source
     array = np.arange(evaluate_size(source.length, operands)) if isinstance(source, Arange) else operands[source]
-    for dim, axis in enumerate(access.axes):
+    for dim, axis in enumerate(load.axes):
         for part in axis.parts:
             half = array.shape[dim] // 2
             cut = {"first": np.s_[:half], "second": np.s_[half:], "even": np.s_[0::2], "odd": np.s_[1::2]}[part]
             array = array if array.shape[dim] == 1 else array[(np.s_[:],) * dim + (cut,)]
-    extents = {axis.target: extent for axis, extent in zip(access.axes, array.shape, strict=True)}
-    order = sorted(range(array.ndim), key=lambda dim: access.axes[dim].target or 0)
+    extents = {axis.target: extent for axis, extent in zip(load.axes, array.shape, strict=True)}
+    order = sorted(range(array.ndim), key=lambda dim: load.axes[dim].target or 0)
     return array.transpose(order).reshape([extents.get(dim, 1) for dim in range(rank)])
 
 
@@ -53,7 +53,7 @@ def _compute(node: Node, inputs: list[Any], rank: int, operands: Mapping[str, An
         return op.value
     if isinstance(op, Scalar):
         return _number(op, node.dtype, operands)
-    return read_access(op, rank, operands) if isinstance(op, Access) else inputs[0]
+    return read_load(op, rank, operands) if isinstance(op, Load) else inputs[0]
 
 
 def _held(value: Any, node: Node, real: DType) -> Any:
@@ -62,7 +62,7 @@ def _held(value: Any, node: Node, real: DType) -> Any:
     Numbers and converted integers are rounded to `real`, since the kernel never has more of them.
     """
     if node.dtype.kind != "float":
-        wrapped = value if isinstance(node.op, Access) else value.astype(node.dtype.numpy, copy=False)
+        wrapped = value if isinstance(node.op, Load) else value.astype(node.dtype.numpy, copy=False)
         return wrapped.astype(_WIDEST[node.dtype.kind], copy=False)
     value = value.astype(np.float64, copy=False)
     if real is F64:

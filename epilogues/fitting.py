@@ -9,23 +9,23 @@ from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError
 from cutlass_ops.arguments.expressions import evaluate
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.diagnostics import located
-from cutlass_ops.epilogues.epilogue import Access, Epilogue, Output
+from cutlass_ops.epilogues.epilogue import Epilogue, Load, Output
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange
 
 INDEX_BUFFER = "<index>"
 """The name of a view whose offsets are themselves the values."""
 
 
-def place(access: Access, rank: int, views: Mapping[str, View]) -> View:
-    """The view that an access reads, with the accumulator's rank but not yet broadcast."""
-    if isinstance(access.source, Arange):
-        view = View(INDEX_BUFFER, I64, (max(evaluate(access.source.length, views), 0),), (1,))
+def place(load: Load, rank: int, views: Mapping[str, View]) -> View:
+    """The view that a load reads, with the accumulator's rank but not yet broadcast."""
+    if isinstance(load.source, Arange):
+        view = View(INDEX_BUFFER, I64, (max(evaluate(load.source.length, views), 0),), (1,))
     else:
-        view = views[access.source]
-    for dim, axis in enumerate(access.axes):
+        view = views[load.source]
+    for dim, axis in enumerate(load.axes):
         for part in axis.parts:
             view = view if view.shape[dim] == 1 else view.part(dim, part)
-    dims = {axis.target: dim for dim, axis in enumerate(access.axes)}
+    dims = {axis.target: dim for dim, axis in enumerate(load.axes)}
     return view.arranged([dims.get(target) for target in range(rank)])
 
 
@@ -52,14 +52,13 @@ def check_shapes(epilogue: Epilogue, views: Mapping[str, View]) -> None:
     """An operand that does not fit comes before the broadcasts that fail because of it, as it explains more."""
     product = views[ACCUMULATOR].shape
     check_requirements(epilogue, views, EpilogueError)
-    for output, accesses in zip(epilogue.outputs, epilogue.accesses, strict=True):
+    for output, loads in zip(epilogue.outputs, epilogue.loads, strict=True):
         shape = value_shape(output, product)
-        for access in accesses:
+        for load in loads:
             if any(
-                have not in (1, want)
-                for have, want in zip(place(access, epilogue.rank, views).shape, shape, strict=True)
+                have not in (1, want) for have, want in zip(place(load, epilogue.rank, views).shape, shape, strict=True)
             ):
-                raise _misfit(access, epilogue, views, shape)
+                raise _misfit(load, epilogue, views, shape)
         found = tuple(evaluate(size, views) for size in output.extents)
         if found != shape:
             raise OperandError(
@@ -74,35 +73,35 @@ def check_shapes(epilogue: Epilogue, views: Mapping[str, View]) -> None:
     check_requirements(epilogue, views, OperandError)
 
 
-def _misfit(access: Access, epilogue: Epilogue, views: Mapping[str, View], shape: tuple[int, ...]) -> OperandError:
-    used = place(access, epilogue.rank, views).shape
-    if not isinstance(access.source, str):
+def _misfit(load: Load, epilogue: Epilogue, views: Mapping[str, View], shape: tuple[int, ...]) -> OperandError:
+    used = place(load, epilogue.rank, views).shape
+    if not isinstance(load.source, str):
         return OperandError(
             f"An index of shape {used} does not broadcast against {shape}. Take it from the value it masks."
         )
-    given = views[access.source].shape
-    for extent, (target, parts) in zip(given, access.axes, strict=True):
+    given = views[load.source].shape
+    for extent, (target, parts) in zip(given, load.axes, strict=True):
         if parts and target is not None and used[target] not in (1, shape[target]):
             whole = shape[target] * 2 ** len(parts)
             return OperandError(
-                f"{access.source} has an extent of {extent} along an axis of {whole}. Give it that, or 1."
+                f"{load.source} has an extent of {extent} along an axis of {whole}. Give it that, or 1."
             )
     against = "the accumulator's" if shape == views[ACCUMULATOR].shape else "the gated value's"
     as_used = "" if used[len(used) - len(given) :] == given else f" and is used as {used}"
     if not epilogue.parameters[0]:
-        return OperandError(f"{access.source} has shape {given}{as_used}, which does not broadcast against {shape}.")
+        return OperandError(f"{load.source} has shape {given}{as_used}, which does not broadcast against {shape}.")
     if epilogue.axes is not None:
         seen, channel = (tuple(sizes[dim] for dim in epilogue.axes) for sizes in (shape, (1, 1, 1, shape[-1])))
         return OperandError(
-            f"{access.source} has shape {given}, which does not broadcast to {against} {seen}. Use a shape such as"
+            f"{load.source} has shape {given}, which does not broadcast to {against} {seen}. Use a shape such as"
             f" (), {channel[1:]} or {seen}."
         )
     is_column = len(given) == 1 and given[0] == shape[-2]
     advice = (
-        f"For one value in each row, pass {access.source}[:, None]."
+        f"For one value in each row, pass {load.source}[:, None]."
         if is_column
         else f"Use a shape such as (), {shape[-1:]}, {(shape[-2], 1)} or {shape}."
     )
     return OperandError(
-        f"{access.source} has shape {given}{as_used}, which does not broadcast to {against} {shape}. {advice}"
+        f"{load.source} has shape {given}{as_used}, which does not broadcast to {against} {shape}. {advice}"
     )

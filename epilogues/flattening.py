@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression
-from cutlass_ops.arguments.limits import MOST_COPIED_NODES
+from cutlass_ops.arguments.limits import MAX_COPIED_NODES
 from cutlass_ops.arguments.views import Part
 from cutlass_ops.epilogues.diagnostics import located
-from cutlass_ops.epilogues.epilogue import PARTS, Access, Axis, Epilogue, Factors, Output, compacted
+from cutlass_ops.epilogues.epilogue import PARTS, Axis, Epilogue, Factors, Load, Output, compacted
 from cutlass_ops.epilogues.graph import (
     ACCUMULATOR,
     Arange,
@@ -130,9 +130,9 @@ class _Flattening(Builder):
                 stack += reversed(waiting)
             elif (key := stack.pop()) not in done:
                 done[key] = self._element(node, own, [done[each] for each in keys])
-            if len(done) > len(nodes) + MOST_COPIED_NODES:
+            if len(done) > len(nodes) + MAX_COPIED_NODES:
                 raise self._refuse(
-                    f"The function's slices and transposes repeat over {MOST_COPIED_NODES} operations, which is the"
+                    f"The function's slices and transposes repeat over {MAX_COPIED_NODES} operations, which is the"
                     " limit. Apply them earlier, or cut the function in parts.",
                     root,
                 )
@@ -142,11 +142,9 @@ class _Flattening(Builder):
         op, dtype = node.op, node.dtype
         if isinstance(op, Product):
             parts = tuple(part for axis in axes for part in axis.parts)
-            op = Access(
-                ACCUMULATOR, tuple(Axis(dim, parts if dim == self.rank - 1 else ()) for dim in range(self.rank))
-            )
+            op = Load(ACCUMULATOR, tuple(Axis(dim, parts if dim == self.rank - 1 else ()) for dim in range(self.rank)))
         elif isinstance(op, Input | Arange):
-            op = Access(op.name if isinstance(op, Input) else op, axes)
+            op = Load(op.name if isinstance(op, Input) else op, axes)
             self._refuse_enlarging(op)
         elif isinstance(op, _VIEWS) or self._changes_nothing(node, inputs):
             return inputs[0]
@@ -163,12 +161,12 @@ class _Flattening(Builder):
         op, _, _, dtype = self.nodes[inputs[0]]
         if node.op == Convert():
             return dtype.kind == node.dtype.kind == "float" or holds(node.dtype, dtype)
-        is_rounded = isinstance(op, Cast) or (isinstance(op, Access) and op.source != ACCUMULATOR)
+        is_rounded = isinstance(op, Cast) or (isinstance(op, Load) and op.source != ACCUMULATOR)
         return is_rounded and holds(node.dtype, dtype)
 
-    def _refuse_enlarging(self, access: Access) -> None:
-        if any(axis.target == _ADDED for axis in access.axes):
-            name = access.source
+    def _refuse_enlarging(self, load: Load) -> None:
+        if any(axis.target == _ADDED for axis in load.axes):
+            name = load.source
             what = f"{name} has shape {self._operands[name].shape}, and is" if isinstance(name, str) else "An index is"
             raise OperandError(
                 f"{what} used so that it adds an axis to the accumulator's {self.rank}. An operand may broadcast"
@@ -182,28 +180,28 @@ class _Flattening(Builder):
         a, b = self._factor(left, "first", index), self._factor(right, "second", index)
         return Factors(a, b, op.window, tuple(shape[dim] for dim in order), self._graph.lines[index])
 
-    def _factor(self, index: int, which: str, product: int) -> tuple[Access, int]:
+    def _factor(self, index: int, which: str, product: int) -> tuple[Load, int]:
         shape = self._graph.nodes[index].shape
         node = self.nodes[self.pushed(index, tuple(Axis(dim) for dim in range(len(shape))))]
         while isinstance(node.op, Cast) and self.nodes[node.inputs[0]].dtype is node.dtype:
             node = self.nodes[node.inputs[0]]
-        access = node.op
-        if not isinstance(access, Access) or not isinstance(access.source, str):
+        load = node.op
+        if not isinstance(load, Load) or not isinstance(load.source, str):
             raise self._refuse(
                 f"This needs two plans: the product's {which} operand is computed, and a kernel reads it from memory."
                 " Cut the function before this line, and pass the operand as an argument.",
                 product,
             )
         stored: list[Expression] = [1] * len(shape)
-        for dim, (target, parts) in enumerate(access.axes):
+        for dim, (target, parts) in enumerate(load.axes):
             if target is not None:
-                stored[target] = Dim(access.source, dim)
+                stored[target] = Dim(load.source, dim)
                 for _ in parts:
                     stored[target] = Arithmetic("floor_divide", stored[target], 2)
         message = "A product's operand is expanded from {right} to {left}. Expand it before the call."
         for size, extent in zip(shape, stored, strict=True):
             self._require(size, extent, message, product)
-        return access, len(shape)
+        return load, len(shape)
 
     def _is_cast(self, index: int) -> bool:
         nodes = self._graph.nodes

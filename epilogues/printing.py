@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.expressions import as_python
-from cutlass_ops.epilogues.epilogue import Access, Epilogue, Output
+from cutlass_ops.epilogues.epilogue import Epilogue, Load, Output
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange, Cast, Constant, Node, Scalar
 from cutlass_ops.epilogues.operations import Operation
 
 _CUTS = {"first": ":half", "second": "half:", "even": "0::2", "odd": "1::2"}
 
 
-def _access_text(access: Access, epilogue: Epilogue) -> str:
-    source, names = access.source, {ACCUMULATOR: epilogue.parameters[0]}
+def _load_text(load: Load, epilogue: Epilogue) -> str:
+    source, names = load.source, {ACCUMULATOR: epilogue.parameters[0]}
     text = f"arange({as_python(source.length, names)})" if isinstance(source, Arange) else names.get(source, source)
-    along = {axis.target: dim for dim, axis in enumerate(access.axes) if axis.target is not None}
+    along = {axis.target: dim for dim, axis in enumerate(load.axes) if axis.target is not None}
     order = [along[target] for target in sorted(along)]
     if order != sorted(order):
         text += ".T" if order == [1, 0] else f".permute{tuple(order)}"
     cuts = [
-        "][..., ".join(_CUTS[part] for part in access.axes[along[target]].parts) or ":" if target in along else "None"
+        "][..., ".join(_CUTS[part] for part in load.axes[along[target]].parts) or ":" if target in along else "None"
         for target in range(min(along, default=epilogue.rank), epilogue.rank)
     ]
     if all(cut == ":" for cut in cuts):
@@ -32,8 +32,8 @@ def _access_text(access: Access, epilogue: Epilogue) -> str:
 def label(node: Node, epilogue: Epilogue) -> str:
     """A leaf as Python would write it, or the name of an operation."""
     op = node.op
-    if isinstance(op, Access):
-        return _access_text(op, epilogue)
+    if isinstance(op, Load):
+        return _load_text(op, epilogue)
     if isinstance(op, Constant):
         return op.text
     if isinstance(op, Scalar):

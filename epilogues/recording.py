@@ -9,7 +9,7 @@ from typing import Any
 from cutlass_ops.arguments.dtypes import F32, DType, as_dtype
 from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError
 from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression, Shape, evaluate, leaves
-from cutlass_ops.arguments.limits import MOST_NODES, MOST_OPERATIONS
+from cutlass_ops.arguments.limits import MAX_NODES, MAX_OPERATIONS
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import Dynamic
 from cutlass_ops.epilogues.diagnostics import Line, current_line
@@ -85,12 +85,12 @@ class Recording(Builder):
         if index == len(self.lines):
             self.lines.append(current_line())
             self._operations += isinstance(op, Operation)
-            if self._operations > MOST_OPERATIONS:
+            if self._operations > MAX_OPERATIONS:
                 raise EpilogueError(
-                    f"The function has over {MOST_OPERATIONS} operations, which is the limit. Cut it in parts."
+                    f"The function has over {MAX_OPERATIONS} operations, which is the limit. Cut it in parts."
                 )
-            if index >= MOST_NODES:
-                raise EpilogueError(f"The function has over {MOST_NODES} values, which is the limit. Cut it in parts.")
+            if index >= MAX_NODES:
+                raise EpilogueError(f"The function has over {MAX_NODES} values, which is the limit. Cut it in parts.")
         return index
 
     def require(self, left: Expression, right: Expression, message: str, error: type[Error] = EpilogueError) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.arguments.expressions import Argument, Dim, leaves
-from cutlass_ops.epilogues.epilogue import Access, Epilogue
+from cutlass_ops.epilogues.epilogue import Epilogue, Load
 from cutlass_ops.epilogues.flattening import flatten
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange, Scalar
 from cutlass_ops.epilogues.tracer import Fixed, Invocation, Operand, Trace, Tracer
@@ -23,10 +23,10 @@ _SECOND_PRODUCT = "An epilogue works element by element, so it cannot hold a sec
 
 def refuse_unused(tracer: Tracer[Any], operands: Mapping[str, Operand], trace: Trace, epilogue: Epilogue) -> None:
     ops = [node.op for node in epilogue.nodes]
-    sources = [op.source for op in ops if isinstance(op, Access)]
+    sources = [op.source for op in ops if isinstance(op, Load)]
     sizes = [op.expression for op in ops if isinstance(op, Scalar)] + [s.length for s in sources if type(s) is Arange]
     found = [leaf for size in (*sizes, *(e for o in epilogue.outputs for e in o.extents)) for leaf in leaves(size)]
-    used = {ACCUMULATOR, *trace.inspected, *sources, *(trace.twins or ())}
+    used = {ACCUMULATOR, *trace.inspected, *sources, *(trace.aliases or ())}
     used |= {leaf.operand if isinstance(leaf, Dim) else leaf.name for leaf in found if isinstance(leaf, Dim | Argument)}
     for name, operand in operands.items():
         if name not in used and not isinstance(operand, Fixed):

@@ -66,6 +66,6 @@ def linear_combination(
     return value if name is None else FUNCTIONS[name](value, *settings)
 
 
-def stock_formula(activation: Any) -> Callable[..., Any]:
+def default_epilogue(activation: Any) -> Callable[..., Any]:
     """`activation(alpha * accum + beta * C + bias)`"""
     return functools.partial(linear_combination, *_read_activation(activation))

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from cutlass_ops.arguments.dtypes import Kind
 from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError
 from cutlass_ops.arguments.expressions import Argument, Dim, Expression, arguments_in, evaluate, leaves
-from cutlass_ops.arguments.limits import MOST_PORTS, MOST_VARIANTS, check_limit, check_outputs
+from cutlass_ops.arguments.limits import MAX_OPERANDS, MAX_VARIANTS, check_limit, check_outputs
 from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.views import View
@@ -26,7 +26,7 @@ from cutlass_ops.epilogues.recording import RECORDING, Recording, dynamic_size
 from cutlass_ops.epilogues.values import Number, Traced, is_traced
 from cutlass_ops.epilogues.watching import Watch
 
-_MOST_TRACES = 256
+_MAX_TRACES = 256
 _SETTINGS = {"get_default_dtype": (), "is_autocast_enabled": (), "get_autocast_dtype": ("cuda",)}
 """PyTorch's functions whose answers decide dtypes, with their arguments."""
 
@@ -80,13 +80,13 @@ class Invocation:
         return {n: o.view if isinstance(o, TensorOperand) else o.value for n, o in self.operands.items()}
 
     @property
-    def twins(self) -> dict[str, str]:
-        return twins_among(
+    def aliases(self) -> dict[str, str]:
+        return aliases_among(
             {n: o.identity for n, o in self.operands.items() if isinstance(o, TensorOperand) and o.identity}
         )
 
 
-def twins_among(identities: Mapping[str, int]) -> dict[str, str]:
+def aliases_among(identities: Mapping[str, int]) -> dict[str, str]:
     """For each tensor that was passed before under another name, that name."""
     first: dict[int, str] = {}
     return {name: first[identity] for name, identity in identities.items() if first.setdefault(identity, name) != name}
@@ -107,7 +107,7 @@ class Trace:
     tile: Any
     guards: Mapping[Expression, Any]
     """The values of sizes and numbers that it holds for."""
-    twins: Mapping[str, str] | None
+    aliases: Mapping[str, str] | None
     """Which tensors were one object, if the function can tell."""
     check: Check | None
     """Of all else that the function read."""
@@ -120,7 +120,7 @@ class Trace:
     def fits(self, invocation: Invocation, *, sizes_only: bool = False) -> bool:
         values = invocation.values | {name: spec.view(name, {}) for name, spec in self.made.items()}
         try:
-            return (sizes_only or self.twins in (None, invocation.twins)) and all(
+            return (sizes_only or self.aliases in (None, invocation.aliases)) and all(
                 dynamic_size(guard, values) is None and is_same(evaluate(guard, values), value)
                 for guard, value in self.guards.items()
                 if not (sizes_only and arguments_in(guard))
@@ -213,7 +213,7 @@ class Tracer(Generic[Result]):
                 earlier = [trace for _, trace, _ in alike if trace.fits(invocation, sizes_only=True)]
                 trace = self._generalised(_hidden_from_dynamo(self._record)(invocation), earlier)
                 entry = key, trace, finish(trace)
-                self._entries = [*self._entries[1 - _MOST_TRACES :], entry]
+                self._entries = [*self._entries[1 - _MAX_TRACES :], entry]
         accepted.append(entry)
         return entry[1:]
 
@@ -230,10 +230,10 @@ class Tracer(Generic[Result]):
             )
             return replace(trace, graph=replace(trace.graph, nodes=tuple(nodes)))
         changes = [each.check and each.check() for each in earlier]
-        if len({tuple(each) for each, change in zip(structures, changes, strict=True) if change}) >= MOST_VARIANTS:
+        if len({tuple(each) for each, change in zip(structures, changes, strict=True) if change}) >= MAX_VARIANTS:
             raise self.refuse(
                 f"{self.name} reads {next(filter(None, changes))}, which keeps changing its operations, and has needed"
-                f" {MOST_VARIANTS} kernels. Pass the value as an argument, or make a plan for each."
+                f" {MAX_VARIANTS} kernels. Pass the value as an argument, or make a plan for each."
             )
         return trace
 
@@ -249,10 +249,10 @@ class Tracer(Generic[Result]):
         # Asked before the function runs, which may itself switch autocast off for a while.
         asked = {name: functools.partial(getattr(torch, name), *args) for name, args in _SETTINGS.items() if torch}
         answers = {name: function() for name, function in asked.items()}
-        twins = invocation.twins if watch.compares_variables else None
+        aliases = invocation.aliases if watch.compares_variables else None
         with self._running(recording):
             values = {name: _stand_in(recording, name, o, invocation.axes, watch) for name, o in operands.items()}
-            returned = invocation.invoke(values | {name: values[first] for name, first in (twins or {}).items()})
+            returned = invocation.invoke(values | {name: values[first] for name, first in (aliases or {}).items()})
             written = tuple(recording.written) if invocation.named_sizes is not None else ()
             results, returned = self._results(recording, written, returned)
         check_outputs(len(results))
@@ -279,7 +279,7 @@ class Tracer(Generic[Result]):
             recording.made,
             recording.tile,
             guards,
-            twins,
+            aliases,
             watch.check({f"torch.{name}()": (asked[name], answers[name]) for name in sorted(recording.settings)}),
         )
 
@@ -343,7 +343,7 @@ def _is_whole_of(parameter: Traced, value: Any) -> bool:
 def _key_of(operands: Mapping[str, Operand]) -> frozenset[Any]:
     """All about the operands that a trace always depends on. Too many are refused here, before any is traced."""
     count = sum(not isinstance(operand, Fixed) for operand in operands.values())
-    check_limit(count, MOST_PORTS, "tensors and numbers in one function", "Cut the function.")
+    check_limit(count, MAX_OPERANDS, "tensors and numbers in one function", "Cut the function.")
     return frozenset(
         (name, (o.view.rank, o.view.dtype, o.type, o.device) if isinstance(o, TensorOperand) else getattr(o, "kind", o))
         for name, o in operands.items()

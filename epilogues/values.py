@@ -25,7 +25,7 @@ from cutlass_ops.arguments.expressions import (
     as_python,
     evaluate,
 )
-from cutlass_ops.arguments.limits import MOST_SIZE_TERMS
+from cutlass_ops.arguments.limits import MAX_SIZE_TERMS
 from cutlass_ops.epilogues.graph import Arrange, Expand, Half, Op
 from cutlass_ops.epilogues.memory import Memory, Step, Steps, extended
 from cutlass_ops.epilogues.recording import Recording, dynamic_size
@@ -124,9 +124,9 @@ class Number(StandIn):
     """
 
     def __init__(self, recording: Recording, expression: Expression) -> None:
-        if isinstance(expression, Arithmetic) and expression.terms > MOST_SIZE_TERMS:
+        if isinstance(expression, Arithmetic) and expression.terms > MAX_SIZE_TERMS:
             raise EpilogueError(
-                f"This number has over {MOST_SIZE_TERMS} terms, which is the limit. Compute it outside the function,"
+                f"This number has over {MAX_SIZE_TERMS} terms, which is the limit. Compute it outside the function,"
                 " and pass it."
             )
         self._recording, self.expression = recording, expression

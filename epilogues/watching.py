@@ -37,7 +37,7 @@ from cutlass_ops.epilogues.checks import (
 )
 from cutlass_ops.epilogues.diagnostics import Line, is_library
 
-_MOST_LINES = 5000
+_MAX_LINES = 5000
 """With more than this to check, tracing again for every call costs no more."""
 _ESCAPING = Use(escapes=True)
 _SEQUENCES = (list, tuple, collections.deque)
@@ -161,7 +161,7 @@ class Watch:
         for name, held in self._objects.items():
             self._follow(None if name in named else held, _ESCAPING)
         self._follow(self._writer.root(function, getattr(function, "__name__", "self"), is_kept=True), _ESCAPING)
-        while self._waiting and len(self._writer.lines) < _MOST_LINES:
+        while self._waiting and len(self._writer.lines) < _MAX_LINES:
             action, *args = self._waiting.popleft()
             action(*args)
         self._unsteady = "more values than can be watched" if self._waiting else self._unsteady

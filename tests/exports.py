@@ -40,7 +40,7 @@ def layer(x: ops.Tensor[["M", "K"], "f32"], w, bias):  # noqa: F821
 def elastic(tile, width, swaps=False, **options):
     """Only tuning chooses a width, so no keyword does."""
     plan = ops.Gemm(api=3, tile=tile, scheduler="data_parallel", **options)
-    plan._options = replace(plan._options, choices=replace(plan._options.choices, width=width, swaps=swaps))
+    plan._options = replace(plan._options, config=replace(plan._options.config, width=width, swaps=swaps))
     return plan
 
 
@@ -191,7 +191,7 @@ SCHEDULES_AND_LOADS = (
     *("two_weights", "mixed", "fp8", "conv_3x", "wgrad_3x"),
 )
 """With "gemm_3x", they have every schedule of the Hopper kernel, every kind of load and every way to multiply."""
-ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.choices.api == 3} | {"conv_3x"}
+ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.config.api == 3} | {"conv_3x"}
 
 
 def larger_sizes(case):

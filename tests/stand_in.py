@@ -215,4 +215,4 @@ def packed(launch, values):
         {name: slot for slot, name in enumerate(values)},
         functools.partial(tensor_maps.encoder, driver.device(0)),
     )
-    return Template(fields_of(launch.kernel), launch.bindings, slots, encoder).pack(list(values.values()))
+    return Template(fields_of(launch.kernel), launch.arguments, slots, encoder).pack(list(values.values()))

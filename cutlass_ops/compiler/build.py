@@ -1,4 +1,4 @@
-"""From kernel descriptions to checked binaries."""
+"""From kernels to checked binaries."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cutlass_ops.compiler.host_library import Facts, agreed_facts, load_library
 from cutlass_ops.compiler.jobs import DeviceJob, HostJob, LinkJob, UnitJob
 from cutlass_ops.compiler.pool import run_jobs
 from cutlass_ops.compiler.tools import can_link
-from cutlass_ops.emitter.family import Description, Direct
+from cutlass_ops.emitter.family import DirectKernel, Kernel
 from cutlass_ops.emitter.source import device_source, formula_source, host_source
 
 
@@ -30,22 +30,22 @@ class Binary:
 Jobs = tuple[DeviceJob, HostJob | None]
 
 
-def _device_job(description: Description, headers: Headers) -> DeviceJob:
-    name, source, arch = description.name, device_source(description), description.arch
-    if not description.device_code() or not can_link():
+def _device_job(kernel: Kernel, headers: Headers) -> DeviceJob:
+    name, source, arch = kernel.name, device_source(kernel), kernel.arch
+    if not kernel.device_code() or not can_link():
         return DeviceJob(name, source, headers, arch)
-    unit = UnitJob(name, device_source(description, with_formula=False), headers, arch)
-    return LinkJob(name, source, headers, arch, unit, formula_source(description))
+    unit = UnitJob(name, device_source(kernel, with_formula=False), headers, arch)
+    return LinkJob(name, source, headers, arch, unit, formula_source(kernel))
 
 
-def jobs_for(descriptions: Sequence[Description]) -> list[Jobs]:
-    headers = library_headers() if any(d.uses_cutlass for d in descriptions) else OWN_HEADERS
+def jobs_for(kernels: Sequence[Kernel]) -> list[Jobs]:
+    headers = library_headers() if any(d.uses_cutlass for d in kernels) else OWN_HEADERS
     cxx = os.environ.get("CXX", "")
     return [
         (DeviceJob(d.name, device_source(d), headers if d.uses_cutlass else OWN_HEADERS, d.arch), None)
-        if isinstance(d, Direct)
+        if isinstance(d, DirectKernel)
         else (_device_job(d, headers), HostJob(d.name, host_source(d), headers, cxx))
-        for d in descriptions
+        for d in kernels
     ]
 
 

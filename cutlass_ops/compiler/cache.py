@@ -38,7 +38,7 @@ _LONGEST_BUILD = 3600
 _LONGEST_TICK = 2 * 10**9
 """In nanoseconds."""
 
-_MOST_UNSAVED = 256
+_MAX_UNSAVED = 256
 _unsaved: dict[Path, bytes] = {}
 """Entries that a read-only or full folder would not take, so that this process builds them only once."""
 _unsaved_lock = Lock()
@@ -143,7 +143,7 @@ class Cache:
                     entries.append(Entry(self.folder / name, status.st_size, status.st_mtime))
         return sorted(entries, key=lambda entry: entry.used)
 
-    def prune(self, most_bytes: float, unused_since: float = 0, *, keeps_tuning: bool = True) -> list[Entry]:
+    def prune(self, max_bytes: float, unused_since: float = 0, *, keeps_tuning: bool = True) -> list[Entry]:
         """Removes the longest unused entries until the rest fit, and all that are older. Returns them."""
         for leftover in (*self.folder.glob(".*.lock"), *self.folder.glob(".*.tmp")):  # Of a process that was killed
             with contextlib.suppress(OSError):
@@ -152,7 +152,7 @@ class Cache:
         entries = [entry for entry in self.entries() if not (keeps_tuning and entry.kind == TUNING)]
         total, removed = sum(entry.size for entry in entries), []
         for entry in entries:
-            if total > most_bytes or entry.used < unused_since:
+            if total > max_bytes or entry.used < unused_since:
                 entry.path.unlink(missing_ok=True)
                 total -= entry.size
                 removed.append(entry)
@@ -165,7 +165,7 @@ class Cache:
             self.prune(size_limit())
         except OSError as error:
             with _unsaved_lock:
-                if len(_unsaved) >= _MOST_UNSAVED:
+                if len(_unsaved) >= _MAX_UNSAVED:
                     del _unsaved[next(iter(_unsaved))]
                 _unsaved[path] = payload
             warnings.warn(

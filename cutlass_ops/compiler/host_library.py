@@ -7,7 +7,7 @@ import hashlib
 import os
 
 from cutlass_ops.arguments.errors import CompileError, ToolchainError
-from cutlass_ops.arguments.limits import MOST_KERNELS, check_limit
+from cutlass_ops.arguments.limits import MAX_KERNELS, check_limit
 from cutlass_ops.arguments.locks import Lock
 
 _MARKER = b"cutlass_ops layout facts"
@@ -48,7 +48,7 @@ def load_library(image: bytes) -> ctypes.CDLL:
     digest = hashlib.sha256(image).digest()
     with _lock:
         if digest not in _loaded:
-            check_limit(len(_loaded) + 1, MOST_KERNELS, "host libraries in one process", "Start another.")
+            check_limit(len(_loaded) + 1, MAX_KERNELS, "host libraries in one process", "Start another.")
             # The loader knows libraries by path, and a descriptor's number comes round again. So no spelling does.
             detour = f"{len(_loaded):b}".replace("0", "/").replace("1", "./")
             try:

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 _MARK = "cutlass-ops cache, format "
 _PACKED = re.compile(rf"[0-9a-f]{{40}}\.(cubin|so|{TUNING})")
 """What running needs. Such a name cannot lead out of the folder."""
-_MOST_ENTRY_BYTES = 2**28
+_MAX_ENTRY_BYTES = 2**28
 
 
 def pack(cache: Cache, file: Path) -> int:
@@ -48,7 +48,7 @@ def _check(archive: zipfile.ZipFile) -> None:
             f"{archive.filename} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade cutlass-ops."
         )
     for member in archive.infolist():
-        is_plausible = _PACKED.fullmatch(member.filename) and member.file_size <= _MOST_ENTRY_BYTES
+        is_plausible = _PACKED.fullmatch(member.filename) and member.file_size <= _MAX_ENTRY_BYTES
         if not is_plausible or not is_intact(member.filename, archive.read(member)):
             raise zipfile.BadZipFile(f"{member.filename!r} is not an intact entry")
 

@@ -39,7 +39,7 @@ class Site(NamedTuple):
     allocated: Mapping[str, Allocation]
     returned: Any
     """What the call returns, with names in place of tensors."""
-    form: Hashable
+    key: Hashable
     """Tells apart the calls that need different `run`s."""
     run: Callable[[dict[str, Any]], object]
     """Takes the real operands and the allocated results."""

@@ -25,7 +25,7 @@ Reader = Callable[[Any], tuple[Any, Any]]
 
 
 class NumberKey(NamedTuple):
-    """The stock epilogue needs to know a zero beta and a whole alpha."""
+    """The default epilogue needs to know a zero beta and a whole alpha."""
 
     kind: Kind
     is_zero: bool
@@ -35,7 +35,7 @@ class NumberKey(NamedTuple):
 _FLOATS = (NumberKey("float", True, True), NumberKey("float", False, True), NumberKey("float", False, False))
 _INTS = (NumberKey("int", True, True), NumberKey("int", False, True))
 _BOOLS = (NumberKey("bool", True, True), NumberKey("bool", False, True))
-_MOST_TYPES = 1024
+_MAX_TYPES = 1024
 
 READERS: dict[type, Reader] = {
     float: lambda x: (x, _FLOATS[(x != 0) + (x % 1 != 0)]),
@@ -94,7 +94,7 @@ def _find_reader(name: str, operand: Any) -> Reader:
 def read(name: str, operand: Any) -> tuple[Any, Any]:
     """The careful way. After it has seen a type once, `READERS` has that type."""
     reader = READERS.get(type(operand)) or _find_reader(name, operand)
-    if len(READERS) < _MOST_TYPES:
+    if len(READERS) < _MAX_TYPES:
         READERS[type(operand)] = reader
     try:
         return reader(operand)
@@ -103,7 +103,7 @@ def read(name: str, operand: Any) -> tuple[Any, Any]:
         raise OperandError(f"{name} is not a dense, strided tensor that can be read in place ({cause}).") from error
 
 
-def sketch(key: Hashable, objects: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[Any], list[Any]]:
+def quick_key(key: Hashable, objects: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[Any], list[Any]]:
     """What a repeated call is looked up by, its addresses and numbers, and its torch tensors.
 
     Asking such a tensor for all of its facts takes longer than a launch. So the key has only its size and alignment,
@@ -123,7 +123,7 @@ def sketch(key: Hashable, objects: Mapping[str, Any]) -> tuple[tuple[Any, ...], 
 
 
 def matcher(tensors: Sequence[Any]) -> Callable[..., bool]:
-    """Says whether the tensors of another call with the same sketch have the same facts as these."""
+    """Says whether the tensors of another call with the same quick key have the same facts as these."""
     if not tensors:
         return lambda: True
     from cutlass_ops.frameworks.torch_tensors import guard

@@ -92,7 +92,7 @@ def _trace(key: str, args: list[Any], keywords: list[tuple[str, Any]], has_strea
     written = (*site.written, *site.allocated)
     read = tuple(name for name in tensors if name not in written)
     names = (*read, *written, *numbers)
-    label = f"{key}.{_number_of((key, names, site.form))}"
+    label = f"{key}.{_number_of((key, names, site.key))}"
     _sites[label] = names, site.run
     _OPERATOR(label, [tensors[name] for name in read], [tensors[name] for name in written], [*numbers.values()])
 

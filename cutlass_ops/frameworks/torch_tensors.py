@@ -134,13 +134,13 @@ def guard(tensors: Sequence[Any]) -> Callable[..., bool]:
     if len(distinct) == len(tensors):
         return (lambda *given: not _is_grad_enabled() and check(*given)) if needs_gradient else check
 
-    def with_twins(*given: Any) -> bool:  # The check refuses a tensor that comes twice.
-        are_twins = all(given[index] is tensor for index, tensor in zip(places, given, strict=True))
+    def with_aliases(*given: Any) -> bool:  # The check refuses a tensor that comes twice.
+        are_aliases = all(given[index] is tensor for index, tensor in zip(places, given, strict=True))
         return (
-            are_twins and not (needs_gradient and _is_grad_enabled()) and check(*[given[index] for index in distinct])
+            are_aliases and not (needs_gradient and _is_grad_enabled()) and check(*[given[index] for index in distinct])
         )
 
-    return with_twins
+    return with_aliases
 
 
 def is_plain(kind: type) -> bool:

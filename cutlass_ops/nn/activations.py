@@ -1,4 +1,4 @@
-"""Each stock activation with its derivative, both written as epilogues are."""
+"""Each built-in activation with its derivative, both written as epilogues are."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.epilogues.functions import FUNCTIONS, hardsigmoid, softplus, where
-from cutlass_ops.epilogues.stock import stock_formula
+from cutlass_ops.epilogues.stock import default_epilogue
 from cutlass_ops.frameworks.torch_constants import decode, encode, guard_on
 from cutlass_ops.nn.recorded import is_recorded, recorded, replay
 
@@ -116,7 +116,7 @@ class Activation(NamedTuple):
 
     def check(self) -> None:
         if not is_recorded(self.name):
-            stock_formula((self.name, *self.settings) if self.settings else self.name)
+            default_epilogue((self.name, *self.settings) if self.settings else self.name)
 
     @property
     def is_trivial(self) -> bool:

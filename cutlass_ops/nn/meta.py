@@ -13,12 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.frameworks.torch_tensors import is_plain
 
-_MOST_FLOATS, _MOST_OTHERS = 2**20, 2**28
+_MAX_FLOATS, _MAX_OTHERS = 2**20, 2**28
 _READS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def _is_small(tensor: Tensor) -> bool:
-    return tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_OTHERS)
+    return tensor.numel() <= (_MAX_FLOATS if tensor.is_floating_point() else _MAX_OTHERS)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

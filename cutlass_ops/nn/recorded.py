@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from cutlass_ops.arguments.dtypes import as_dtype
 from cutlass_ops.arguments.errors import EpilogueError
-from cutlass_ops.arguments.limits import MOST_VARIANTS
+from cutlass_ops.arguments.limits import MAX_VARIANTS
 from cutlass_ops.epilogues import spellings
 from cutlass_ops.epilogues.applying import converted
 from cutlass_ops.epilogues.checks import Check
@@ -140,7 +140,7 @@ def recorded(function: Callable[..., Any], dtype: torch.dtype) -> Recorded:
     except Exception as error:
         raise EpilogueError(f"The activation {name} cannot be fused: {error}. Apply it after the layer.") from error
     texts = frozenset((text, *(last.earlier if last else ())))
-    if len(texts) > MOST_VARIANTS:
+    if len(texts) > MAX_VARIANTS:
         raise EpilogueError(f"The activation {name} reads {change}, which keeps changing. Apply it after the layer.")
     known[dtype] = found = Recorded(text, watch.check({}), texts)
     return found

@@ -13,18 +13,18 @@ from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.symbolic import example, heuristic, largest, parts_within
 from cutlass_ops.arguments.views import MAX_ALIGNMENT
-from cutlass_ops.emitter.conv import Conv2x, Conv3x, Iterators
-from cutlass_ops.emitter.gemm import GemmDescription
+from cutlass_ops.emitter.conv import Conv2x, HopperConv, Iterators
+from cutlass_ops.emitter.gemm import GemmKernel
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning import rules_2x, rules_3x
-from cutlass_ops.planning.batching import MOST_GRID_BATCHES
+from cutlass_ops.planning.batching import MAX_GRID_BATCHES
 from cutlass_ops.planning.candidate import Candidate, first_candidate
 from cutlass_ops.planning.conv_pieces import FEW_CHANNELS
 from cutlass_ops.planning.conv_ports import Implicit
 from cutlass_ops.planning.conv_problem import PIXELS, ConvProblem, even_stride
 from cutlass_ops.planning.hardware import HOPPER, Gpu
-from cutlass_ops.planning.menu_3x import step_of
-from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.menu_3x import k_step
+from cutlass_ops.planning.problem import Config, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor
 from cutlass_ops.planning.stream_k import workspace_bytes
@@ -32,11 +32,11 @@ from cutlass_ops.planning.stripes import Columns, stripe_settings
 from cutlass_ops.planning.timing_3x import blocks_of, wave_time
 from cutlass_ops.planning.tma import tma_visitor
 
-_MOST_TAPS = 32
+_MAX_TAPS = 32
 """Along one axis, for the optimized iterators, which keep a bit for each."""
-_MOST_CORNER, _MOST_REACH, _MOST_STRIDE = 127, 254, 8
+_MAX_CORNER, _MAX_REACH, _MAX_STRIDE = 127, 254, 8
 """The limits of TMA's im2col mode in two dimensions."""
-_LEAST_CHANNEL_BYTES = 64
+_MIN_CHANNEL_BYTES = 64
 """A 3.x step takes 128 bytes of channels. With less than half of that, 2.x is faster."""
 _ROW_TIME = 1.25
 """The nanoseconds that a block waits for 128 bytes from L2 while all of them load."""
@@ -52,27 +52,27 @@ def _iterators(problem: ConvProblem) -> Iterators:
         return "Analytic"
     if problem.kind == "wgrad":
         return "Analytic" if even_stride(problem.a, PIXELS) is None else "Optimized"
-    is_plain = largest(sizes["R"], sizes["S"]) <= _MOST_TAPS and even_stride(problem.b, (1, 2)) is not None
+    is_plain = largest(sizes["R"], sizes["S"]) <= _MAX_TAPS and even_stride(problem.b, (1, 2)) is not None
     return "Optimized" if is_plain else "Analytic"
 
 
-def _candidate_2x(launch: Implicit, product: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
+def _candidate_2x(launch: Implicit, product: GemmProblem, config: Config, gpu: Gpu) -> Candidate | str:
     conv = launch.conv
-    if conv.groups > MOST_GRID_BATCHES:
-        return f"a launch has at most {MOST_GRID_BATCHES} groups, not {conv.groups}"
+    if conv.groups > MAX_GRID_BATCHES:
+        return f"a launch has at most {MAX_GRID_BATCHES} groups, not {conv.groups}"
     kind = functools.partial(Conv2x, kind=conv.kind, iterators=_iterators(conv))
-    legal = rules_2x.legal_kernels(kind, product, launch.fitted(direct_visitor(product.fusion)), choices, gpu)
+    legal = rules_2x.legal_kernels(kind, product, launch.fitted(direct_visitor(product.fusion)), config, gpu)
     if isinstance(legal, str):
         return legal
     # wgrad has few tiles at any size, and fills the GPU with slices.
     with heuristic():
         is_full = conv.kind == "wgrad" or blocks_of(legal[-1].tile, product) >= gpu.sm_count
         kernel = legal[-1 if is_full and min(product.m, product.n) > 64 else 0]
-    splits = parts_within(choices.splits, ceil_div(product.k, kernel.tile.k), MOST_GRID_BATCHES)
-    mode = PARALLEL if choices.slices > 1 else SERIAL
-    settings = {"split_k_slices": largest(splits, choices.slices), "split_k_mode": mode}
+    splits = parts_within(config.splits, ceil_div(product.k, kernel.tile.k), MAX_GRID_BATCHES)
+    mode = PARALLEL if config.slices > 1 else SERIAL
+    settings = {"split_k_slices": largest(splits, config.slices), "split_k_mode": mode}
     workspace = workspace_bytes(kernel, blocks_of(kernel.tile, product)) if splits > 1 else 0
-    return Candidate(kernel, product, legal, MOST_GRID_BATCHES, settings, workspace)
+    return Candidate(kernel, product, legal, MAX_GRID_BATCHES, settings, workspace)
 
 
 class _Sweep(NamedTuple):
@@ -98,10 +98,8 @@ def _sweeps(problem: ConvProblem) -> Iterator[_Sweep]:
 def _window_objection(problem: ConvProblem) -> str | None:
     for first, stride, taps, dilation, positions, pixels in _sweeps(problem):
         last, reach = first + (positions - 1) * stride + 1 - pixels, (taps - 1) * dilation
-        if largest(abs(first), abs(last)) > _MOST_CORNER or reach > _MOST_REACH or stride > _MOST_STRIDE:
-            return (
-                f"TMA takes strides up to {_MOST_STRIDE}, and paddings and dilated filters up to {_MOST_CORNER} pixels"
-            )
+        if largest(abs(first), abs(last)) > _MAX_CORNER or reach > _MAX_REACH or stride > _MAX_STRIDE:
+            return f"TMA takes strides up to {_MAX_STRIDE}, and paddings and dilated filters up to {_MAX_CORNER} pixels"
     return None
 
 
@@ -113,25 +111,25 @@ def _window_settings(problem: ConvProblem) -> dict[str, int]:
     return settings
 
 
-def _problem_objection(problem: ConvProblem, choices: Choices, gpu: Gpu) -> str | None:
+def _problem_objection(problem: ConvProblem, config: Config, gpu: Gpu) -> str | None:
     dtype = problem.a.dtype
     if gpu.arch != HOPPER:
         return f"its kernels need {HOPPER}, and the target is {gpu.arch}"
     if dtype is F32 or (problem.kind != "fprop" and dtype.bytes != 2):
         return "WGMMA takes f32 only with allow_tf32=True, and for the gradients only 16-bit floats"
-    if problem.groups > 1 or choices.splits > 1 or (choices.slices > 1 and problem.kind != "wgrad"):
+    if problem.groups > 1 or config.splits > 1 or (config.slices > 1 and problem.kind != "wgrad"):
         return "its convolutions have no groups, and of split-K only wgrad's parallel one"
     if problem.alignment < MAX_ALIGNMENT:
         return f"TMA needs addresses, strides and channels in multiples of 16 bytes, not {problem.alignment}"
     if problem.kind == "wgrad" and (problem.sizes["C"] % 64 or even_stride(problem.a, PIXELS) is None):
         return "its wgrad needs a multiple of 64 input channels, and an output gradient without gaps between its lines"
-    has_few = example(problem.a.shape[3]) * dtype.bytes < _LEAST_CHANNEL_BYTES
-    if choices.api is None and problem.kind != "wgrad" and has_few:
+    has_few = example(problem.a.shape[3]) * dtype.bytes < _MIN_CHANNEL_BYTES
+    if config.api is None and problem.kind != "wgrad" and has_few:
         return "it is slow on so few channels"
     return _window_objection(problem)
 
 
-def _tile_objection(kernel: Conv3x) -> str | None:
+def _tile_objection(kernel: HopperConv) -> str | None:
     tile, line = kernel.tile, 128 // kernel.a.dtype.bytes
     if tile.k != line:
         return f"a convolution's tile has a k of {line}, not {tile.k}"
@@ -142,11 +140,11 @@ def _tile_objection(kernel: Conv3x) -> str | None:
     return rules_3x.objection(kernel)
 
 
-def _tiles_3x(launch: Implicit, choices: Choices) -> Iterator[tuple[Tile, bool]]:
+def _tiles_3x(launch: Implicit, config: Config) -> Iterator[tuple[Tile, bool]]:
     """With whether the product is transposed. WGMMA is fastest on a wide tile, so few channels make its rows."""
-    k, channels = step_of(launch.product), example(launch.product.n)
+    k, channels = k_step(launch.product), example(launch.product.n)
     can_swap = launch.conv.kind != "wgrad" and not launch.uneven
-    if tile := choices.tile:
+    if tile := config.tile:
         yield tile, can_swap and (tile.cluster == (1, 2) or channels <= tile.m < tile.n)
     elif launch.conv.kind == "wgrad":
         yield from ((Tile(m, n, k, schedule="pingpong"), False) for m, n in ((64, 192), (128, 128), (128, 192)))
@@ -168,28 +166,30 @@ def _rows_read(tile: Tile) -> float:
     return tile.m / tile.cluster[1] + tile.n / tile.cluster[0]
 
 
-def _candidate_3x(launch: Implicit, product: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
+def _candidate_3x(launch: Implicit, product: GemmProblem, config: Config, gpu: Gpu) -> Candidate | str:
     conv = launch.conv
-    if reason := _problem_objection(conv, choices, gpu):
+    if reason := _problem_objection(conv, config, gpu):
         return reason
-    sizes, line = conv.sizes, step_of(product)
+    sizes, line = conv.sizes, k_step(product)
     if conv.kind == "wgrad":
-        steps = ceil_div(conv.product[2], line * choices.slices)
+        steps = ceil_div(conv.product[2], line * config.slices)
     else:
         steps = sizes["R"] * sizes["S"] * ceil_div(conv.a.shape[3], line)
     a, b = (view.narrowed(-1, 0, steps * line) for view in (product.a, product.b))
 
-    products: dict[Conv3x, GemmProblem] = {}
-    for tile, swaps in _tiles_3x(launch, choices):
+    products: dict[HopperConv, GemmProblem] = {}
+    for tile, swaps in _tiles_3x(launch, config):
         seen = replace(product, a=a, b=b).transposed() if swaps else replace(product, a=a, b=b)
         visitor, gathers_b = launch.fitted(tma_visitor(seen.fusion)), swaps or conv.kind == "wgrad"
         form = rules_3x.Form(seen, uses_registers=False)
-        products[rules_3x.kernel_for(Conv3x, form, visitor, tile, choices, kind=conv.kind, gathers_b=gathers_b)] = seen
+        products[rules_3x.kernel_for(HopperConv, form, visitor, tile, config, kind=conv.kind, gathers_b=gathers_b)] = (
+            seen
+        )
     legal = tuple(kernel for kernel in products if _tile_objection(kernel) is None)
     if not legal:
         return _tile_objection(next(iter(products))) or ""
 
-    def time(kernel: Conv3x) -> float:
+    def time(kernel: HopperConv) -> float:
         if conv.kind == "wgrad":  # Slices fill the GPU, so only padding and the tile's shape count.
             return blocks_of(kernel.tile, product) * (kernel.tile.m + 32) * (kernel.tile.n + 32)
         tiles, seen = blocks_of(kernel.tile, products[kernel]), products[kernel]
@@ -200,7 +200,7 @@ def _candidate_3x(launch: Implicit, product: GemmProblem, choices: Choices, gpu:
         kernel = min(legal, key=time)
         estimate = float(time(kernel))
     seen = products[kernel]
-    shape = seen.fusion.sinks[0].view.shape
+    shape = seen.fusion.outputs[0].view.shape
     order = 1, RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N  # Consecutive blocks take the same pixels.
     settings = stripe_settings(kernel, shape, Columns.even(kernel.tile.n, shape[2]), order, gpu)
     return Candidate(
@@ -208,13 +208,13 @@ def _candidate_3x(launch: Implicit, product: GemmProblem, choices: Choices, gpu:
     )
 
 
-def conv_candidate(launch: Implicit, choices: Choices, gpu: Gpu) -> Candidate | list[str]:
+def conv_candidate(launch: Implicit, config: Config, gpu: Gpu) -> Candidate | list[str]:
     """The kernel to use, or why each generation has none."""
     if launch.conv.product[2] == 0:  # There is only an epilogue to apply, and TMA cannot describe an empty operand.
-        choices = replace(choices, api=2, tile=None)
+        config = replace(config, api=2, tile=None)
     offers = {3: functools.partial(_candidate_3x, launch), 2: functools.partial(_candidate_2x, launch)}
-    return first_candidate(offers, launch.product, choices, gpu)
+    return first_candidate(offers, launch.product, config, gpu)
 
 
-def resident_blocks(kernel: GemmDescription, gpu: Gpu) -> int:
+def resident_blocks(kernel: GemmKernel, gpu: Gpu) -> int:
     return rules_2x.resident_blocks(kernel, gpu) if isinstance(kernel, Conv2x) else gpu.sm_count

@@ -7,19 +7,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from cutlass_ops.arguments.ports import PRODUCT_ROUTES, Grouping, Port
+from cutlass_ops.arguments.ports import PRODUCT_KINDS, Grouping, KernelOperand
 from cutlass_ops.arguments.sm90 import EVICT_NORMAL
 from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.emitter.family import BLOCKS
-from cutlass_ops.emitter.gemm import GemmDescription
-from cutlass_ops.emitter.grouped import Grouped2x, Grouped3x
+from cutlass_ops.emitter.gemm import GemmKernel
+from cutlass_ops.emitter.grouped import Grouped2x, HopperGrouped
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning import rules_2x, rules_3x
 from cutlass_ops.planning.candidate import Candidate, first_candidate
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.menu_3x import step_of
-from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.menu_3x import k_step
+from cutlass_ops.planning.problem import Config, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor
 from cutlass_ops.planning.timing_3x import wave_time
@@ -33,14 +33,14 @@ Axis = Literal["m", "k"] | None
 
 
 def _grouped(visitor: Visitor, grouping: Grouping | None) -> Visitor:
-    def fitted(port: Port) -> Port:
-        is_blind = port.route in PRODUCT_ROUTES or (port.route == "number" and grouping == "stacked")
-        return port if is_blind else replace(port, grouping=grouping)
+    def fitted(operand: KernelOperand) -> KernelOperand:
+        is_blind = operand.kind in PRODUCT_KINDS or (operand.kind == "number" and grouping == "stacked")
+        return operand if is_blind else replace(operand, grouping=grouping)
 
     return replace(visitor, inputs=tuple(map(fitted, visitor.inputs)), outputs=tuple(map(fitted, visitor.outputs)))
 
 
-def _tiles(kernel: GemmDescription, sizes: Sizes) -> float:
+def _tiles(kernel: GemmKernel, sizes: Sizes) -> float:
     (m, n, _), tile = sizes, kernel.tile
     rows, columns = tile.m * tile.cluster[0], tile.n * tile.cluster[1]
     # Of an unknown M, the last tile is half empty on average.
@@ -50,24 +50,24 @@ def _tiles(kernel: GemmDescription, sizes: Sizes) -> float:
 
 def _default_tiles_3x(problem: GemmProblem) -> list[Tile]:
     """Clusters lie along N, because along M they would pad every group to two tiles."""
-    k = step_of(problem)
+    k = k_step(problem)
     return [Tile(128, 128, k, cluster=(1, 2)), Tile(128, 192, k, cluster=(1, 2), schedule="pingpong")]
 
 
-def _candidate_3x(groups: list[Sizes], cut: Axis, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
+def _candidate_3x(groups: list[Sizes], cut: Axis, problem: GemmProblem, config: Config, gpu: Gpu) -> Candidate | str:
     form = rules_3x.form_of(problem, gpu)
     if isinstance(form, str):
         return form
     if form.uses_registers:
         return "its grouped kernel cannot convert or transpose an operand, as mixed types and such tf32 layouts need"
     visitor = _grouped(tma_visitor(form.problem.fusion), None if cut else "listed")
-    tiles = [choices.tile] if choices.tile else _default_tiles_3x(problem)
-    kernels = [rules_3x.kernel_for(Grouped3x, form, visitor, tile, choices, cut=cut) for tile in tiles]
+    tiles = [config.tile] if config.tile else _default_tiles_3x(problem)
+    kernels = [rules_3x.kernel_for(HopperGrouped, form, visitor, tile, config, cut=cut) for tile in tiles]
     legal = tuple(kernel for kernel in kernels if rules_3x.objection(kernel) is None)
     if not legal:
         return rules_3x.objection(kernels[0]) or ""
 
-    def time(kernel: Grouped3x) -> float:
+    def time(kernel: HopperGrouped) -> float:
         each = [wave_time(kernel, sizes[2]) for sizes in groups]
         return (
             sum(_tiles(kernel, sizes) * one for sizes, one in zip(groups, each, strict=True)) / example(gpu.sm_count)
@@ -82,9 +82,9 @@ def _candidate_3x(groups: list[Sizes], cut: Axis, problem: GemmProblem, choices:
     return Candidate(kernel, form.problem, legal, len(groups), settings, time=time(kernel))
 
 
-def _candidate_2x(groups: list[Sizes], cut: Axis, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Candidate | str:
+def _candidate_2x(groups: list[Sizes], cut: Axis, problem: GemmProblem, config: Config, gpu: Gpu) -> Candidate | str:
     grouping: Grouping | None = "listed" if cut is None else "stacked" if cut == "m" else None
-    legal = rules_2x.legal_kernels(Grouped2x, problem, _grouped(direct_visitor(problem.fusion), grouping), choices, gpu)
+    legal = rules_2x.legal_kernels(Grouped2x, problem, _grouped(direct_visitor(problem.fusion), grouping), config, gpu)
     if isinstance(legal, str):
         return legal
     rows = sum(m for m, _, _ in groups) / len(groups)
@@ -94,9 +94,9 @@ def _candidate_2x(groups: list[Sizes], cut: Axis, problem: GemmProblem, choices:
 
 
 def grouped_candidate(
-    problem: GemmProblem, groups: list[Sizes], cut: Axis, choices: Choices, gpu: Gpu
+    problem: GemmProblem, groups: list[Sizes], cut: Axis, config: Config, gpu: Gpu
 ) -> Candidate | list[str]:
     """The kernel to use, or why each generation has none."""
     families: dict[int, Callable[..., Candidate | str]] = {3: _candidate_3x, 2: _candidate_2x}
     offers = {api: functools.partial(offer, groups, cut) for api, offer in families.items()}
-    return first_candidate(offers, problem, choices, gpu)
+    return first_candidate(offers, problem, config, gpu)

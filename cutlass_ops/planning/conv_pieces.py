@@ -9,17 +9,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cutlass_ops.arguments.errors import UnsupportedError
-from cutlass_ops.arguments.limits import MOST_LAUNCHES, check_limit
+from cutlass_ops.arguments.limits import MAX_LAUNCHES, check_limit
 from cutlass_ops.arguments.symbolic import example, largest, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.conv_problem import ConvProblem, Window
 from cutlass_ops.planning.rounding import ceil_div
 
-_MOST_BYTES = 2**31 - 1
+_MAX_BYTES = 2**31 - 1
 """CUTLASS 2.x computes offsets in int32."""
 FEW_CHANNELS = 16
 """In bytes. Below it, fprop's iterators run over taps and channels together."""
-_MOST_PIXELS = 2**30
+_MAX_PIXELS = 2**30
 
 
 def _span(view: View) -> int:
@@ -30,20 +30,20 @@ def _span(view: View) -> int:
 def images_at_once(problem: ConvProblem) -> int:
     """The most that one launch can take."""
     sizes = problem.sizes
-    most_bytes = _MOST_BYTES
+    max_bytes = _MAX_BYTES
     if problem.kind == "fprop" and sizes["C"] * problem.a.dtype.bytes < FEW_CHANNELS:
-        most_bytes //= 8  # Those iterators count bits.
+        max_bytes //= 8  # Those iterators count bits.
     batched = [problem.a, problem.b] if problem.kind == "wgrad" else [problem.a]
-    most = _MOST_PIXELS // largest(sizes["H"] * sizes["W"], sizes["P"] * sizes["Q"])
+    most = _MAX_PIXELS // largest(sizes["H"] * sizes["W"], sizes["P"] * sizes["Q"])
     for view in (problem.a, problem.b):
         one = _span(view.narrowed(0, 0, 1) if view in batched else view)
-        if view.size and (one > most_bytes or most < 1):
+        if view.size and (one > max_bytes or most < 1):
             raise UnsupportedError(
-                f"{view.buffer} takes {one} bytes for one image or filter, but the kernels can address {most_bytes}"
-                f" bytes and {_MOST_PIXELS} pixels. Convolve the image in overlapping crops."
+                f"{view.buffer} takes {one} bytes for one image or filter, but the kernels can address {max_bytes}"
+                f" bytes and {_MAX_PIXELS} pixels. Convolve the image in overlapping crops."
             )
         if view in batched and view.size and view.strides[0]:
-            most = smallest(most, (most_bytes - one) // (view.strides[0] * view.dtype.bytes) + 1)
+            most = smallest(most, (max_bytes - one) // (view.strides[0] * view.dtype.bytes) + 1)
     return largest(most, 1)
 
 
@@ -53,7 +53,7 @@ def batch_slices(problem: ConvProblem) -> list[ConvProblem]:
     if images <= most:
         return [problem]
     count = ceil_div(images, most)
-    check_limit(example(count), MOST_LAUNCHES, "launches for its images", "Convolve fewer at a time.")
+    check_limit(example(count), MAX_LAUNCHES, "launches for its images", "Convolve fewer at a time.")
     return [_images(problem, i * images // count, (i + 1) * images // count) for i in range(count)]
 
 
@@ -102,7 +102,7 @@ def phases(problem: ConvProblem) -> Iterator[ConvProblem]:
         yield problem
         return
     count = math.prod(map(min, problem.window.stride, map(example, problem.shape[1:3])))
-    check_limit(count, MOST_LAUNCHES, "launches, one for each residue of the stride", "Use a smaller stride.")
+    check_limit(count, MAX_LAUNCHES, "launches, one for each residue of the stride", "Use a smaller stride.")
     for down, across in itertools.product(_phases_along(problem, 0), _phases_along(problem, 1)):
         b, fusion = problem.b, problem.fusion
         for axis, phase in enumerate((down, across)):

@@ -1,20 +1,20 @@
-"""A convolution's epilogue as that of its matrix product, and the bindings of one launch."""
+"""A convolution's epilogue as that of its matrix product, and the arguments of one launch."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from cutlass_ops.arguments.conv import LETTERS, step_of
-from cutlass_ops.arguments.ports import Port, pixels_of
-from cutlass_ops.arguments.sources import Bindings
+from cutlass_ops.arguments.conv import LETTERS, stride_setting
+from cutlass_ops.arguments.ports import KernelOperand, pixels_of
+from cutlass_ops.arguments.sources import LaunchArguments
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View, packed
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning.conv_problem import PIXELS, ConvProblem, even_stride, in_batches
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.problem import GemmProblem
 from cutlass_ops.planning.rounding import round_up
-from cutlass_ops.planning.routing import bind_ports, port_views
+from cutlass_ops.planning.routing import launch_arguments, operand_views
 
 _LAYOUTS: dict[str, tuple[Layout, Layout]] = {
     "fprop": ("row", "row"),
@@ -32,23 +32,27 @@ class Implicit:
     product: GemmProblem
     """A and B only have the types, layouts and alignment of the operands, and at least their sizes."""
     uneven: Mapping[str, View]
-    """The ports whose pixels have no single stride. Their views in `product` have a row stride of 0."""
+    """The operands whose pixels have no single stride. Their views in `product` have a row stride of 0."""
 
     def fitted(self, visitor: Visitor) -> Visitor:
-        def fit(port: Port, route: str) -> Port:
-            if port.name not in self.uneven:
-                return port
-            return replace(port, route="index" if port.route == "index" else route, grouping="pixels")  # type: ignore[arg-type]
+        def fit(operand: KernelOperand, kind: str) -> KernelOperand:
+            if operand.name not in self.uneven:
+                return operand
+            return replace(operand, kind="index" if operand.kind == "index" else kind, grouping="pixels")  # type: ignore[arg-type]
 
-        inputs = tuple(fit(port, "load") for port in visitor.inputs)
-        return replace(visitor, inputs=inputs, outputs=tuple(fit(port, "store") for port in visitor.outputs))
+        inputs = tuple(fit(operand, "load") for operand in visitor.inputs)
+        return replace(visitor, inputs=inputs, outputs=tuple(fit(operand, "store") for operand in visitor.outputs))
 
 
 def fits_one_kernel(problem: ConvProblem) -> bool:
     """Whether a convolution's own kernel can apply this epilogue, if it is the only launch."""
     fusion, is_wgrad = problem.fusion, problem.kind == "wgrad"
-    reductions = [sink for sink in fusion.sinks if sink.reduction]
-    if fusion.pairing or (is_wgrad and reductions) or any(sink.reduced[0] != sink.reduced[1] for sink in reductions):
+    reductions = [output for output in fusion.outputs if output.reduction]
+    if (
+        fusion.pairing
+        or (is_wgrad and reductions)
+        or any(output.reduced[0] != output.reduced[1] for output in reductions)
+    ):
         return False
     return all(problem.as_matrices(view, 1) for view in (fusion.views if is_wgrad else [s.view for s in reductions]))
 
@@ -63,7 +67,7 @@ def implicit(problem: ConvProblem, slices: int) -> Implicit:
 
     fusion = problem.fusion.with_views(matrices)
     # The groups lie along the channels, so a reduction runs over them if it runs over the columns.
-    sinks = tuple(sink._replace(reduced=(sink.reduced[2], *sink.reduced[1:])) for sink in fusion.sinks)
+    outputs = tuple(output._replace(reduced=(output.reduced[2], *output.reduced[1:])) for output in fusion.outputs)
     a, b = (
         replace(
             packed(
@@ -76,8 +80,10 @@ def implicit(problem: ConvProblem, slices: int) -> Implicit:
         )
         for view, rows, layout in zip((problem.a, problem.b), (m, n), _LAYOUTS[problem.kind], strict=True)
     )
-    uneven = {name: view for name, view in port_views(problem.fusion).items() if not problem.as_matrices(view, batches)}
-    return Implicit(problem, GemmProblem(a, b, problem.accumulator, replace(fusion, sinks=sinks)), uneven)
+    uneven = {
+        name: view for name, view in operand_views(problem.fusion).items() if not problem.as_matrices(view, batches)
+    }
+    return Implicit(problem, GemmProblem(a, b, problem.accumulator, replace(fusion, outputs=outputs)), uneven)
 
 
 def _steps(view: View, letters: str) -> list[int]:
@@ -89,14 +95,14 @@ def _steps(view: View, letters: str) -> list[int]:
     return steps
 
 
-def bind_conv(launch: Implicit, fusion: Fusion, shared: Bindings, **settings: int) -> Bindings:
+def conv_arguments(launch: Implicit, fusion: Fusion, shared: LaunchArguments, **settings: int) -> LaunchArguments:
     """`fusion` is the product's, as the kernel sees it."""
     conv, window = launch.conv, launch.conv.window
     views = {pixels_of(name): view for name, view in launch.uneven.items()}
     settings |= {**conv.sizes, "groups": conv.groups, "mode": window.is_flipped, "first_batch": 0}
     for name, pair in (("pad", window.padding), ("stride", window.stride), ("dilation", window.dilation)):
         settings |= {f"{name}_h": pair[0], f"{name}_w": pair[1]}
-    for port, letters in zip("AB", LETTERS[conv.kind], strict=False):
-        views[port], settings[f"{port}.per_group"] = conv.first_group(port)
-        settings |= {step_of(port, dim): step for dim, step in enumerate(_steps(views[port], letters))}
-    return bind_ports(fusion, shared, views, **settings)
+    for operand, letters in zip("AB", LETTERS[conv.kind], strict=False):
+        views[operand], settings[f"{operand}.per_group"] = conv.first_group(operand)
+        settings |= {stride_setting(operand, dim): step for dim, step in enumerate(_steps(views[operand], letters))}
+    return launch_arguments(fusion, shared, views, **settings)

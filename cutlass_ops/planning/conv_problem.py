@@ -85,17 +85,17 @@ class ConvProblem:
         is_one_tap = window.padding == (0, 0) and window.stride == (1, 1) == (sizes["R"], sizes["S"])
         return is_one_tap and (sizes["H"], sizes["W"]) == (sizes["P"], sizes["Q"])
 
-    def first_group(self, port: str) -> tuple[View, int]:
+    def first_group(self, operand: str) -> tuple[View, int]:
         """Its part of "A" or of "B", and the distance to the next group's."""
-        view = self.a if port == "A" else self.b
-        dim = 0 if LETTERS[self.kind]["AB".index(port)] == "KRSC" else 3
+        view = self.a if operand == "A" else self.b
+        dim = 0 if LETTERS[self.kind]["AB".index(operand)] == "KRSC" else 3
         extent = view.shape[dim] // self.groups
         return view.narrowed(dim, 0, extent), extent * view.strides[dim] if self.groups > 1 else 0
 
     @property
     def alignment(self) -> int:
         """In bytes, of every group of both operands."""
-        groups = [self.first_group(port) for port in "AB"]
+        groups = [self.first_group(operand) for operand in "AB"]
         each = (common_divisor(view.alignment("row"), step * view.dtype.bytes) for view, step in groups if view.size)
         return math.gcd(MAX_ALIGNMENT, *each)
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from cutlass_ops.arguments.symbolic import largest, select, smallest
-from cutlass_ops.emitter.gemm_3x import Elastic3x
+from cutlass_ops.emitter.gemm_3x import HopperElastic
 from cutlass_ops.planning.rounding import ceil_div, round_up
 from cutlass_ops.planning.stripes import Columns
 
 _WIDEST = (64, 96, 128, 192, 256)
 
 
-def _widths(kernel: Elastic3x) -> range:
+def _widths(kernel: HopperElastic) -> range:
     """The blocks of a cluster share a tile in eights."""
     step = max(kernel.widths.step, 8 * kernel.tile.cluster[0])
     return range(round_up(kernel.widths.start, step), kernel.widths.stop, step)
 
 
-def objection(kernel: Elastic3x, width: int) -> str | None:
+def objection(kernel: HopperElastic, width: int) -> str | None:
     """Beside those to any 3.x kernel. A positive `width` is the one that is asked for."""
     if kernel.output_n != kernel.tile.n or kernel.tile.n not in _WIDEST:
         return f"an elastic tile needs no pairs along its columns, and an n among {_WIDEST}"
@@ -25,16 +25,16 @@ def objection(kernel: Elastic3x, width: int) -> str | None:
     return None
 
 
-def useful_widths(kernel: Elastic3x, n: int) -> list[int]:
+def useful_widths(kernel: HopperElastic, n: int) -> list[int]:
     """For each count of tiles, the narrowest that covers n."""
     return list({-(-n // width): width for width in reversed(_widths(kernel))}.values())
 
 
-def may_have_tail(kernel: Elastic3x, batches: int) -> bool:
+def may_have_tail(kernel: HopperElastic, batches: int) -> bool:
     return kernel.tile.cluster[1] == 1 and batches == 1
 
 
-def with_tail(kernel: Elastic3x, width: int, m: int, n: int, sm_count: int) -> Columns:
+def with_tail(kernel: HopperElastic, width: int, m: int, n: int, sm_count: int) -> Columns:
     """Wide tiles fill all waves but the last, and what is left is spread over the remaining places.
 
     It takes no branch on a size, so that an export cuts every size in the same way.

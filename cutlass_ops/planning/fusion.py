@@ -8,20 +8,20 @@ from typing import Any, Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import F32, F64, I64, DType, arithmetic_type
 from cutlass_ops.arguments.expressions import Argument, Arithmetic, Computed, leaves
-from cutlass_ops.arguments.limits import MOST_PORTS, check_limit
+from cutlass_ops.arguments.limits import MAX_OPERANDS, check_limit
 from cutlass_ops.arguments.ports import SWITCHED, Reduction
-from cutlass_ops.arguments.sources import Late, Value
+from cutlass_ops.arguments.sources import Deferred, Value
 from cutlass_ops.arguments.symbolic import Symbolic
 from cutlass_ops.arguments.views import View
-from cutlass_ops.emitter.formula import Formula, Parameter
-from cutlass_ops.epilogues.epilogue import PARTS, Access, Epilogue, Output, Pairing, fold
+from cutlass_ops.emitter.formula import Formula
+from cutlass_ops.epilogues.epilogue import PARTS, Epilogue, Load, Output, Pairing, fold
 from cutlass_ops.epilogues.fitting import place, value_shape
-from cutlass_ops.epilogues.graph import ACCUMULATOR, Cast, Constant, Node, Scalar
+from cutlass_ops.epilogues.graph import ACCUMULATOR, Cast, Constant, Input, Node, Scalar
 
 Product = Literal["accumulator", "left", "right"]
 
 
-class Source(NamedTuple):
+class FusionInput(NamedTuple):
     """One parameter of the formula."""
 
     name: str
@@ -30,7 +30,7 @@ class Source(NamedTuple):
     is_read: bool = True
 
 
-class Sink(NamedTuple):
+class FusionOutput(NamedTuple):
     """One result of the formula."""
 
     name: str
@@ -44,42 +44,44 @@ class Sink(NamedTuple):
 
 @dataclass(frozen=True)
 class Fusion:
-    sources: tuple[Source, ...]
-    sinks: tuple[Sink, ...]
+    inputs: tuple[FusionInput, ...]
+    outputs: tuple[FusionOutput, ...]
     formula: Formula
     pairing: Pairing | None = None
 
     @property
     def views(self) -> list[View]:
-        return [s.origin for s in self.sources if isinstance(s.origin, View)] + [sink.view for sink in self.sinks]
+        return [s.origin for s in self.inputs if isinstance(s.origin, View)] + [output.view for output in self.outputs]
 
     def with_views(self, change: Callable[[View], View]) -> Fusion:
-        sources = [s._replace(origin=change(s.origin)) if isinstance(s.origin, View) else s for s in self.sources]
-        sinks = [sink._replace(view=change(sink.view)) for sink in self.sinks]
-        return Fusion(tuple(sources), tuple(sinks), self.formula, self.pairing)
+        inputs = [s._replace(origin=change(s.origin)) if isinstance(s.origin, View) else s for s in self.inputs]
+        outputs = [output._replace(view=change(output.view)) for output in self.outputs]
+        return Fusion(tuple(inputs), tuple(outputs), self.formula, self.pairing)
 
     def transposed(self) -> Fusion:
         """For the transposed product. Rows, columns and indices are all strides, so the formula stays."""
         fusion = self.with_views(View.transposed)
-        sinks = (s._replace(reduced=(s.reduced[0], s.reduced[2], s.reduced[1])) for s in fusion.sinks)
-        return Fusion(fusion.sources, tuple(sinks), self.formula, self.pairing)
+        outputs = (s._replace(reduced=(s.reduced[0], s.reduced[2], s.reduced[1])) for s in fusion.outputs)
+        return Fusion(fusion.inputs, tuple(outputs), self.formula, self.pairing)
 
 
 def storing_accumulator(view: View) -> Fusion:
     """The epilogue that writes the product as it is."""
-    node = Node(Parameter("in_accum"), (), (), view.dtype)
+    node = Node(Input("in_accum"), (), (), view.dtype)
     formula = Formula((node,), (0,), F64 if view.dtype is F64 else F32, is_fast=False)
-    return Fusion((Source("in_accum", view.dtype, "accumulator"),), (Sink("out_0", view),), formula)
+    return Fusion((FusionInput("in_accum", view.dtype, "accumulator"),), (FusionOutput("out_0", view),), formula)
 
 
-def _sink(name: str, output: Output, buffer: View, epilogue: Epilogue, shape: tuple[int, ...], real: DType) -> Sink:
+def _output(
+    name: str, output: Output, buffer: View, epilogue: Epilogue, shape: tuple[int, ...], real: DType
+) -> FusionOutput:
     view = buffer.arranged([output.dims.index(dim) if dim in output.dims else None for dim in range(epilogue.rank)])
     view = (view.part(-1, output.part) if output.part else view).broadcast(shape)
     if output.reduction is None:
-        return Sink(name, view)
+        return FusionOutput(name, view)
     kept = [dim in output.dims for dim in range(epilogue.rank)]
     partial = real if epilogue.nodes[output.node].dtype.kind == "float" else I64
-    return Sink(name, view, output.reduction, (not any(kept[:-2]), not kept[-2], not kept[-1]), partial)
+    return FusionOutput(name, view, output.reduction, (not any(kept[:-2]), not kept[-2], not kept[-1]), partial)
 
 
 def real_type(epilogue: Epilogue, views: Iterable[View]) -> DType:
@@ -90,27 +92,27 @@ def real_type(epilogue: Epilogue, views: Iterable[View]) -> DType:
 def _number(op: Scalar, known: Mapping[str, Any]) -> Value:
     computed = Computed.of(op.expression, known, str(op.line or ""))
     if isinstance(expression := computed.expression, Argument):
-        return Late(expression.name)
+        return Deferred(expression.name)
     varies = isinstance(expression, Arithmetic) and any(isinstance(x, Argument | Symbolic) for x in leaves(expression))
     return computed if varies else computed.value({})
 
 
-def _source(node: Node, epilogue: Epilogue, known: Mapping[str, Any], real: DType) -> tuple[Any, Source] | None:
+def _input(node: Node, epilogue: Epilogue, known: Mapping[str, Any], real: DType) -> tuple[Any, FusionInput] | None:
     """For a node that comes from outside the formula, after what decides its place among the others."""
     op, dtype = node.op, arithmetic_type(node.dtype.kind, real)
     if isinstance(op, Scalar) or (isinstance(op, Constant) and op.is_passed):
-        return (1, dtype.name), Source("", dtype, _number(op, known) if isinstance(op, Scalar) else op.value)
-    if not isinstance(op, Access):
+        return (1, dtype.name), FusionInput("", dtype, _number(op, known) if isinstance(op, Scalar) else op.value)
+    if not isinstance(op, Load):
         return None
     accumulator = known[ACCUMULATOR]
     if op.source != ACCUMULATOR:
         view = place(op, epilogue.rank, known).broadcast(value_shape(epilogue.outputs[0], accumulator.shape))
         axes = sorted(epilogue.rank - axis.target for axis in op.axes if axis.target is not None)
-        return (2, len(axes), axes, view.dtype.storage.name), Source("", view.dtype.storage, view)
+        return (2, len(axes), axes, view.dtype.storage.name), FusionInput("", view.dtype.storage, view)
     if epilogue.pairing is None:
-        return (0,), Source("in_accum", accumulator.dtype, "accumulator")
-    member: Product = "left" if op.axes[-1].parts == PARTS[epilogue.pairing][:1] else "right"
-    return (0, member), Source(f"in_{member}", accumulator.dtype, member)
+        return (0,), FusionInput("in_accum", accumulator.dtype, "accumulator")
+    branch: Product = "left" if op.axes[-1].parts == PARTS[epilogue.pairing][:1] else "right"
+    return (0, branch), FusionInput(f"in_{branch}", accumulator.dtype, branch)
 
 
 def fuse(
@@ -122,7 +124,7 @@ def fuse(
 ) -> Fusion:
     """`views` has the tensor operands and the accumulator, and `outputs` a buffer for each output's name.
 
-    The stock formula has `constants` for the numbers that the call leaves out, and a C that beta can switch off.
+    The default epilogue has `constants` for the numbers that the call leaves out, and a C that beta can switch off.
     """
     epilogue = fold(epilogue)
     real, known = real_type(epilogue, (*views.values(), *outputs.values())), {**views, **(constants or {})}
@@ -131,21 +133,23 @@ def fuse(
     nodes = [
         n._replace(dtype=real) if n.dtype.kind == "float" and not isinstance(n.op, Cast) else n for n in epilogue.nodes
     ]
-    found = [(*each, index) for index, node in enumerate(nodes) if (each := _source(node, epilogue, known, real))]
-    check_limit(len(found) + len(epilogue.outputs), MOST_PORTS, "inputs and outputs in one kernel", "Cut the function.")
+    found = [(*each, index) for index, node in enumerate(nodes) if (each := _input(node, epilogue, known, real))]
+    check_limit(
+        len(found) + len(epilogue.outputs), MAX_OPERANDS, "inputs and outputs in one kernel", "Cut the function."
+    )
     # By what they are, so that the formula's signature depends neither on its arithmetic nor on the function's names.
-    sources: list[Source] = []
+    inputs: list[FusionInput] = []
     for _, source, index in sorted(found, key=lambda each: each[0]):
         if reads_c is not None and isinstance(source.origin, View) and source.origin.buffer == "C":
             source = source._replace(name=SWITCHED, is_read=reads_c)
-        sources.append(source._replace(name=source.name or f"in_{len(sources)}"))
-        nodes[index] = nodes[index]._replace(op=Parameter(sources[-1].name))
+        inputs.append(source._replace(name=source.name or f"in_{len(inputs)}"))
+        nodes[index] = nodes[index]._replace(op=Input(inputs[-1].name))
 
     product = views[ACCUMULATOR].shape
-    sinks = (
-        _sink(f"out_{index}", output, outputs[output.name], epilogue, value_shape(output, product), real)
+    written = (
+        _output(f"out_{index}", output, outputs[output.name], epilogue, value_shape(output, product), real)
         for index, output in enumerate(epilogue.outputs)
     )
     is_fast = real is F32 and all(view.dtype.kind == "float" and view.dtype.bytes <= 2 for view in outputs.values())
     formula = Formula(tuple(nodes), tuple(output.node for output in epilogue.outputs), real, is_fast)
-    return Fusion(tuple(sources), tuple(sinks), formula, epilogue.pairing)
+    return Fusion(tuple(inputs), tuple(written), formula, epilogue.pairing)

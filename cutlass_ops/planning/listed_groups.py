@@ -11,9 +11,9 @@ from cutlass_ops.emitter.copy import Copy
 from cutlass_ops.epilogues.fitting import INDEX_BUFFER
 from cutlass_ops.planning.candidate import Candidate, refusal
 from cutlass_ops.planning.choice_grouped import Sizes, grouped_candidate
-from cutlass_ops.planning.gating import in_halves, in_two, member
+from cutlass_ops.planning.gating import branch, in_halves, in_two
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.problem import Config, GemmProblem
 from cutlass_ops.planning.repacking import (
     k_major_copy,
     layouts_of,
@@ -22,13 +22,13 @@ from cutlass_ops.planning.repacking import (
     zero_empty_sums,
 )
 from cutlass_ops.planning.rounding import round_up
-from cutlass_ops.planning.routing import bind, reduction_workspace
+from cutlass_ops.planning.routing import gemm_arguments, reduction_workspace
 from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.tables import Tables
 from cutlass_ops.planning.tma import tma_objection
 
 
-def schedule_listed(problems: Sequence[GemmProblem], choices: Choices, gpu: Gpu) -> Schedule:
+def schedule_listed(problems: Sequence[GemmProblem], config: Config, gpu: Gpu) -> Schedule:
     """Each problem has one batch axis, of extent 1."""
     schedule = Schedule()
     alike: dict[object, list[GemmProblem]] = {}
@@ -38,8 +38,8 @@ def schedule_listed(problems: Sequence[GemmProblem], choices: Choices, gpu: Gpu)
         else:
             zero_empty_sums(schedule, problem.fusion, gpu)
     for groups in alike.values():
-        _add_groups(schedule, groups, choices, gpu)
-    has_sums = any(sink.reduction for problem in problems for sink in problem.fusion.sinks)
+        _add_groups(schedule, groups, config, gpu)
+    has_sums = any(output.reduction for problem in problems for output in problem.fusion.outputs)
     schedule.takes_empty_groups = not (has_sums or any(isinstance(launch.kernel, Copy) for launch in schedule.launches))
     return schedule
 
@@ -47,9 +47,9 @@ def schedule_listed(problems: Sequence[GemmProblem], choices: Choices, gpu: Gpu)
 def _kind(problem: GemmProblem) -> object:
     """What products must share to be in one kernel: their types and their formula."""
     fusion = problem.fusion
-    sources = tuple((s.name, s.dtype, s.is_read, isinstance(s.origin, View)) for s in fusion.sources)
-    sinks = tuple((s.name, s.view.dtype, s.reduction, s.reduced) for s in fusion.sinks)
-    return problem.a.dtype, problem.b.dtype, fusion.formula, fusion.pairing, sources, sinks
+    inputs = tuple((s.name, s.dtype, s.is_read, isinstance(s.origin, View)) for s in fusion.inputs)
+    outputs = tuple((s.name, s.view.dtype, s.reduction, s.reduced) for s in fusion.outputs)
+    return problem.a.dtype, problem.b.dtype, fusion.formula, fusion.pairing, inputs, outputs
 
 
 def _shared_layouts(views: Sequence[View]) -> list[Layout]:
@@ -101,30 +101,30 @@ def _typical(groups: list[GemmProblem]) -> GemmProblem:
     """One product that a kernel can do only if it can do them all."""
     first, reading = groups[0], [group for group in groups if group.k]
     m, n, k = (round_up(largest(*extents), 2 * MAX_ALIGNMENT) for extents in zip(*map(_sizes, groups), strict=True))
-    halves = [member(group, index) for group in reading for index in (0, 1)] if first.fusion.pairing else []
+    halves = [branch(group, index) for group in reading for index in (0, 1)] if first.fusion.pairing else []
     shape = (m, n // 2 if first.fusion.pairing else n)
-    ports = (_standing_for(views, shape) for views in zip(*(group.fusion.views for group in groups), strict=True))
+    operands = (_standing_for(views, shape) for views in zip(*(group.fusion.views for group in groups), strict=True))
     a = _common_matrix([group.a for group in reading], (m, k))
     b = _common_matrix([group.b for group in reading], (n, k), halves)
-    return replace(first, a=a, b=b, fusion=first.fusion.with_views(lambda _: next(ports)))
+    return replace(first, a=a, b=b, fusion=first.fusion.with_views(lambda _: next(operands)))
 
 
 def _sizes(group: GemmProblem) -> tuple[int, int, int]:
     return group.m, group.n, group.k
 
 
-def _add_groups(schedule: Schedule, groups: list[GemmProblem], choices: Choices, gpu: Gpu) -> None:
+def _add_groups(schedule: Schedule, groups: list[GemmProblem], config: Config, gpu: Gpu) -> None:
     groups = _readable(schedule, groups, gpu)
     sizes: list[Sizes] = [(example(group.m), example(group.n), example(group.k)) for group in groups]
-    found = grouped_candidate(_typical(groups), sizes, None, choices, gpu)
+    found = grouped_candidate(_typical(groups), sizes, None, config, gpu)
     if isinstance(found, Candidate):
         _add_launch(schedule, groups, found, gpu)
     elif groups[0].fusion.pairing is not None:
         halves = [in_two(g, schedule.reserve_matrices(g.accumulator, (1, g.m, g.n // 2))) for g in groups]
         for products in zip(*halves, strict=True):
-            _add_groups(schedule, list(products), choices, gpu)
+            _add_groups(schedule, list(products), config, gpu)
     else:
-        raise refusal(found, choices)
+        raise refusal(found, config)
 
 
 def _add_launch(schedule: Schedule, groups: list[GemmProblem], candidate: Candidate, gpu: Gpu) -> None:
@@ -132,8 +132,8 @@ def _add_launch(schedule: Schedule, groups: list[GemmProblem], candidate: Candid
     kernel, each = candidate.kernel, []
     for group in groups:
         shared = reduction_workspace(schedule, group.fusion, kernel.visitor, (kernel.tile.m, kernel.output_n))
-        each.append(bind(in_halves(group) if candidate.problem.second_b else group, shared, first_batch=0))
+        each.append(gemm_arguments(in_halves(group) if candidate.problem.second_b else group, shared, first_batch=0))
     tables = Tables(schedule, kernel, len(groups))
     tables.upload(schedule, each, gpu)
-    bindings = replace(each[0], settings={**candidate.settings, "groups": len(groups)}, views=tables.views)
-    schedule.launches.append(Launch(kernel, bindings, candidate.alternatives))
+    arguments = replace(each[0], settings={**candidate.settings, "groups": len(groups)}, views=tables.views)
+    schedule.launches.append(Launch(kernel, arguments, candidate.alternatives))

@@ -14,7 +14,7 @@ ANY_WIDTH = -1
 
 
 @dataclass(frozen=True)
-class Choices:
+class Config:
     api: int | None = None
     tile: Tile | None = None
     fast_accum: bool = False
@@ -38,7 +38,7 @@ class Choices:
         """Whether only a stream-K kernel will do."""
         return self.scheduler == "stream_k" or self.splits > 1
 
-    def for_slices(self) -> Choices:
+    def for_slices(self) -> Config:
         """For the products of parallel split-K, which are not split again unless that was asked for."""
         return replace(self, slices=1, scheduler="data_parallel" if self.scheduler == "auto" else self.scheduler)
 
@@ -50,12 +50,12 @@ class GemmProblem:
     a: View
     """(..., M, K)"""
     b: View
-    """(..., N, K). With a gated epilogue it has both members of each pair, unless there is a `second_b`."""
+    """(..., N, K). With a gated epilogue it has both branches of each pair, unless there is a `second_b`."""
     accumulator: DType
     fusion: Fusion
     second_a: View | None = None
     second_b: View | None = None
-    """The second members of a gated epilogue's pairs, as a matrix of their own. M and N count both members."""
+    """The second branches of a gated epilogue's pairs, as a matrix of their own. M and N count both branches."""
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -9,12 +9,12 @@ from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.family import BLOCKS
 from cutlass_ops.emitter.reduce import REDUCE_TILE, ReduceSplitK
 from cutlass_ops.epilogues.epilogue import PARTS
-from cutlass_ops.planning.batching import MOST_GRID_BATCHES, slices
+from cutlass_ops.planning.batching import MAX_GRID_BATCHES, slices
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.repacking import layout_of, zero_empty_sums
 from cutlass_ops.planning.rounding import ceil_div
-from cutlass_ops.planning.routing import bind_ports, direct_visitor, reduction_workspace
+from cutlass_ops.planning.routing import direct_visitor, launch_arguments, reduction_workspace
 from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.timing_3x import reduce_time
 
@@ -40,9 +40,9 @@ def add_reduce(schedule: Schedule, partials: View, fusion: Fusion, gpu: Gpu) -> 
         "part_bytes": partials.strides[0] * partials.dtype.bytes % 2**64,  # CUTLASS keeps it unsigned.
         "pair_distance": distance,
     }
-    for start, cut in slices(first.shape[:-2], MOST_GRID_BATCHES):
+    for start, cut in slices(first.shape[:-2], MAX_GRID_BATCHES):
         extents = dict(zip(("batches", "m", "n"), cut(first).shape, strict=True))
         extents[BLOCKS] = math.prod(map(ceil_div, cut(first).shape, (1, *REDUCE_TILE)))
         views = {"partials": cut(first)}
-        bindings = bind_ports(fusion.with_views(cut), shared, views, first_batch=start, **extents, **settings)
-        schedule.launches.append(Launch(kernel, bindings))
+        arguments = launch_arguments(fusion.with_views(cut), shared, views, first_batch=start, **extents, **settings)
+        schedule.launches.append(Launch(kernel, arguments))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import F16, FP8, I8, DType
-from cutlass_ops.arguments.sources import Bindings
+from cutlass_ops.arguments.sources import LaunchArguments
 from cutlass_ops.arguments.symbolic import heuristic, smallest
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View
 from cutlass_ops.emitter.copy import COPY_TILE, Copy
@@ -17,7 +17,7 @@ from cutlass_ops.planning.problem import GemmProblem
 from cutlass_ops.planning.rounding import ceil_div, round_up
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Launch, Schedule
 
-_MOST_BLOCKS = 2**20
+_MAX_BLOCKS = 2**20
 """Of a copy. Past it each takes several tiles."""
 
 
@@ -48,8 +48,10 @@ def add_copy(schedule: Schedule, source: View, target: View, gpu: Gpu) -> None:
     kernel = Copy(gpu.arch, source.dtype.storage, target.dtype.storage)
     for _, cut in slices(target.shape[:-2], target.shape[-3]):
         batches, rows, columns = cut(target).shape
-        settings = {BLOCKS: smallest(batches * ceil_div(rows, COPY_TILE) * ceil_div(columns, COPY_TILE), _MOST_BLOCKS)}
-        schedule.launches.append(Launch(kernel, Bindings(settings, {"source": cut(source), "target": cut(target)})))
+        settings = {BLOCKS: smallest(batches * ceil_div(rows, COPY_TILE) * ceil_div(columns, COPY_TILE), _MAX_BLOCKS)}
+        schedule.launches.append(
+            Launch(kernel, LaunchArguments(settings, {"source": cut(source), "target": cut(target)}))
+        )
 
 
 def add_zeroing(schedule: Schedule, view: View, gpu: Gpu) -> None:
@@ -60,10 +62,10 @@ def add_zeroing(schedule: Schedule, view: View, gpu: Gpu) -> None:
 
 def zero_empty_sums(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
     """All that an empty product has to write."""
-    for sink in fusion.sinks:
-        reduced = (sink.reduced[0],) * (sink.view.rank - 2) + sink.reduced[1:]
-        shape = tuple(1 if gone else extent for gone, extent in zip(reduced, sink.view.shape, strict=True))
-        add_zeroing(schedule, replace(sink.view, shape=shape), gpu)
+    for output in fusion.outputs:
+        reduced = (output.reduced[0],) * (output.view.rank - 2) + output.reduced[1:]
+        shape = tuple(1 if gone else extent for gone, extent in zip(reduced, output.view.shape, strict=True))
+        add_zeroing(schedule, replace(output.view, shape=shape), gpu)
 
 
 def k_major_copy(schedule: Schedule, view: View, gpu: Gpu, dtype: DType | None = None, k: int | None = None) -> View:

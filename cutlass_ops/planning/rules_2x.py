@@ -14,10 +14,10 @@ from cutlass_ops.emitter.gemm_2x import Gemm2x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.problem import Config, GemmProblem
 from cutlass_ops.planning.repacking import readable_layout
 
-Kernel = TypeVar("Kernel", bound=Gemm2x)
+Built = TypeVar("Built", bound=Gemm2x)
 
 _ASYNC_COPY_BYTES = 4
 """The least that cp.async moves. Below it only the two-stage mainloop works."""
@@ -45,7 +45,7 @@ def _shared_bytes(kernel: Gemm2x) -> int:
     tile, (warps_m, warps_n) = kernel.tile, kernel.warps
     mainloop = (tile.stages or 0) * tile.k * (tile.m * kernel.a.dtype.bytes + tile.n * kernel.b.dtype.bytes)
     lines = {"row": 1, "column": 1, "to_row": warps_m * warps_n, "to_column": warps_m * warps_n}
-    nodes = sum(lines.get(port.route, 0) * max(tile.m, tile.n) * 8 + 80 for port in kernel.visitor.ports)
+    nodes = sum(lines.get(operand.kind, 0) * max(tile.m, tile.n) * 8 + 80 for operand in kernel.visitor.operands)
     return max(mainloop, nodes + 16 * warps_m * (tile.n + 8) * kernel.accumulator.bytes)
 
 
@@ -71,7 +71,7 @@ def objection(kernel: Gemm2x, gpu: Gpu) -> str | None:
     return None
 
 
-def _with_stages(kernel: Kernel, gpu: Gpu) -> Kernel:
+def _with_stages(kernel: Built, gpu: Gpu) -> Built:
     if kernel.tile.stages is not None:
         return kernel
     depths = (2,) if kernel.a.alignment < _ASYNC_COPY_BYTES else (4, 3)
@@ -87,15 +87,15 @@ def resident_blocks(kernel: Gemm2x, gpu: Gpu) -> int:
 
 
 def legal_kernels(
-    kind: Callable[..., Kernel], problem: GemmProblem, visitor: Visitor, choices: Choices, gpu: Gpu
-) -> tuple[Kernel, ...] | str:
+    kind: Callable[..., Built], problem: GemmProblem, visitor: Visitor, config: Config, gpu: Gpu
+) -> tuple[Built, ...] | str:
     """With the smallest tile first, or else why there is none."""
     if problem.fusion.pairing is not None:
         return "a 2.x kernel cannot pair columns"
     a, b = _matrices(problem)
     k = _depths(a, b)[0]
-    tiles = [choices.tile] if choices.tile else [Tile(64, 64, k), Tile(128, 128, k)]
+    tiles = [config.tile] if config.tile else [Tile(64, 64, k), Tile(128, 128, k)]
     kernels = [
-        _with_stages(kind(gpu.arch, a, b, problem.accumulator, choices.fast_accum, t, visitor), gpu) for t in tiles
+        _with_stages(kind(gpu.arch, a, b, problem.accumulator, config.fast_accum, t, visitor), gpu) for t in tiles
     ]
     return tuple(kernel for kernel in kernels if objection(kernel, gpu) is None) or objection(kernels[0], gpu) or ""

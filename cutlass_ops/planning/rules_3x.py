@@ -10,29 +10,29 @@ from typing import Any, TypeVar
 from cutlass_ops.arguments.dtypes import F32, F64, TF32
 from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.arguments.views import MAX_ALIGNMENT
-from cutlass_ops.emitter.gemm import Matrix, Pairs, WgmmaGemm
+from cutlass_ops.emitter.gemm import Matrix, Pairs, WgmmaKernel
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning.gating import in_halves
 from cutlass_ops.planning.hardware import HOPPER, Gpu
-from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.problem import Config, GemmProblem
 from cutlass_ops.planning.repacking import layout_of, readable_layout
 from cutlass_ops.planning.routing import main_output
 from cutlass_ops.planning.tma import tma_objection
 
-Kernel = TypeVar("Kernel", bound=WgmmaGemm)
+Built = TypeVar("Built", bound=WgmmaKernel)
 
-_MOST_ACCUMULATOR_REGISTERS = 208
-_MOST_STAGES = 12
+_MAX_ACCUMULATOR_REGISTERS = 208
+_MAX_STAGES = 12
 _SHARED_BYTES = Gpu.typical(HOPPER).shared_bytes
 
 
-def _accumulator_registers(kernel: WgmmaGemm) -> int:
+def _accumulator_registers(kernel: WgmmaKernel) -> int:
     return kernel.tile.m * kernel.tile.n * (1 + kernel.promotes) // kernel.team_threads
 
 
 @functools.lru_cache(maxsize=1024)
-def objection(kernel: WgmmaGemm) -> str | None:
+def objection(kernel: WgmmaKernel) -> str | None:
     tile, (cluster_m, cluster_n) = kernel.tile, kernel.tile.cluster
     if kernel.shares_tiles and (tile.schedule != "cooperative" or tile.m < 128):
         nearest = f'Tile({max(tile.m, 128)}, {tile.n}, {tile.k}, schedule="cooperative")'
@@ -60,10 +60,10 @@ def objection(kernel: WgmmaGemm) -> str | None:
             "a cluster has 1, 2 or 4 blocks each way and 8 at most, and they share a tile in eights, which"
             f" {tile.cluster} cannot"
         )
-    if (registers := _accumulator_registers(kernel)) > _MOST_ACCUMULATOR_REGISTERS:
+    if (registers := _accumulator_registers(kernel)) > _MAX_ACCUMULATOR_REGISTERS:
         return (
             f"a {tile.schedule} tile of {tile.label} needs {registers} accumulator registers;"
-            f" {_MOST_ACCUMULATOR_REGISTERS} fit"
+            f" {_MAX_ACCUMULATOR_REGISTERS} fit"
         )
     stages = max(tile.stages or 0, 2)
     if (need := stages * kernel.stage_bytes + kernel.epilogue_bytes) > _SHARED_BYTES:
@@ -73,19 +73,19 @@ def objection(kernel: WgmmaGemm) -> str | None:
     return None
 
 
-def _completed(kernel: Kernel) -> Kernel:
+def _completed(kernel: Built) -> Built:
     """Fills in the schedule and the stages where the tile leaves them open."""
 
-    def changed(tile: Tile) -> Kernel:
+    def changed(tile: Tile) -> Built:
         return replace(kernel, tile=tile)
 
     if kernel.tile.schedule is None:
-        fits = _accumulator_registers(changed(replace(kernel.tile, schedule="pingpong"))) <= _MOST_ACCUMULATOR_REGISTERS
+        fits = _accumulator_registers(changed(replace(kernel.tile, schedule="pingpong"))) <= _MAX_ACCUMULATOR_REGISTERS
         is_pingpong = fits and not kernel.shares_tiles
         kernel = changed(replace(kernel.tile, schedule="pingpong" if is_pingpong else "cooperative"))
     if kernel.tile.stages is None:
         stages = (_SHARED_BYTES - kernel.epilogue_bytes) // kernel.stage_bytes
-        kernel = changed(replace(kernel.tile, stages=max(2, min(stages, _MOST_STAGES))))
+        kernel = changed(replace(kernel.tile, stages=max(2, min(stages, _MAX_STAGES))))
     return kernel
 
 
@@ -158,13 +158,13 @@ def form_of(problem: GemmProblem, gpu: Gpu) -> Form | str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernel(kind: Callable[..., Kernel], /, *fields: Any, **own: Any) -> Kernel:
+def _kernel(kind: Callable[..., Built], /, *fields: Any, **own: Any) -> Built:
     """A new size then finds the objects of the one before, with all that they have worked out."""
     return _completed(kind(HOPPER, *fields, **own))
 
 
 def kernel_for(
-    kind: Callable[..., Kernel], form: Form, visitor: Visitor, tile: Tile, choices: Choices, /, **own: Any
-) -> Kernel:
+    kind: Callable[..., Built], form: Form, visitor: Visitor, tile: Tile, config: Config, /, **own: Any
+) -> Built:
     """`own` has the fields that only this kind has. It may still meet an `objection`."""
-    return _kernel(kind, *form.matrices, form.problem.accumulator, choices.fast_accum, tile, visitor, form.pairs, **own)
+    return _kernel(kind, *form.matrices, form.problem.accumulator, config.fast_accum, tile, visitor, form.pairs, **own)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from cutlass_ops.arguments.dtypes import DType
-from cutlass_ops.arguments.sources import Bindings
+from cutlass_ops.arguments.sources import LaunchArguments
 from cutlass_ops.arguments.views import View, packed
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter.family import Kernel
 from cutlass_ops.planning.rounding import round_up
 
 ZEROED, SCRATCH = "<zeroed>", "<scratch>"
@@ -20,9 +20,9 @@ _GRANULE = 256
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Description
-    bindings: Bindings
-    alternatives: tuple[Description, ...] = ()
+    kernel: Kernel
+    arguments: LaunchArguments
+    alternatives: tuple[Kernel, ...] = ()
     """What the same rule chooses at other sizes."""
     is_needed: bool = True
     """In an export, this may depend on the sizes."""
@@ -33,14 +33,14 @@ class Schedule:
     launches: list[Launch] = field(default_factory=list)
     workspace: dict[str, int] = field(default_factory=lambda: {ZEROED: 0, SCRATCH: 0})
     """Bytes in each part."""
-    spares: list[Description] = field(default_factory=list)
+    spares: list[Kernel] = field(default_factory=list)
     """With dynamic sizes: kernels that are no launch's alternatives, but that other sizes may need."""
     time: float = 0
     """In nanoseconds, as far as the kernels have a model of it. It ranks the setups of one call."""
     takes_empty_groups: bool = False
     """Whether the same launches would do if any extent were 0."""
 
-    def selectable(self) -> list[Description]:
+    def selectable(self) -> list[Kernel]:
         """Every kernel that it may launch at other sizes."""
         return [*(kernel for each in self.launches for kernel in each.alternatives or (each.kernel,)), *self.spares]
 

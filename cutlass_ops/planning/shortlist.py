@@ -9,19 +9,19 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
-from cutlass_ops.emitter.conv import Conv2x, Conv3x
-from cutlass_ops.emitter.gemm import GemmDescription
-from cutlass_ops.emitter.gemm_3x import Elastic3x, Gemm3x
-from cutlass_ops.emitter.grouped import Grouped2x, Grouped3x
+from cutlass_ops.emitter.conv import Conv2x, HopperConv
+from cutlass_ops.emitter.gemm import GemmKernel
+from cutlass_ops.emitter.gemm_3x import HopperElastic, HopperGemm
+from cutlass_ops.emitter.grouped import Grouped2x, HopperGrouped
 from cutlass_ops.emitter.stock import Stock3x
 from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.problem import Config
 from cutlass_ops.planning.schedule import Schedule
 
 ORDERS = tuple(itertools.product((1, 2, 4, 8), (RASTER_ALONG_M, RASTER_ALONG_N)))
 """Each swizzle and raster order."""
 
-_MOST_KERNELS, _WORST_ESTIMATE = 12, 1.6
+_MAX_KERNELS, _WORST_ESTIMATE = 12, 1.6
 """The second is against the best one's."""
 _PINGPONG = ((64, 64), (64, 128), (64, 256), (128, 64), (128, 96), (128, 128), (128, 160), (128, 192))
 _COOPERATIVE = ((128, 64), (128, 128), (128, 192), (128, 256), (256, 128))
@@ -36,11 +36,11 @@ _ELASTIC = (
 """The sides, the steps along K that a stage holds, the cluster and the schedule."""
 
 
-def _main_kernel(schedule: Schedule) -> GemmDescription | None:
-    return next((each.kernel for each in schedule.launches if isinstance(each.kernel, GemmDescription)), None)
+def _main_kernel(schedule: Schedule) -> GemmKernel | None:
+    return next((each.kernel for each in schedule.launches if isinstance(each.kernel, GemmKernel)), None)
 
 
-def _tiles(kernel: GemmDescription) -> Iterator[tuple[Tile, bool, int]]:
+def _tiles(kernel: GemmKernel) -> Iterator[tuple[Tile, bool, int]]:
     """With whether the product is transposed, and the width of an elastic one."""
     if kernel.api == 2:
         sides = itertools.product((128, 64, 256), repeat=2)
@@ -55,12 +55,12 @@ def _tiles(kernel: GemmDescription) -> Iterator[tuple[Tile, bool, int]]:
         yield from ((Tile(m, n, steps * step, None, cluster, schedule), swaps, w) for w in range(n, 0, -16))
 
 
-def _setups(default: Schedule, asked: Choices) -> Iterator[Choices]:
+def _configs(default: Schedule, asked: Config) -> Iterator[Config]:
     """All that may be worth timing, including illegal ones. What the user has asked for stays."""
     if (kernel := _main_kernel(default)) is None:
         return
     is_free = asked.scheduler == "auto" and asked.splits == asked.slices == 1
-    is_free &= not isinstance(kernel, Conv2x | Conv3x | Grouped2x | Grouped3x)
+    is_free &= not isinstance(kernel, Conv2x | HopperConv | Grouped2x | HopperGrouped)
     for tile, swaps, width in [(asked.tile, False, 0), (asked.tile, True, 0)] if asked.tile else _tiles(kernel):
         whole = replace(asked, api=kernel.api, tile=tile, swaps=swaps, width=width)
         yield replace(whole, scheduler="data_parallel") if is_free else whole
@@ -69,41 +69,43 @@ def _setups(default: Schedule, asked: Choices) -> Iterator[Choices]:
             yield from (replace(whole, slices=slices) for slices in (2, 4, 8))
 
 
-def _planned(plan: Callable[[Choices], Schedule], every: Iterable[Choices]) -> dict[Choices, Schedule]:
+def _planned(plan: Callable[[Config], Schedule], every: Iterable[Config]) -> dict[Config, Schedule]:
     """The legal ones. A family without elastic tiles ignores a width, and such a setup is left out too."""
     schedules = {}
-    for choices in every:
+    for config in every:
         with contextlib.suppress(UnsupportedError):
-            schedule = plan(choices)
-            if not choices.width or isinstance(_main_kernel(schedule), Elastic3x):
-                schedules[choices] = schedule
+            schedule = plan(config)
+            if not config.width or isinstance(_main_kernel(schedule), HopperElastic):
+                schedules[config] = schedule
     return schedules
 
 
 def _likeness(schedule: Schedule) -> object:
-    return tuple((launch.kernel, launch.bindings.settings.get("batches")) for launch in schedule.launches)
+    return tuple((launch.kernel, launch.arguments.settings.get("batches")) for launch in schedule.launches)
 
 
-def shortlist(plan: Callable[[Choices], Schedule], asked: Choices) -> dict[Choices, Schedule]:
+def shortlist(plan: Callable[[Config], Schedule], asked: Config) -> dict[Config, Schedule]:
     """The default, and then the other kernels that the cost model likes best."""
     default = plan(asked)
     # An elastic default's kernel comes again with its width spelt out, which `variations` can then change.
-    found = {None if isinstance(_main_kernel(default), Elastic3x) else _likeness(default): (asked, default)}
-    for pair in sorted(_planned(plan, _setups(default, asked)).items(), key=lambda pair: pair[1].time):
+    found = {None if isinstance(_main_kernel(default), HopperElastic) else _likeness(default): (asked, default)}
+    for pair in sorted(_planned(plan, _configs(default, asked)).items(), key=lambda pair: pair[1].time):
         found.setdefault(_likeness(pair[1]), pair)
     first, *others = found.values()
     likely = (pair for pair in others if pair[1].time <= _WORST_ESTIMATE * others[0][1].time)
-    return dict([first, *itertools.islice(likely, _MOST_KERNELS - 1)])
+    return dict([first, *itertools.islice(likely, _MAX_KERNELS - 1)])
 
 
-def variations(plan: Callable[[Choices], Schedule], choices: Choices) -> dict[Choices, Schedule]:
+def variations(plan: Callable[[Config], Schedule], config: Config) -> dict[Config, Schedule]:
     """The same kernels with their whole tiles in other orders and at the next widths, which compiles nothing."""
-    launch = next((each for each in plan(choices).launches if type(each.kernel) in (Gemm3x, Elastic3x, Stock3x)), None)
+    launch = next(
+        (each for each in plan(config).launches if type(each.kernel) in (HopperGemm, HopperElastic, Stock3x)), None
+    )
     if launch is None:
         return {}
-    used = launch.bindings.settings["swizzle"], launch.bindings.settings["raster"]
-    others = [replace(choices, order=order) for order in ORDERS if order != used]
-    if isinstance(launch.kernel, Elastic3x) and choices.width:
+    used = launch.arguments.settings["swizzle"], launch.arguments.settings["raster"]
+    others = [replace(config, order=order) for order in ORDERS if order != used]
+    if isinstance(launch.kernel, HopperElastic) and config.width:
         step = launch.kernel.widths.step
-        others += [replace(choices, width=w) for w in (choices.width - step, choices.width + step) if w > 0]
+        others += [replace(config, width=w) for w in (config.width - step, config.width + step) if w > 0]
     return _planned(plan, others)

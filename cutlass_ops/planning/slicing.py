@@ -14,14 +14,14 @@ from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.fusion import storing_accumulator
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.menu_3x import for_slicing, may_slice
-from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.problem import Config, GemmProblem
 from cutlass_ops.planning.rules_3x import form_of
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.planning.timing_3x import blocks_of, reduce_time
 
-_LEAST_STEPS = 8
+_MIN_STEPS = 8
 """Along K, in a slice that the library chooses."""
-_LEAST_GAIN = 1.04
+_MIN_GAIN = 1.04
 """For which a call becomes two kernels."""
 _FURTHER_LAUNCH = 2500
 """In nanoseconds."""
@@ -59,26 +59,24 @@ def sliced(schedule: Schedule, problem: GemmProblem, slices: int) -> Slices:
     return Slices(product(0, count, length), last, has_rest, partials)
 
 
-def possible_slicings(
-    problem: GemmProblem, choices: Choices, gpu: Gpu, *, is_dynamic: bool = False
-) -> Iterator[Choices]:
+def possible_slicings(problem: GemmProblem, config: Config, gpu: Gpu, *, is_dynamic: bool = False) -> Iterator[Config]:
     """As many slices as fill the GPU, and as many as also divide K."""
-    if not may_slice(problem, choices) or isinstance(form := form_of(problem, gpu), str):
+    if not may_slice(problem, config) or isinstance(form := form_of(problem, gpu), str):
         return
-    option = for_slicing(problem, form, choices)
+    option = for_slicing(problem, form, config)
     assert option.tile is not None
     seen = replace(problem, a=problem.b, b=problem.a) if option.swaps else problem
     most = gpu.sm_count // (2 if is_dynamic else blocks_of(option.tile, seen))
-    most = int(min(most, max(problem.k // (_LEAST_STEPS * option.tile.k), 2)))
+    most = int(min(most, max(problem.k // (_MIN_STEPS * option.tile.k), 2)))
     even = next((n for n in range(most, 1, -1) if problem.k == n * _length(problem.k, n)), most)
     yield from (replace(option, slices=n) for n in dict.fromkeys((even, most)) if n > 1)
 
 
 @heuristic()
-def best_slicing(problem: GemmProblem, choices: Choices, whole: Candidate, gpu: Gpu) -> Choices | None:
+def best_slicing(problem: GemmProblem, config: Config, whole: Candidate, gpu: Gpu) -> Config | None:
     """If one is faster than the kernel for the whole product."""
-    best, least = None, whole.time / _LEAST_GAIN
-    for option in possible_slicings(problem, choices, gpu):
+    best, least = None, whole.time / _MIN_GAIN
+    for option in possible_slicings(problem, config, gpu):
         product, _, has_rest, partials = sliced(Schedule(), problem, option.slices)
         found = choice_3x.candidate(product, option.for_slices(), gpu)
         time = found.time if isinstance(found, Candidate) else math.inf

@@ -6,13 +6,13 @@ import math
 from typing import NamedTuple
 
 from cutlass_ops.arguments.symbolic import example, largest, select, smallest
-from cutlass_ops.emitter.gemm import GemmDescription
+from cutlass_ops.emitter.gemm import GemmKernel
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.problem import Config
 
-_LEAST_STEPS = 8
+_MIN_STEPS = 8
 """Along K, that are worth a block of their own."""
-_USUAL_PARTS, _MOST_PARTS = 4, 32
+_USUAL_PARTS, _MAX_PARTS = 4, 32
 _BARRIER_BYTES = 128
 """For each tile. CUTLASS needs at most 8, but rounds the sums before them up to a cache line."""
 
@@ -31,7 +31,7 @@ def counting_objection(tiles: int, depth: int) -> str | None:
     return None
 
 
-def workspace_bytes(kernel: GemmDescription, tiles: int) -> int:
+def workspace_bytes(kernel: GemmKernel, tiles: int) -> int:
     return tiles * (kernel.tile.m * kernel.tile.n * kernel.accumulator.bytes + _BARRIER_BYTES)
 
 
@@ -41,18 +41,18 @@ class Sharing:
     Nothing here branches on the sizes, so that an export can divide any product.
     """
 
-    def __init__(self, kernel: GemmDescription, tiles: int, depth: int, choices: Choices, gpu: Gpu) -> None:
+    def __init__(self, kernel: GemmKernel, tiles: int, depth: int, config: Config, gpu: Gpu) -> None:
         self.wave = wave = gpu.resident_blocks(math.prod(kernel.tile.cluster))
         full, last = divmod(tiles, wave)
-        is_whole = (last == 0) | (depth < 2 * _LEAST_STEPS)
-        self._tiles, self._asked = tiles, smallest(choices.splits, depth)
-        self._most = select(is_whole, 1, smallest(wave // tiles, depth // _LEAST_STEPS))
+        is_whole = (last == 0) | (depth < 2 * _MIN_STEPS)
+        self._tiles, self._asked = tiles, smallest(config.splits, depth)
+        self._most = select(is_whole, 1, smallest(wave // tiles, depth // _MIN_STEPS))
         self._spread = select(is_whole, 0, last + smallest(full, 1) * wave)  # The last wave, and a full one
-        self.most_shared = select(self._asked > 1, tiles, smallest(tiles, 2 * wave))
+        self.max_shared = select(self._asked > 1, tiles, smallest(tiles, 2 * wave))
         """In any division of these tiles, or of fewer."""
 
     def splits_to_try(self) -> range | tuple[int]:
-        return range(2, min(example(self._most), _MOST_PARTS) + 1) or (_USUAL_PARTS,)
+        return range(2, min(example(self._most), _MAX_PARTS) + 1) or (_USUAL_PARTS,)
 
     def division(self, wanted: int) -> Division:
         splits = select(self._asked > 1, self._asked, largest(smallest(wanted, self._most), 1))

@@ -8,7 +8,7 @@ from cutlass_ops.arguments.divisors import divisor_settings
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M
 from cutlass_ops.arguments.symbolic import select, smallest
 from cutlass_ops.emitter.family import BLOCKS
-from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.gemm_3x import HopperGemm
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.rounding import ceil_div
 
@@ -29,7 +29,7 @@ class Columns(NamedTuple):
         return Columns(width, ceil_div(n, width), width, 0)
 
 
-def box_settings(kernel: Gemm3x, m: int, n: int, columns: Columns) -> dict[str, int]:
+def box_settings(kernel: HopperGemm, m: int, n: int, columns: Columns) -> dict[str, int]:
     """The lines that one block loads of a K-major operand's tile, and of the last part that has any."""
     (a, _), (width, wide, tail_width, tail) = kernel.sides, columns
     spread = 2 if kernel.pairs == "interleaved" else 1
@@ -43,7 +43,9 @@ def box_settings(kernel: Gemm3x, m: int, n: int, columns: Columns) -> dict[str, 
     }
 
 
-def stripe_settings(kernel: Gemm3x, shape: tuple[int, ...], columns: Columns, order: Order, gpu: Gpu) -> dict[str, int]:
+def stripe_settings(
+    kernel: HopperGemm, shape: tuple[int, ...], columns: Columns, order: Order, gpu: Gpu
+) -> dict[str, int]:
     """For outputs of the shape (batches, M, N). A tail needs a single batch, and one block across a cluster."""
     (batches, m, n), (swizzle, raster), cluster = shape, order, kernel.tile.cluster
     down, across = ceil_div(m, kernel.output_m * cluster[0]), ceil_div(columns.wide, cluster[1])

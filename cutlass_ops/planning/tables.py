@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from cutlass_ops.arguments.dtypes import I64
 from cutlass_ops.arguments.mirror import Table, ctype_of, tables_of
 from cutlass_ops.arguments.packing import Fields
-from cutlass_ops.arguments.sources import Bindings, Entry
+from cutlass_ops.arguments.sources import Entry, LaunchArguments
 from cutlass_ops.arguments.tensor_maps import Encoded
-from cutlass_ops.emitter.family import BLOCKS, Description
+from cutlass_ops.emitter.family import BLOCKS, Kernel
 from cutlass_ops.emitter.grouped import Upload
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.rounding import ceil_div, round_up
@@ -26,15 +26,15 @@ _SMALL_PIECE, _LARGE_PIECE = 31 * _MAP_WORDS, 255 * _MAP_WORDS
 class Tables:
     """All of one kernel's, back to back in the workspace."""
 
-    def __init__(self, schedule: Schedule, kernel: Description, groups: int) -> None:
-        self.tables: dict[str, Table] = {table.port: table for table in tables_of(kernel.mirror()).values()}
+    def __init__(self, schedule: Schedule, kernel: Kernel, groups: int) -> None:
+        self.tables: dict[str, Table] = {table.operand: table for table in tables_of(kernel.mirror()).values()}
         self._sizes = {name: ctypes.sizeof(ctype_of(table.element)) for name, table in self.tables.items()}
         words = {name: round_up(ceil_div(groups * size, I64.bytes), _MAP_WORDS) for name, size in self._sizes.items()}
         self._whole = schedule.reserve(SCRATCH, I64, (sum(words.values()),))
         self._starts = dict(zip(words, itertools.accumulate(words.values(), initial=0), strict=False))
         self.views = {name: self._whole.narrowed(0, self._starts[name], count) for name, count in words.items()}
 
-    def upload(self, schedule: Schedule, groups: Sequence[Bindings], gpu: Gpu) -> None:
+    def upload(self, schedule: Schedule, groups: Sequence[LaunchArguments], gpu: Gpu) -> None:
         """Fills them with what the host knows of each group."""
         words = _SMALL_PIECE if self._whole.size <= 2 * _SMALL_PIECE else _LARGE_PIECE
         pieces: list[list[Entry]] = [[] for _ in range(ceil_div(self._whole.size, words))]
@@ -47,5 +47,5 @@ class Tables:
         for index, entries in enumerate(pieces):
             first = index * words
             target = self._whole.narrowed(0, first, min(words, self._whole.size - first))
-            bindings = Bindings({BLOCKS: 1}, {"target": target}, entries=entries)
-            schedule.launches.append(Launch(Upload(gpu.arch, words), bindings))
+            arguments = LaunchArguments({BLOCKS: 1}, {"target": target}, entries=entries)
+            schedule.launches.append(Launch(Upload(gpu.arch, words), arguments))

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
-from cutlass_ops.arguments.ports import TMA_ROUTES
+from cutlass_ops.arguments.ports import TMA_KINDS
 from cutlass_ops.arguments.symbolic import example
-from cutlass_ops.emitter.gemm import GemmDescription
-from cutlass_ops.emitter.gemm_3x import Elastic3x, Gemm3x
+from cutlass_ops.emitter.gemm import GemmKernel
+from cutlass_ops.emitter.gemm_3x import HopperElastic, HopperGemm
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning import elastic
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.problem import Choices, GemmProblem
+from cutlass_ops.planning.problem import Config, GemmProblem
 from cutlass_ops.planning.rounding import ceil_div, round_up
 from cutlass_ops.planning.stream_k import Sharing
 from cutlass_ops.planning.stripes import Order
@@ -26,7 +26,7 @@ _TENSOR_RATE = 8192
 """Multiply-adds of one SM, times the width of an element."""
 _EXTRA_COLUMNS = 10
 """What it costs to read A once for each tile, in columns of that tile. It favours wide ones."""
-_LEAST_AREA = 64 * 63
+_MIN_AREA = 64 * 63
 """A smaller tile is no faster, as each WGMMA waits for the one before."""
 _SUSTAINED = 1.09
 """How much longer a GEMM's mainloop takes than its instructions."""
@@ -83,25 +83,25 @@ def blocks_of(tile: Tile, problem: GemmProblem) -> int:
     )
 
 
-def sharing_of(kernel: GemmDescription, problem: GemmProblem, choices: Choices, gpu: Gpu) -> Sharing:
-    return Sharing(kernel, blocks_of(kernel.tile, problem), ceil_div(problem.k, kernel.tile.k), choices, gpu)
+def sharing_of(kernel: GemmKernel, problem: GemmProblem, config: Config, gpu: Gpu) -> Sharing:
+    return Sharing(kernel, blocks_of(kernel.tile, problem), ceil_div(problem.k, kernel.tile.k), config, gpu)
 
 
 class _Tiles:
     """The times of one tile of a kernel, for a K."""
 
-    def __init__(self, kernel: Gemm3x, k: int) -> None:
+    def __init__(self, kernel: HopperGemm, k: int) -> None:
         self._tile = tile = kernel.tile
         self._area_time = round_up(k, tile.k) * max(kernel.a.dtype.bytes, kernel.b.dtype.bytes) / _TENSOR_RATE
-        self._instructions = kernel.visitor.formula.cost + len(kernel.visitor.ports)
-        self.members = 2 if kernel.pairs else 1
+        self._instructions = kernel.visitor.formula.cost + len(kernel.visitor.operands)
+        self.branches = 2 if kernel.pairs else 1
 
     def multiplying(self, width: int) -> float:
         """Of the mainloop's instructions."""
-        return max(self._tile.m * (width + _EXTRA_COLUMNS), _LEAST_AREA) * self._area_time
+        return max(self._tile.m * (width + _EXTRA_COLUMNS), _MIN_AREA) * self._area_time
 
     def epilogue(self, width: int) -> float:
-        return 400 + 60 * self._instructions + self._tile.m * width / self.members / 128 * (self._instructions + 2)
+        return 400 + 60 * self._instructions + self._tile.m * width / self.branches / 128 * (self._instructions + 2)
 
     def overlapped(self, mainloop: float, epilogue: float) -> float:
         if self._tile.schedule != "pingpong":
@@ -109,7 +109,7 @@ class _Tiles:
         return max(mainloop, epilogue) + 0.15 * min(mainloop, epilogue)  # Even a hidden epilogue takes issue slots.
 
 
-def wave_time(kernel: Gemm3x, k: int) -> float:
+def wave_time(kernel: HopperGemm, k: int) -> float:
     """From one tile's start to the next one's."""
     tiles, width = _Tiles(kernel, k), kernel.tile.n
     return tiles.overlapped(tiles.multiplying(width), tiles.epilogue(width))
@@ -123,15 +123,15 @@ def _slowest(power: int, first: float, second: float, third: float) -> float:
 class _Model(_Tiles):
     """A kernel on a whole product."""
 
-    def __init__(self, kernel: Gemm3x, sizes: Sizes) -> None:
+    def __init__(self, kernel: HopperGemm, sizes: Sizes) -> None:
         super().__init__(kernel, sizes.k)
         self.kernel, self.sizes, (_, m, n, k, _), tile = kernel, sizes, sizes, kernel.tile
         is_clustered = tile.cluster != (1, 1)
         self._waiting = ceil_div(k, tile.k) * (_CLUSTER_LATENCY if is_clustered else _LATENCY) / (tile.stages or 1)
-        self._start = _START + _CLUSTER_START * is_clustered + _ELASTIC_START * isinstance(kernel, Elastic3x)
+        self._start = _START + _CLUSTER_START * is_clustered + _ELASTIC_START * isinstance(kernel, HopperElastic)
         self._a_bytes, self._b_bytes = m * k * kernel.a.dtype.bytes, n * k * kernel.b.dtype.bytes
-        moved = sum([port.dtype.bytes for port in kernel.visitor.ports if port.route in TMA_ROUTES])
-        self._writing = m * n / self.members * moved / _WRITE_RATE
+        moved = sum([operand.dtype.bytes for operand in kernel.visitor.operands if operand.kind in TMA_KINDS])
+        self._writing = m * n / self.branches * moved / _WRITE_RATE
         self._down = ceil_div(m, tile.m * tile.cluster[0])
 
     def mainloop(self, width: int) -> float:
@@ -162,7 +162,7 @@ class _Model(_Tiles):
         l2, batches = (a * across + b * self._down) / _L2_RATE, self.sizes.batches
         return self._start + _slowest(3, busy, batches * dram, batches * l2) + self.epilogue(width)
 
-    def least_time(self, width: int) -> float:
+    def min_time(self, width: int) -> float:
         """With tiles of this width or of a smaller one."""
         waves = self.blocks(1) / self._tile.cluster[1] * self.sizes.n / width / self.sizes.sm_count
         return self._start + waves * _slowest(4, self.multiplying(width) * _SUSTAINED, self._waiting, 0)
@@ -175,12 +175,12 @@ class _Model(_Tiles):
         # The results pass through L2 too.
         return 1 if 2 * walked <= _RESIDENT_BYTES else _STRIPE, RASTER_ALONG_M if is_along_m else RASTER_ALONG_N
 
-    def whole_tiles(self, width: int, choices: Choices) -> Iterator[Estimate]:
-        order = choices.order or self.order()
+    def whole_tiles(self, width: int, config: Config) -> Iterator[Estimate]:
+        order = config.order or self.order()
         kernel, (batches, m, n, _, sm_count), mainloop = self.kernel, self.sizes, self.mainloop(width)
         wave, waves = self.overlapped(mainloop, self.epilogue(width)), self.waves(ceil_div(n, width))
         yield Estimate(self.time(width, (waves - 1) * wave + mainloop), width, order)
-        if waves == 1 or not (isinstance(kernel, Elastic3x) and elastic.may_have_tail(kernel, batches)):
+        if waves == 1 or not (isinstance(kernel, HopperElastic) and elastic.may_have_tail(kernel, batches)):
             return
         _, wide, tail_width, tail = elastic.with_tail(kernel, width, m, n, sm_count)
         if tail and tail_width < width:
@@ -191,14 +191,14 @@ class _Model(_Tiles):
             last = max((self.waves(wide + tail) - wide_waves) * self.mainloop(tail_width), reading)
             yield Estimate(self.time(width, wide_waves * wave + last) * _TAIL_MARGIN, width, order, has_tail=True)
 
-    def shared_tiles(self, choices: Choices) -> Iterator[Estimate]:
+    def shared_tiles(self, config: Config) -> Iterator[Estimate]:
         kernel, tile, (_, m, n, k, sm_count) = self.kernel, self._tile, self.sizes
         columns, depth = ceil_div(n, tile.n), ceil_div(k, tile.k)
         step, epilogues = self.mainloop(tile.n) / depth, (self.waves(columns) - 1) * self.epilogue(tile.n)
         handover = tile.m * tile.n * kernel.accumulator.bytes / _HANDOVER_RATE
         # Blocks at different K share less in L2, and none of these kernels is swizzled.
         slowdown = 1.03 if min(m, n) * k * kernel.b.dtype.bytes > _RESIDENT_BYTES else 1
-        sharing = Sharing(kernel, tiles := self.blocks(columns), depth, choices, Gpu(kernel.arch, sm_count))
+        sharing = Sharing(kernel, tiles := self.blocks(columns), depth, config, Gpu(kernel.arch, sm_count))
         for wanted in sharing.splits_to_try():
             splits, shared, _ = sharing.division(wanted)
             if splits > 1 or not shared:
@@ -210,22 +210,22 @@ class _Model(_Tiles):
 
 
 class Entrant(NamedTuple):
-    kernel: Gemm3x
+    kernel: HopperGemm
     widths: list[int]
     """The widest first."""
     sizes: Sizes
 
 
-def fastest(entrants: Sequence[Entrant], choices: Choices) -> tuple[int, Estimate]:
+def fastest(entrants: Sequence[Entrant], config: Config) -> tuple[int, Estimate]:
     """The winner's index and its best way. The likeliest go first, so that most others can be ruled out unseen."""
     models = [_Model(kernel, sizes) for kernel, _, sizes in entrants]
     winner = 0, Estimate(math.inf, 0, (0, 0))
-    for index in sorted(range(len(models)), key=lambda index: models[index].least_time(entrants[index].widths[0])):
+    for index in sorted(range(len(models)), key=lambda index: models[index].min_time(entrants[index].widths[0])):
         model = models[index]
         for width in entrants[index].widths:
-            if model.least_time(width) >= winner[1].time:
+            if model.min_time(width) >= winner[1].time:
                 break
-            for way in model.shared_tiles(choices) if model.kernel.shares_tiles else model.whole_tiles(width, choices):
+            for way in model.shared_tiles(config) if model.kernel.shares_tiles else model.whole_tiles(width, config):
                 if way.time < winner[1].time:
                     winner = index, way
     return winner

@@ -7,18 +7,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import BOOL, F64, I16, I64
-from cutlass_ops.arguments.ports import SWITCHED, Port, Route
+from cutlass_ops.arguments.ports import SWITCHED, KernelOperand, OperandKind
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.repacking import layout_of, readable_layout
-from cutlass_ops.planning.routing import direct_visitor, port_views
+from cutlass_ops.planning.routing import direct_visitor, operand_views
 
 _TMA_BUDGET = 14
 """Bytes of staging for each element of a subtile, beyond the first input's and output's. Other matrices bypass TMA."""
-_STAGED: dict[Route, tuple[Route, int]] = {"load": ("tma_load", 4), "store": ("tma_store", 2)}
+_STAGED: dict[OperandKind, tuple[OperandKind, int]] = {"load": ("tma_load", 4), "store": ("tma_store", 2)}
 """With the stages of each."""
-_SLOTS: dict[Route, Route] = {"load": "C", "store": "D"}
+_SLOTS: dict[OperandKind, OperandKind] = {"load": "C", "store": "D"}
 _NOT_FOR_TMA = (BOOL, I16, I64, F64)
 
 
@@ -40,15 +40,17 @@ def tma_objection(view: View) -> str | None:
     return None
 
 
-def _addressable(fusion: Fusion) -> tuple[Visitor, list[Port]]:
-    """A visitor without TMA, and its ports that could have it, with their layouts. The stock formula's C is first."""
-    visitor, views = direct_visitor(fusion), port_views(fusion)
+def _addressable(fusion: Fusion) -> tuple[Visitor, list[KernelOperand]]:
+    """A visitor without TMA, and the operands that could have it. The default epilogue's C is first."""
+    visitor, views = direct_visitor(fusion), operand_views(fusion)
     able = (
-        replace(port, layout=readable_layout(views[port.name]))
-        for port in visitor.ports
-        if port.route in ("load", "store") and port.dtype not in _NOT_FOR_TMA and not tma_objection(views[port.name])
+        replace(operand, layout=readable_layout(views[operand.name]))
+        for operand in visitor.operands
+        if operand.kind in ("load", "store")
+        and operand.dtype not in _NOT_FOR_TMA
+        and not tma_objection(views[operand.name])
     )
-    return visitor, sorted(able, key=lambda port: port.name != SWITCHED)
+    return visitor, sorted(able, key=lambda operand: operand.name != SWITCHED)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,30 +59,32 @@ def _interned(visitor: Visitor) -> Visitor:
     return visitor
 
 
-def _rerouted(visitor: Visitor, ports: Iterable[Port]) -> Visitor:
-    named = {port.name: port for port in ports}
-    inputs, outputs = (tuple(named.get(port.name, port) for port in each) for each in (visitor.inputs, visitor.outputs))
+def _with_operands(visitor: Visitor, operands: Iterable[KernelOperand]) -> Visitor:
+    named = {operand.name: operand for operand in operands}
+    inputs, outputs = (
+        tuple(named.get(operand.name, operand) for operand in each) for each in (visitor.inputs, visitor.outputs)
+    )
     return _interned(Visitor(inputs, outputs, visitor.formula))
 
 
 def tma_visitor(fusion: Fusion) -> Visitor:
     """Moves every matrix that TMA can address onto it, as far as shared memory is to spare."""
     (visitor, able), budget = _addressable(fusion), _TMA_BUDGET
-    routed: list[Port] = []
-    for port in able:
-        route, stages = _STAGED[port.route]
-        need = stages * port.dtype.bytes * any(other.route == route for other in routed)
+    staged: list[KernelOperand] = []
+    for operand in able:
+        kind, stages = _STAGED[operand.kind]
+        need = stages * operand.dtype.bytes * any(other.kind == kind for other in staged)
         if need <= budget:
             budget -= need
-            routed.append(replace(port, route=route))
-    return _rerouted(visitor, routed)
+            staged.append(replace(operand, kind=kind))
+    return _with_operands(visitor, staged)
 
 
 def slot_visitor(fusion: Fusion) -> Visitor:
     """For a stock kernel, whose collective moves one input and one output. That output must be the last."""
     visitor, able = _addressable(fusion)
-    slots = {_SLOTS[port.route]: port for port in reversed(able)}
-    visitor = _rerouted(visitor, (replace(port, route=slot) for slot, port in slots.items()))
-    results = sorted(zip(visitor.outputs, visitor.formula.results, strict=True), key=lambda pair: pair[0].route == "D")
+    slots = {_SLOTS[operand.kind]: operand for operand in reversed(able)}
+    visitor = _with_operands(visitor, (replace(operand, kind=slot) for slot, operand in slots.items()))
+    results = sorted(zip(visitor.outputs, visitor.formula.results, strict=True), key=lambda pair: pair[0].kind == "D")
     outputs, nodes = zip(*results, strict=True)
     return Visitor(visitor.inputs, outputs, replace(visitor.formula, results=nodes))

@@ -19,7 +19,7 @@ from cutlass_ops.epilogues.graph import ACCUMULATOR
 from cutlass_ops.epilogues.signatures import EpilogueFunction
 from cutlass_ops.epilogues.tracer import TensorOperand, Trace
 from cutlass_ops.planning.fusion import Fusion, fuse, real_type
-from cutlass_ops.plans.factors import stock_factors
+from cutlass_ops.plans.factors import read_scales
 from cutlass_ops.plans.operands import Operands, is_output, output_label
 from cutlass_ops.plans.options import Options
 from cutlass_ops.plans.overlap import refuse_self_overlap
@@ -47,7 +47,7 @@ class Binding:
     def evaluate(self, values: Mapping[str, Any], accumulator: Any) -> dict[str, Any]:
         """Each output by its label, with NumPy. `values` has the operands as arrays and numbers."""
         inputs = {**values, **self.defaults, ACCUMULATOR: accumulator}
-        if not all(source.is_read for source in self.fusion.sources):
+        if not all(source.is_read for source in self.fusion.inputs):
             inputs["C"] = np.zeros_like(values["C"])
         dtypes = {name: view.dtype for name, view in self.outputs.items()}
         results = evaluate(self.epilogue, inputs, dtypes, self.fusion.formula.real)
@@ -58,9 +58,11 @@ BindEpilogue = Callable[[Operands, Sequence[str], DType, Sequence[int]], Binding
 """A plan's way to do it: from the operands, the names of those that make the accumulator, its type and its shape."""
 
 
-def _default_type(output: Output, epilogue: Epilogue, views: Mapping[str, View], like: DType, is_stock: bool) -> DType:
+def _default_type(
+    output: Output, epilogue: Epilogue, views: Mapping[str, View], like: DType, is_default: bool
+) -> DType:
     if output.dtype.kind != "float":
-        return output.dtype if output.dtype is BOOL or (output.dtype is I64 and not is_stock) else I32
+        return output.dtype if output.dtype is BOOL or (output.dtype is I64 and not is_default) else I32
     if output.reduction is not None:
         return real_type(epilogue, views.values())
     if "C" in views and views["C"].dtype is not BOOL:
@@ -105,7 +107,7 @@ def output_buffer(
 
 def bind_epilogue(
     function: EpilogueFunction,
-    is_stock: bool,
+    is_default: bool,
     operands: Operands,
     accumulator: TensorOperand,
     like: DType,
@@ -116,12 +118,12 @@ def bind_epilogue(
     inputs = operands.without(buffers)
     views, traced = {ACCUMULATOR: accumulator.view, **inputs.views}, {ACCUMULATOR: accumulator, **inputs.traced()}
     defaults, reads_c = {}, None
-    if is_stock:
-        factors = stock_factors(operands, accumulator.view.dtype, options)
+    if is_default:
+        scales = read_scales(operands, accumulator.view.dtype, options)
         if "beta" in operands.numbers:  # Without a C, a beta of 0 has nothing to do.
             del traced["beta"]
-        traced |= factors.numbers
-        defaults, reads_c = factors.defaults, not factors.skips_c
+        traced |= scales.numbers
+        defaults, reads_c = scales.defaults, not scales.skips_c
 
     trace, epilogue = function.trace(traced, operands.traces)
     check_shapes(epilogue, views)
@@ -134,7 +136,7 @@ def bind_epilogue(
             )
     outputs, every = {}, views | buffers
     for label, output in zip(labels, epilogue.outputs, strict=True):
-        default = _default_type(output, epilogue, every, like, is_stock)
+        default = _default_type(output, epilogue, every, like, is_default)
         declared, layout = options.elements.get(label), options.layouts.get(label, "row")
         outputs[output.name] = output_buffer(output, label, epilogue, every, default, declared, layout)
     return Binding(trace, epilogue, views, outputs, fuse(epilogue, views, outputs, defaults, reads_c), defaults)

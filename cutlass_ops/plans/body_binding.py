@@ -19,7 +19,7 @@ from cutlass_ops.epilogues.graph import ACCUMULATOR
 from cutlass_ops.epilogues.tracer import Trace, filled
 from cutlass_ops.planning.elementwise import schedule_elementwise
 from cutlass_ops.planning.fusion import fuse
-from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.problem import Config
 from cutlass_ops.plans.binding import Binding, output_buffer
 from cutlass_ops.plans.bound import Bound, ByLabel
 from cutlass_ops.plans.operands import Operands
@@ -59,7 +59,7 @@ def bind_elementwise(trace: Trace, epilogue: Epilogue, operands: Operands, buffe
     bound = Bound.of(
         binding,
         lambda _, gpu: schedule_elementwise(binding.fusion, gpu),
-        Choices(),
+        Config(),
         lambda values: binding.evaluate(values, np.broadcast_to(0.0, shape)),
     )
     return replace(bound, results=results_of(binding))

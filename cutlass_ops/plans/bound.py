@@ -12,13 +12,13 @@ from cutlass_ops.epilogues.epilogue import Epilogue
 from cutlass_ops.epilogues.tracer import Trace
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.problem import Config
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.binding import Binding, Guard
 from cutlass_ops.plans.overlap import in_place_pairs
 
 ByLabel = Mapping[str, Any]
-Planner = Callable[[Choices, Gpu], Schedule]
+Planner = Callable[[Config, Gpu], Schedule]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Bound:
     outputs: Sequence[View]
     """A buffer that is not among the operands has to be allocated."""
     planner: Planner
-    choices: Choices
+    config: Config
     """The user's."""
     evaluate: Callable[[ByLabel], ByLabel]
     """The outputs with NumPy, from the operands as arrays and numbers."""
@@ -46,12 +46,12 @@ class Bound:
         """Each output and input that may be one tensor."""
         return in_place_pairs(self.fusions) - self.apart
 
-    def schedule(self, gpu: Gpu, choices: Choices | None = None) -> Schedule:
+    def schedule(self, gpu: Gpu, config: Config | None = None) -> Schedule:
         """Chooses the kernels."""
-        return self.planner(choices or self.choices, gpu)
+        return self.planner(config or self.config, gpu)
 
     @staticmethod
-    def of(binding: Binding, planner: Planner, choices: Choices, evaluate: Callable[[ByLabel], ByLabel]) -> Bound:
+    def of(binding: Binding, planner: Planner, config: Config, evaluate: Callable[[ByLabel], ByLabel]) -> Bound:
         """For a call with one accumulator."""
         labels = {name: view.buffer for name, view in binding.outputs.items()}
 
@@ -60,4 +60,4 @@ class Bound:
 
         results: Callable[[ByLabel], Any] = named if binding.epilogue.returns_dict else operator.itemgetter("D")
         traced, outputs = (binding.epilogue, [binding.trace], binding.guards), [*binding.outputs.values()]
-        return Bound(*traced, [binding.fusion], outputs, planner, choices, evaluate, results)
+        return Bound(*traced, [binding.fusion], outputs, planner, config, evaluate, results)

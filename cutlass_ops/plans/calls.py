@@ -9,7 +9,7 @@ from typing import Any
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.packing import Template
 from cutlass_ops.emitter.family import fields_of
-from cutlass_ops.epilogues.tracer import is_same, twins_among
+from cutlass_ops.epilogues.tracer import aliases_among, is_same
 from cutlass_ops.frameworks.library import Library
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, Staged
 from cutlass_ops.frameworks.pointers import POINTERS
@@ -24,18 +24,18 @@ from cutlass_ops.runtime.loading import LoadedKernel
 from cutlass_ops.runtime.memory import StreamBuffer
 from cutlass_ops.runtime.tensor_maps import encoder
 
-_MOST_RECENT = 4096
+_MAX_RECENT = 4096
 _recent: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 """Checked and packed launches, by their call, stream, addresses and numbers. A model's come round again."""
 
 
 def _guard(operands: Operands, bound: Bound) -> Callable[[Mapping[str, Any], Sequence[Any]], bool] | None:
     guards = bound.guards
-    names = [*operands.tensors] if any(trace.twins is not None for trace in bound.traces) else []
-    twins = twins_among({name: id(operands.objects[name]) for name in names})
+    names = [*operands.tensors] if any(trace.aliases is not None for trace in bound.traces) else []
+    aliases = aliases_among({name: id(operands.objects[name]) for name in names})
 
     def fits(objects: Mapping[str, Any], values: Sequence[Any]) -> bool:
-        if names and twins_among({name: id(objects[name]) for name in names}) != twins:
+        if names and aliases_among({name: id(objects[name]) for name in names}) != aliases:
             return False
         numbers = dict(zip(objects, values, strict=True))
         try:
@@ -97,8 +97,8 @@ class Call:
         self._slots = {name: slot for slot, name in enumerate(names)}
         self._launches = [
             (
-                kernel.for_launch(launch.bindings.settings),
-                Template(fields_of(launch.kernel), launch.bindings, self._slots, partial(encoder, device)).pack,
+                kernel.for_launch(launch.arguments.settings),
+                Template(fields_of(launch.kernel), launch.arguments, self._slots, partial(encoder, device)).pack,
             )
             for launch, kernel in zip(schedule.launches, kernels, strict=True)
         ]
@@ -154,7 +154,7 @@ class Call:
         ((kernel, pack),) = self._launches
         prepared = kernel.prepare(pack(values), stream)
         if self._is_repeatable:
-            if len(_recent) >= _MOST_RECENT:
+            if len(_recent) >= _MAX_RECENT:
                 _recent.clear()
             _recent[(self._token, stream, *values)] = prepared
         return prepared

@@ -14,7 +14,7 @@ from cutlass_ops.epilogues.products import CHANNELS_FIRST
 from cutlass_ops.planning.conv import schedule_conv
 from cutlass_ops.planning.conv_problem import ConvProblem
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.problem import Config
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.bound import Bound, ByLabel
 from cutlass_ops.plans.conv_checks import (
@@ -92,7 +92,7 @@ class Conv2d(EpiloguePlan):
 
     def _bind(self, operands: Operands) -> Bound:
         a, b = self._operand(operands, "A"), self._operand(operands, "B")
-        options, geometry = self._options, operands.form
+        options, geometry = self._options, operands.extras
         check_types(self._kind, a, b)
         accumulator = accumulator_type(a, b, options, is_convolution=True)
         shape, window = settle(self._kind, self._tensors(operands, a, b), geometry, self._is_flipped, self._axes)
@@ -105,23 +105,23 @@ class Conv2d(EpiloguePlan):
         a, b = in_product_type(a, b, options)
         problem = ConvProblem(self._kind, a, b, shape, geometry.groups, window, accumulator, binding.fusion)
 
-        def schedule(choices: Choices, gpu: Gpu) -> Schedule:
+        def schedule(config: Config, gpu: Gpu) -> Schedule:
             self._warning.consider(problem, operands)
-            return schedule_conv(problem, choices, gpu)
+            return schedule_conv(problem, config, gpu)
 
         def evaluate(values: ByLabel) -> ByLabel:
             total = convolve(problem, *(values[name].transpose(self._to_last) for name in "AB"))
             return binding.evaluate({**values, **{n: values[n].reshape(v.shape) for n, v in views.items()}}, total)
 
-        return Bound.of(binding, schedule, options.choices, evaluate)
+        return Bound.of(binding, schedule, options.config, evaluate)
 
     def _with_outputs(self, operands: Operands, outputs: Sequence[View]) -> Operands:
         operands = super()._with_outputs(operands, outputs)
-        declared = self._declared_shape(operands, operands.form)
+        declared = self._declared_shape(operands, operands.extras)
         is_repeated = self._kind == "fprop" or (
             "D" in operands.views and self._operand(operands, "D").shape == declared
         )
-        return replace(operands, form=operands.form._replace(output_shape=None)) if is_repeated else operands
+        return replace(operands, extras=operands.extras._replace(output_shape=None)) if is_repeated else operands
 
     def _operand(self, operands: Operands, name: str) -> View:
         return conv_operand(operands.tensor(name), self._to_last)
@@ -137,7 +137,7 @@ class Conv2d(EpiloguePlan):
     def _tensors(self, operands: Operands, a: View, b: View) -> Tensors:
         if self._kind == "fprop":
             return Tensors(a.shape, b.shape, None)
-        result = self._declared_shape(operands, operands.form)
+        result = self._declared_shape(operands, operands.extras)
         if result is None and "D" not in operands.views:
             what = "input" if self._kind == "dgrad" else "weight"
             raise OperandError(f"{self._kind} needs the shape of the forward call's {what}. Pass D or `output_shape`.")
@@ -145,12 +145,12 @@ class Conv2d(EpiloguePlan):
         return Tensors(result, b.shape, a.shape) if self._kind == "dgrad" else Tensors(b.shape, result, a.shape)
 
     def _epilogue_views(self, operands: Operands) -> dict[str, View]:
-        """The stock formula's bias along the channels. In NCHW any other vector would lie along the width."""
+        """The default epilogue's bias along the channels. In NCHW any other vector would lie along the width."""
         views = {}
         for name, view in operands.views.items():
             if view.rank != 1 or is_output(name):
                 continue
-            is_bias, is_first = self._is_stock and name == "bias", self._axes[1] == 3
+            is_bias, is_first = self._has_default_epilogue and name == "bias", self._axes[1] == 3
             if is_bias and self._kind == "wgrad":
                 raise OperandError("A weight's gradient has no `bias`. Add one in an epilogue, with all four axes.")
             if is_first and not is_bias:

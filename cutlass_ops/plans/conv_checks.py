@@ -22,7 +22,7 @@ CHANNELS_LAST = (0, 2, 3, 1)
 def check_conv_options(options: Options) -> None:
     if options.layouts:
         raise OperandError("A convolution has no `layout`. Name the axes with `data_format`; strides say the rest.")
-    if options.choices.scheduler == "stream_k":
+    if options.config.scheduler == "stream_k":
         raise UnsupportedError('Convolutions have no stream-K kernel. Use `split_k=n` or `split_k=("parallel", n)`.')
 
 

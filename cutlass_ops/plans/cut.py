@@ -24,7 +24,7 @@ from cutlass_ops.plans.products import accumulator_type, as_problem, check_exten
 _OWN = ("A", "B", "offsets")
 
 
-def bind_cut(operands: Operands, bind_epilogue: BindEpilogue, options: Options, *, is_stock: bool) -> Bound:
+def bind_cut(operands: Operands, bind_epilogue: BindEpilogue, options: Options, *, is_default: bool) -> Bound:
     a, b, ends = map(operands.tensor, _OWN)
     if ends.rank != 1 or ends.dtype is not I32:
         raise OperandError(
@@ -44,8 +44,8 @@ def bind_cut(operands: Operands, bind_epilogue: BindEpilogue, options: Options, 
             f"offsets has {groups!r} entries, but B {b.shape} has {b.shape[0]!r} groups. Give where each group ends,"
             " without a leading 0."
         )
-    names = list(operands.form.marked)
-    if is_stock and "bias" in operands.views and operands.views["bias"].shape[:-1] not in ((), (1,)):
+    names = list(operands.extras.marked)
+    if is_default and "bias" in operands.views and operands.views["bias"].shape[:-1] not in ((), (1,)):
         names.append("bias")
     marked = {name: marked_view(operands, name, groups, b.shape[-1]) for name in names}
     return (_bind_rows if b.rank == 3 else _bind_shared)(operands, marked, bind_epilogue, options)
@@ -75,7 +75,9 @@ def _bind_rows(operands: Operands, marked: Mapping[str, View], bind_epilogue: Bi
         return replace(view, shape=(groups, *view.shape), strides=(stride, *view.strides))
 
     fusion = binding.fusion.with_views(batched)
-    fusion = replace(fusion, sinks=tuple(sink._replace(reduced=(False, *sink.reduced[1:])) for sink in fusion.sinks))
+    fusion = replace(
+        fusion, outputs=tuple(output._replace(reduced=(False, *output.reduced[1:])) for output in fusion.outputs)
+    )
     problem = as_problem(a, b, (groups,), fusion, options)
     row_axes = [(binding.outputs[output.name], output.dims.index(0)) for output in binding.epilogue.outputs]
     cut = Cut("m", ends, [(view, axis) for view, axis in row_axes if view.buffer not in operands.views])
@@ -93,7 +95,7 @@ def _bind_rows(operands: Operands, marked: Mapping[str, View], bind_epilogue: Bi
             arrays[view.buffer][rest] = values[view.buffer][rest] if view.buffer in values else 0
         return arrays
 
-    bound = Bound.of(binding, partial(schedule_cut, problem, cut), options.choices, evaluate)
+    bound = Bound.of(binding, partial(schedule_cut, problem, cut), options.config, evaluate)
     return replace(bound, keeps_outputs=True)
 
 
@@ -116,4 +118,4 @@ def _bind_shared(
             {**values, **{name: values[name].reshape(views[name].shape) for name in views}}, products
         )
 
-    return Bound.of(binding, partial(schedule_cut, problem, Cut("k", ends)), options.choices, evaluate)
+    return Bound.of(binding, partial(schedule_cut, problem, Cut("k", ends)), options.config, evaluate)

@@ -46,8 +46,8 @@ class Elementwise(Plan):
 
         `out` has buffers for the results, in the same form: a tensor, a tuple or a dict. Others are allocated.
         """
-        objects, form = self._gather(*operands, out=out, **named)
-        return self._run(objects, stream, form)
+        objects, extras = self._gather(*operands, out=out, **named)
+        return self._run(objects, stream, extras)
 
     def _positional(self, count: int) -> tuple[str, ...]:
         return (*self._names[:count], *(f"operand {index}" for index in range(len(self._names), count)))
@@ -95,7 +95,7 @@ class Elementwise(Plan):
         inputs = operands.without(given)
         if not inputs.views:
             raise OperandError("No operand is a tensor. Pass at least one.")
-        trace, epilogue = self._trace(inputs, operands.form)
+        trace, epilogue = self._trace(inputs, operands.extras)
         is_single = isinstance(trace.returned, str)
         names = {_OUT if is_single else o.name.replace("result", _OUT, 1): o.name for o in epilogue.outputs}
         for label in given:

@@ -11,7 +11,7 @@ from cutlass_ops.arguments.views import packed
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.epilogues.graph import ACCUMULATOR
 from cutlass_ops.epilogues.signatures import EpilogueFunction
-from cutlass_ops.epilogues.stock import stock_formula
+from cutlass_ops.epilogues.stock import default_epilogue
 from cutlass_ops.epilogues.tracer import TensorOperand
 from cutlass_ops.plans.binding import Binding, bind_epilogue
 from cutlass_ops.plans.operands import Operands
@@ -59,9 +59,9 @@ class EpiloguePlan(Plan):
             raise EpilogueError(
                 "An epilogue is the whole formula, so it cannot go with `activation`. Call the activation inside it."
             )
-        self._is_stock = epilogue is None
+        self._has_default_epilogue = epilogue is None
         self._epilogue = EpilogueFunction(
-            stock_formula(activation) if epilogue is None else epilogue, self._KEYWORDS, self._axes
+            default_epilogue(activation) if epilogue is None else epilogue, self._KEYWORDS, self._axes
         )
 
     def _check_options(self) -> None:
@@ -77,4 +77,6 @@ class EpiloguePlan(Plan):
             TensorOperand(packed(ACCUMULATOR, dtype, shape), kind, device),
             operands.views[own[0]].dtype.storage,
         )
-        return bind_epilogue(self._epilogue, self._is_stock, operands.without(own), accumulator, like, self._options)
+        return bind_epilogue(
+            self._epilogue, self._has_default_epilogue, operands.without(own), accumulator, like, self._options
+        )

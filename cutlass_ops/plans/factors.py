@@ -1,4 +1,4 @@
-"""alpha and beta of the stock formula, which follow BLAS's rules rather than a user's scalars'."""
+"""alpha and beta of the default epilogue, which follow BLAS's rules rather than a user's scalars'."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _DEFAULTS = {"alpha": 1, "beta": 0}
 
 
 @dataclass(frozen=True)
-class Factors:
+class Scales:
     numbers: dict[str, NumberOperand]
     """Those that are not tensors."""
     defaults: dict[str, float]
@@ -23,7 +23,7 @@ class Factors:
     skips_c: bool
 
 
-def stock_factors(operands: Operands, accumulator: DType, options: Options) -> Factors:
+def read_scales(operands: Operands, accumulator: DType, options: Options) -> Scales:
     for name in _DEFAULTS.keys() & operands.fixed.keys():
         raise OperandError(f"{name} is {operands.objects[name]!r}, but must be a number or a tensor.")
     names = [name for name in _DEFAULTS if name not in operands.views]
@@ -40,4 +40,4 @@ def stock_factors(operands: Operands, accumulator: DType, options: Options) -> F
     is_exact = not has_floats and all(key.is_whole for key in keys.values())
     defaults: dict[str, float] = {name: _DEFAULTS[name] for name in keys if name not in operands.numbers}
     numbers = {name: NumberOperand("int", 1) if is_exact else NumberOperand("float", 1.0) for name in keys}
-    return Factors(numbers, defaults, skips_c)
+    return Scales(numbers, defaults, skips_c)

@@ -73,7 +73,7 @@ class Gemm(EpiloguePlan):
         return Bound.of(
             binding,
             partial(schedule_gemm, problem),
-            options.choices,
+            options.config,
             lambda values: binding.evaluate(values, multiply(values["A"], values["B"])),
         )
 
@@ -105,4 +105,4 @@ class Gemm(EpiloguePlan):
                 values, multiply(values["A"], np.concatenate([values[name] for name in _WEIGHTS], -1))
             )
 
-        return Bound.of(binding, partial(schedule_gemm, replace(problem, second_b=other.b)), options.choices, evaluate)
+        return Bound.of(binding, partial(schedule_gemm, replace(problem, second_b=other.b)), options.config, evaluate)

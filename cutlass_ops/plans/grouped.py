@@ -43,11 +43,11 @@ class GroupedGemm(EpiloguePlan):
         A and B are lists of matrices, and so is each result. Or `offsets` holds int32 running totals on the
         device, which cut the rows of A (T, K) for B (G, K, N), or the shared dimension of A (M, T) and B (T, N).
         """
-        objects, form = self._gather(A, B, C, D, offsets=offsets, out=out, **operands)
-        return [] if offsets is None and not A else self._run(objects, stream, form)
+        objects, extras = self._gather(A, B, C, D, offsets=offsets, out=out, **operands)
+        return [] if offsets is None and not A else self._run(objects, stream, extras)
 
     def _check_options(self) -> None:
-        if self._options.choices.splits_k or self._options.choices.slices > 1:
+        if self._options.config.splits_k or self._options.config.slices > 1:
             raise UnsupportedError(
                 "A grouped kernel deals out whole tiles, and cannot split K. Leave out `scheduler` and `split_k`, or"
                 " call a Gemm with them for each group."
@@ -60,8 +60,8 @@ class GroupedGemm(EpiloguePlan):
         return gather_groups(gather(own, C, D, out, operands))
 
     def _bind(self, operands: Operands) -> Bound:
-        if operands.form.groups is None:
-            return bind_cut(operands, self._bind_epilogue, self._options, is_stock=self._is_stock)
+        if operands.extras.groups is None:
+            return bind_cut(operands, self._bind_epilogue, self._options, is_default=self._has_default_epilogue)
         return bind_listed(operands, self._bind_epilogue, self._options)
 
     def _with_outputs(self, operands: Operands, outputs: Sequence[View]) -> Operands:
@@ -69,7 +69,7 @@ class GroupedGemm(EpiloguePlan):
         return operands
 
     def _lower(self, operands: Operands) -> Program:
-        return Program([], None) if operands.form.groups == 0 else super()._lower(operands)
+        return Program([], None) if operands.extras.groups == 0 else super()._lower(operands)
 
     def _reference(self, operands: Operands) -> Any:
-        return [] if operands.form.groups == 0 else super()._reference(operands)
+        return [] if operands.extras.groups == 0 else super()._reference(operands)

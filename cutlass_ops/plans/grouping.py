@@ -15,7 +15,7 @@ def per_group(tensor: Any) -> PerGroup:
     return tensor if isinstance(tensor, PerGroup) else PerGroup(tensor)
 
 
-class Form(NamedTuple):
+class GroupedExtras(NamedTuple):
     marked: tuple[str, ...]
     """The operands that came through `per_group`."""
     groups: int | None = None
@@ -41,7 +41,7 @@ def gather_groups(objects: dict[str, Any]) -> Gathered:
                 f"{name} is a list, but with `offsets` every operand is one tensor. Stack it, and mark an epilogue's"
                 " operand with `per_group`."
             )
-        return objects, Form(marked)
+        return objects, GroupedExtras(marked)
 
     for name, item in objects.items():
         if name not in lists and (name in ("A", "B") or is_output(name)):
@@ -60,7 +60,7 @@ def gather_groups(objects: dict[str, Any]) -> Gathered:
             may_lack = name == "C" or is_output(name)
             spread |= {label_of(name, i): entry for i, entry in enumerate(item) if not (may_lack and entry is None)}
     shared = tuple(name for name in objects if name not in lists)
-    return spread, Form(tuple(name for name in marked if name in shared), count, tuple(lists), shared)
+    return spread, GroupedExtras(tuple(name for name in marked if name in shared), count, tuple(lists), shared)
 
 
 def marked_view(operands: Operands, name: str, groups: int, columns: int) -> View:

@@ -21,7 +21,7 @@ from cutlass_ops.plans.annotations import check_call
 from cutlass_ops.plans.body_binding import bind_elementwise
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.conv_checks import ConversionWarning
-from cutlass_ops.plans.jit_arguments import Form, Parameters, Pointer, objects_in, pointed_at, weakly
+from cutlass_ops.plans.jit_arguments import JitExtras, Parameters, Pointer, objects_in, pointed_at, weakly
 from cutlass_ops.plans.jit_operator import allocations
 from cutlass_ops.plans.jit_products import bind_product
 from cutlass_ops.plans.operands import Gathered, Operands, read_operands
@@ -92,8 +92,8 @@ class Jit(Plan):
             return call_in_graph(self._key, args, kwargs, stream)
         if is_tracing():  # As a helper of another one
             return self._tracer.function(*args, **kwargs)
-        objects, form = self._parameters.gather(args, kwargs)
-        return self._run(objects, stream, form.key, form)
+        objects, extras = self._parameters.gather(args, kwargs)
+        return self._run(objects, stream, extras.key, extras)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -113,12 +113,15 @@ class Jit(Plan):
 
     def _site(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Site:
         """This call in a torch.compile graph, with placeholders for its tensors."""
-        objects, form = self._parameters.gather_in_graph(args, kwargs)
+        objects, extras = self._parameters.gather_in_graph(args, kwargs)
         specs = {name: item.spec if isinstance(item, Placeholder) else item for name, item in objects.items()}
-        operands = self._read(specs, form)
+        operands = self._read(specs, extras)
         (trace, epilogue), _ = self._trace(operands), self._bind(operands)
         allocated = allocations(trace, epilogue, objects, self._parameters.types)
-        key, restored = form.key, weakly(form._replace(results={name: each.dtype for name, each in allocated.items()}))
+        key, restored = (
+            extras.key,
+            weakly(extras._replace(results={name: each.dtype for name, each in allocated.items()})),
+        )
 
         def run(real: dict[str, Any]) -> object:
             return self._run(real, None, key, restored())
@@ -126,16 +129,16 @@ class Jit(Plan):
         return Site(objects, trace.written, allocated, trace.returned, key, run, trace.check)
 
     def _trace(self, operands: Operands) -> tuple[Trace, Epilogue]:
-        form: Form = operands.form
-        given = {name: value for name, value in form.constants.items() if type(value) is int} | dict(form.sizes)
+        extras: JitExtras = operands.extras
+        given = {name: value for name, value in extras.constants.items() if type(value) is int} | dict(extras.sizes)
         marked, sizes = check_call(self._parameters.types, operands.views, given)
         results = [name for name in operands.objects if not name.isidentifier()]  # A compiled graph allocates them.
-        inputs = operands.without([*form.pointers, *results])
-        traced = replace(inputs, views=inputs.views | marked).traced() | {n: Fixed(Pointer(n)) for n in form.pointers}
-        key = (form.key, *((name, size) for name, size in sizes.items() if isinstance(size, int)))
+        inputs = operands.without([*extras.pointers, *results])
+        traced = replace(inputs, views=inputs.views | marked).traced() | {n: Fixed(Pointer(n)) for n in extras.pointers}
+        key = (extras.key, *((name, size) for name, size in sizes.items() if isinstance(size, int)))
 
         def invoke(values: Mapping[str, Any]) -> Any:
-            args, kwargs = self._parameters.arrange(form, values)
+            args, kwargs = self._parameters.arrange(extras, values)
             return self._tracer.function(*args, **kwargs)
 
         def finish(trace: Trace) -> Epilogue:
@@ -148,34 +151,34 @@ class Jit(Plan):
                 print(f"Specialised {epilogue.name} as {_plan_name(epilogue)} with\n{epilogue}")
             return epilogue
 
-        invocation = Invocation(traced, invoke, key, objects_in(form.constants), sizes)
+        invocation = Invocation(traced, invoke, key, objects_in(extras.constants), sizes)
         return self._tracer.trace(invocation, finish, operands.traces)
 
-    def _read(self, objects: dict[str, Any], form: Any) -> Operands:
+    def _read(self, objects: dict[str, Any], extras: Any) -> Operands:
         """A pointer has a shape only once the body has run."""
-        operands = read_operands(objects, form)
+        operands = read_operands(objects, extras)
         trace, _ = self._trace(operands)
-        for name in form.pointers:
+        for name in extras.pointers:
             operands.views[name] = pointed_at(operands, name, trace.made.get(name))
         return operands
 
     def _bind(self, operands: Operands) -> Bound:
         (trace, epilogue), declared = self._trace(operands), self._parameters.types
         results = {output.name: output.dtype for output in epilogue.outputs if output.name not in trace.written}
-        if operands.form.results not in (None, results):
+        if operands.extras.results not in (None, results):
             raise OperandError(
                 f"A value that {epilogue.name} reads has changed its results since its caller was compiled. Pass that"
                 " value as an argument, or compile the caller again."
             )
         if epilogue.factors is None:
-            if trace.tile or self._options.choices.tile:
+            if trace.tile or self._options.config.tile:
                 raise UnsupportedError(f"{epilogue.name} has no product, and so no tile. Leave it out.")
             bound = bind_elementwise(trace, epilogue, operands, {name: name for name in trace.written})
         else:
-            for access, _ in (epilogue.factors.a, epilogue.factors.b):
-                if access.source in trace.written:
+            for load, _ in (epilogue.factors.a, epilogue.factors.b):
+                if load.source in trace.written:
                     raise OperandError(
-                        f"{epilogue.name} writes {access.source}, which its product reads. Write another buffer."
+                        f"{epilogue.name} writes {load.source}, which its product reads. Write another buffer."
                     )
             views = {
                 n: replace(v, dtype=(n in declared and declared[n].dtype) or v.dtype) for n, v in operands.views.items()

@@ -28,11 +28,11 @@ from cutlass_ops.plans.operands import Operands
 from cutlass_ops.runtime import driver
 
 _NO_MEMORY = TensorSpec((0,), U8)
-_MOST_KINDS = 16
+_MAX_KINDS = 16
 _SIMPLEST = frozenset((int, bool, str, type(None)))
 
 
-class Form(NamedTuple):
+class JitExtras(NamedTuple):
     constants: dict[str, Any]
     pointers: tuple[str, ...]
     key: Hashable
@@ -43,7 +43,7 @@ class Form(NamedTuple):
     """Those that a compiled graph has allocated."""
 
 
-_NO_CONSTANTS = Form({}, (), ())
+_NO_CONSTANTS = JitExtras({}, (), ())
 
 
 @dataclass(frozen=True)
@@ -99,10 +99,10 @@ def objects_in(constants: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def weakly(form: Form) -> Callable[[], Form]:
-    """Gives the form again, without keeping alive the modules among its constants, which own the caller."""
-    owners = {name: weakref.ref(value) for name, value in form.constants.items() if is_module(value)}
-    rest = form._replace(constants={name: value for name, value in form.constants.items() if name not in owners})
+def weakly(extras: JitExtras) -> Callable[[], JitExtras]:
+    """Gives them again, without keeping alive the modules among its constants, which own the caller."""
+    owners = {name: weakref.ref(value) for name, value in extras.constants.items() if is_module(value)}
+    rest = extras._replace(constants={name: value for name, value in extras.constants.items() if name not in owners})
     if not owners:
         return lambda: rest
     return lambda: rest._replace(constants=rest.constants | {name: owner() for name, owner in owners.items()})
@@ -182,16 +182,16 @@ class Parameters:
             self._known = *now, (defaults := {n: p.default for n, p in parameters.items() if p.default is not p.empty})
         return defaults | now[1] if now[1] and function is self._described else defaults
 
-    def gather(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Form]:
+    def gather(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], JitExtras]:
         kinds = None if kwargs or len(args) != len(self._names) else (*map(type, args),)
         if kinds in self._only_operands:  # The usual call, where every microsecond shows.
             return dict(zip(self._names, args, strict=True)), _NO_CONSTANTS
-        objects, form = self._sorted(self._named(args, kwargs))
+        objects, extras = self._sorted(self._named(args, kwargs))
         if kinds and not self._pointers and all(hasattr(kind, "__dlpack__") or kind is float for kind in kinds):
-            self._only_operands = {kinds, *itertools.islice(self._only_operands, _MOST_KINDS)}
-        return objects, form
+            self._only_operands = {kinds, *itertools.islice(self._only_operands, _MAX_KINDS)}
+        return objects, extras
 
-    def gather_in_graph(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Form]:
+    def gather_in_graph(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], JitExtras]:
         named = self._named(args, kwargs)
         for name, value in named.items():
             is_memory = (_is_operand(value) and not isinstance(value, Real)) or name in self._pointers
@@ -199,7 +199,7 @@ class Parameters:
                 raise OperandError(f"{name} is memory that torch.compile cannot see. Pass a torch tensor for it.")
         return self._sorted(named)
 
-    def gather_with_sizes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Form]:
+    def gather_with_sizes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], JitExtras]:
         """Annotations, and the values of their sizes, stand in for the tensors that are not passed."""
         named = self._named(
             args, {name: v for name, v in kwargs.items() if name in self._names or name not in self._sizes}
@@ -212,7 +212,7 @@ class Parameters:
         named |= {name: _NO_MEMORY for name in self._pointers if name not in named}
         return self._sorted(named, {name: int(size) for name, size in sizes.items()})
 
-    def _sorted(self, named: Mapping[str, Any], sizes: Mapping[str, int] = {}) -> tuple[dict[str, Any], Form]:
+    def _sorted(self, named: Mapping[str, Any], sizes: Mapping[str, int] = {}) -> tuple[dict[str, Any], JitExtras]:
         objects, constants, pointers, key = {}, {}, [], []
         for name in self._names:
             if name not in named:
@@ -230,8 +230,8 @@ class Parameters:
                 key.append((name, _key_of(name, value)))
         if all(isinstance(value, Real) for value in objects.values()):
             raise OperandError(f"No argument of {self._name} is a tensor. Pass at least one.")
-        return objects, Form(constants, tuple(pointers), (*key, *pointers), sizes)
+        return objects, JitExtras(constants, tuple(pointers), (*key, *pointers), sizes)
 
-    def arrange(self, form: Form, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        named = {**values, **form.constants}
+    def arrange(self, extras: JitExtras, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        named = {**values, **extras.constants}
         return tuple(map(named.pop, self._positional)), named

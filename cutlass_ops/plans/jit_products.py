@@ -10,7 +10,7 @@ from cutlass_ops.arguments.geometry import read_geometry
 from cutlass_ops.arguments.views import View, packed
 from cutlass_ops.epilogues.diagnostics import located
 from cutlass_ops.epilogues.epilogue import Epilogue, Factors
-from cutlass_ops.epilogues.evaluate import read_access
+from cutlass_ops.epilogues.evaluate import read_load
 from cutlass_ops.epilogues.fitting import place
 from cutlass_ops.epilogues.graph import ACCUMULATOR
 from cutlass_ops.epilogues.products import CHANNELS_FIRST
@@ -19,7 +19,7 @@ from cutlass_ops.planning.conv import schedule_conv
 from cutlass_ops.planning.conv_problem import ConvProblem, Window
 from cutlass_ops.planning.gemm import schedule_gemm
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.problem import Config
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.body_binding import bind_body, results_of
 from cutlass_ops.plans.bound import Bound, ByLabel
@@ -38,7 +38,7 @@ from cutlass_ops.plans.products import accumulator_type, as_problem, in_product_
 
 
 def _factors(product: Factors, views: Mapping[str, View]) -> tuple[View, View]:
-    a, b = (place(access, rank, views) for access, rank in (product.a, product.b))
+    a, b = (place(load, rank, views) for load, rank in (product.a, product.b))
     return (a, b) if product.window is None else (conv_operand(a, CHANNELS_LAST), conv_operand(b, CHANNELS_LAST))
 
 
@@ -63,7 +63,7 @@ def bind_product(
         )
     except Error as error:
         raise type(error)(located(str(error), product.line)) from None
-    choices = replace(options.choices, tile=trace.tile or options.choices.tile)
+    config = replace(options.config, tile=trace.tile or options.config.tile)
     buffers = {name: name for name in trace.written}
     binding = bind_body(trace, epilogue, operands, buffers, packed(ACCUMULATOR, accumulator, shape))
     conv = None
@@ -72,18 +72,18 @@ def bind_product(
         factors = in_product_type(a, b, options)
         conv = ConvProblem("fprop", *factors, shape, product.window[3], window, accumulator, binding.fusion)
 
-    def schedule(choices: Choices, gpu: Gpu) -> Schedule:
+    def schedule(config: Config, gpu: Gpu) -> Schedule:
         if conv is None:
-            return schedule_gemm(as_problem(a, b, shape[:-2], binding.fusion, options), choices, gpu)
+            return schedule_gemm(as_problem(a, b, shape[:-2], binding.fusion, options), config, gpu)
         warning.consider(conv, operands)
-        return schedule_conv(conv, choices, gpu)
+        return schedule_conv(conv, config, gpu)
 
     def evaluate(values: ByLabel) -> ByLabel:
-        left, right = read_access(*product.a, values), read_access(*product.b, values)
+        left, right = read_load(*product.a, values), read_load(*product.b, values)
         if conv is None:
             return binding.evaluate(values, multiply(left, right))
         return binding.evaluate(values, convolve(conv, left.transpose(CHANNELS_LAST), right.transpose(CHANNELS_LAST)))
 
     # Many threads read each element of the factors, so no output may be one, even if the epilogue reads it too.
     apart = frozenset((output.buffer, factor.buffer) for output in binding.outputs.values() for factor in (a, b))
-    return replace(Bound.of(binding, schedule, choices, evaluate), results=results_of(binding), apart=apart)
+    return replace(Bound.of(binding, schedule, config, evaluate), results=results_of(binding), apart=apart)

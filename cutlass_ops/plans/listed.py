@@ -9,13 +9,13 @@ from typing import Any
 
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.expressions import Computed
-from cutlass_ops.arguments.sources import Late
+from cutlass_ops.arguments.sources import Deferred
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.listed_groups import schedule_listed
 from cutlass_ops.planning.problem import GemmProblem
 from cutlass_ops.plans.binding import BindEpilogue, Binding
 from cutlass_ops.plans.bound import Bound, ByLabel
-from cutlass_ops.plans.grouping import Form, label_of, marked_view
+from cutlass_ops.plans.grouping import GroupedExtras, label_of, marked_view
 from cutlass_ops.plans.operands import Operands
 from cutlass_ops.plans.options import Options
 from cutlass_ops.plans.products import accumulator_type, as_problem, multiply, product_shape
@@ -31,20 +31,20 @@ class _Group:
 
 
 def _relabelled(origin: Any, labels: Mapping[str, str]) -> Any:
-    if isinstance(origin, Late):
-        return Late(labels[origin.name])
+    if isinstance(origin, Deferred):
+        return Deferred(labels[origin.name])
     return origin.renamed(labels) if isinstance(origin, Computed) else origin
 
 
 def _bind_group(operands: Operands, index: int, bind_epilogue: BindEpilogue, options: Options) -> _Group:
-    form: Form = operands.form
-    labels = {name: label_of(name, index) for name in form.listed} | {name: name for name in form.shared}
+    extras: GroupedExtras = operands.extras
+    labels = {name: label_of(name, index) for name in extras.listed} | {name: name for name in extras.shared}
     own = operands.renamed(labels)
     a, b = own.tensor("A"), own.tensor("B")
     if a.rank != 2 or b.rank != 2:
         raise OperandError(f"A has shape {a.shape} and B has shape {b.shape}, but each entry must be one matrix.")
-    for name in form.marked:
-        view = marked_view(operands, name, form.groups or 0, b.shape[1])
+    for name in extras.marked:
+        view = marked_view(operands, name, extras.groups or 0, b.shape[1])
         own.views[name] = view.narrowed(0, index, 1).arranged(range(1, view.rank))
     binding = bind_epilogue(own, ("A", "B"), accumulator_type(a, b, options), product_shape(a, b))
     labels |= {view.buffer: label_of(view.buffer, index) for view in binding.outputs.values()}
@@ -53,9 +53,9 @@ def _bind_group(operands: Operands, index: int, bind_epilogue: BindEpilogue, opt
         return replace(view, buffer=labels.get(view.buffer, view.buffer))
 
     fusion = binding.fusion.with_views(lambda view: placed(view).arranged([None, 0, 1]))
-    sources = (source._replace(origin=_relabelled(source.origin, labels)) for source in fusion.sources)
+    inputs = (source._replace(origin=_relabelled(source.origin, labels)) for source in fusion.inputs)
     return _Group(
-        binding, labels, as_problem(placed(a), placed(b), (1,), replace(fusion, sources=tuple(sources)), options)
+        binding, labels, as_problem(placed(a), placed(b), (1,), replace(fusion, inputs=tuple(inputs)), options)
     )
 
 
@@ -79,7 +79,7 @@ def _results(groups: list[_Group]) -> Callable[[ByLabel], Any]:
 
 def bind_listed(operands: Operands, bind_epilogue: BindEpilogue, options: Options) -> Bound:
     groups = []
-    for index in range(operands.form.groups):
+    for index in range(operands.extras.groups):
         try:
             groups.append(_bind_group(operands, index, bind_epilogue, options))
         except OperandError as error:
@@ -89,7 +89,7 @@ def bind_listed(operands: Operands, bind_epilogue: BindEpilogue, options: Option
         arrays: dict[str, Any] = {}
         for index, group in enumerate(groups):
             own = {name: values[label] for name, label in group.labels.items() if label in values}
-            own |= {name: values[name][index, ...] for name in operands.form.marked}
+            own |= {name: values[name][index, ...] for name in operands.extras.marked}
             results = group.binding.evaluate(own, multiply(own["A"], own["B"]))
             arrays |= {group.labels[name]: array for name, array in results.items()}
         return arrays
@@ -102,7 +102,7 @@ def bind_listed(operands: Operands, bind_epilogue: BindEpilogue, options: Option
         [problem.fusion for problem in problems],
         [replace(view, buffer=g.labels[view.buffer]) for g in groups for view in g.binding.outputs.values()],
         partial(schedule_listed, problems),
-        options.choices,
+        options.config,
         evaluate,
         _results(groups),
     )

@@ -55,7 +55,7 @@ def gather(first: dict[str, Any], C: Any, D: Any, out: Any, keywords: Mapping[st
 @dataclass
 class Operands:
     objects: Mapping[str, Any]
-    form: Any = None
+    extras: Any = None
     """What the plan gathered beside them."""
     values: dict[str, Any] = field(default_factory=dict)
     """Addresses and numbers, in the order of `objects`."""
@@ -139,8 +139,8 @@ def stand_ins(objects: Mapping[str, Any], given: Mapping[str, int] | None = None
     return sizes
 
 
-def read_operands(objects: Mapping[str, Any], form: Any = None) -> Operands:
-    operands = Operands(objects, form)
+def read_operands(objects: Mapping[str, Any], extras: Any = None) -> Operands:
+    operands = Operands(objects, extras)
     operands.dynamic = stand_ins(objects)
     for name, item in objects.items():
         if isinstance(item, PerGroup):

@@ -15,7 +15,7 @@ from cutlass_ops.compiler.tools import compiles_for, nvrtc_version
 from cutlass_ops.emitter.family import capability_of
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.hardware import as_arch
-from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.problem import Config
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Options:
     accumulator: DType | None
     allow_tf32: bool
     arch: str | None
-    choices: Choices
+    config: Config
 
     def check_declared(self, view: View, role: str | None = None) -> None:
         """`role` is the letter that the keywords call the operand by, if that is not its name."""
@@ -93,14 +93,12 @@ def read_options(given: Mapping[str, Any]) -> Options:
     if keywords["stock"] and api == 2:
         raise OperandError("stock=True asks for CUTLASS's own 3.x kernel, but api is 2. Leave one of them out.")
     elements = _per_operand("element", keywords, as_dtype)
-    choices = Choices(
-        api, tile, bool(keywords["fast_accum"]), scheduler, splits, slices, bool(keywords["deterministic"])
-    )
+    config = Config(api, tile, bool(keywords["fast_accum"]), scheduler, splits, slices, bool(keywords["deterministic"]))
     return Options(
         elements,
         _per_operand("layout", keywords, as_layout),
         None if accumulator is None else as_dtype(accumulator, "element_accumulator"),
         bool(keywords["allow_tf32"]) or TF32 in (elements.get("A"), elements.get("B")),
         None if arch is None else buildable(arch),
-        replace(choices, api=3, is_stock=True) if keywords["stock"] else choices,
+        replace(config, api=3, is_stock=True) if keywords["stock"] else config,
     )

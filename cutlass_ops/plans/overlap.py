@@ -13,9 +13,9 @@ from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.fusion import Fusion
 
-_MOST_WORK = 100_000
+_MAX_WORK = 100_000
 """For NumPy's exact solver. Past it, two views count as overlapping."""
-_MOST_PAIRS = 256
+_MAX_PAIRS = 256
 
 
 def refuse_self_overlap(view: View) -> None:
@@ -54,27 +54,27 @@ def in_place_pairs(fusions: Sequence[Fusion]) -> set[tuple[str, str]]:
     read: dict[str, set[Any]] = {}
     readers: dict[str, list[Fusion]] = {}
     for fusion in fusions:
-        for sink in fusion.sinks:
-            if sink.reduction is None:
-                written.setdefault(sink.view.buffer, set()).add(_footprint(sink.view))
-        views = [source.origin for source in fusion.sources if isinstance(source.origin, View)]
+        for output in fusion.outputs:
+            if output.reduction is None:
+                written.setdefault(output.view.buffer, set()).add(_footprint(output.view))
+        views = [source.origin for source in fusion.inputs if isinstance(source.origin, View)]
         for view in views:
             read.setdefault(view.buffer, set()).add(_footprint(view))
         for name in {view.buffer for view in views}:
             readers.setdefault(name, []).append(fusion)
     # What several groups read, none of them may overwrite.
     return {
-        (sink.view.buffer, name)
+        (output.view.buffer, name)
         for name, (fusion, *others) in readers.items()
-        for sink in fusion.sinks
-        if not others and read[name] <= written.get(sink.view.buffer, set())
+        for output in fusion.outputs
+        if not others and read[name] <= written.get(output.view.buffer, set())
     }
 
 
 def refuse_reading_elsewhere(fusion: Fusion) -> None:
     """For a function that reads and writes one and the same parameter."""
-    read = {source.origin.buffer for source in fusion.sources if isinstance(source.origin, View)}
-    for name in read.intersection(sink.view.buffer for sink in fusion.sinks):
+    read = {source.origin.buffer for source in fusion.inputs if isinstance(source.origin, View)}
+    for name in read.intersection(output.view.buffer for output in fusion.outputs):
         if (name, name) not in in_place_pairs([fusion]):
             raise OperandError(
                 f"{name} is written, and also read at other positions, which other threads may have written by then."
@@ -97,7 +97,7 @@ class OverlapCheck:
         self._written = [slots[name] for name in outputs if slots[name] in self._views]
         self._in_place = in_place
         self._cleared: dict[tuple[int, int], int] = {}
-        is_few = len(self._written) * len(self._views) <= _MOST_PAIRS
+        is_few = len(self._written) * len(self._views) <= _MAX_PAIRS
         self._pairs = [
             (slot, other, self._ranges[slot][0] - high, self._ranges[slot][1] - low)
             for index, slot in enumerate(self._written if is_few else ())
@@ -137,7 +137,7 @@ class OverlapCheck:
 def _refuse_shared(view: View, address: int, other: View, other_address: int) -> None:
     """Their ranges meet, but column blocks of one buffer, for example, still share no element."""
     try:
-        if not np.shares_memory(_phantom(view, address), _phantom(other, other_address), max_work=_MOST_WORK):  # type: ignore[arg-type]
+        if not np.shares_memory(_phantom(view, address), _phantom(other, other_address), max_work=_MAX_WORK):  # type: ignore[arg-type]
             return
     except np.exceptions.TooHardError:
         pass

@@ -14,9 +14,9 @@ from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.family import capability_of
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, staged_view
-from cutlass_ops.frameworks.reading import matcher, sketch, stream_handle
+from cutlass_ops.frameworks.reading import matcher, quick_key, stream_handle
 from cutlass_ops.planning.hardware import HOPPER, Gpu
-from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.problem import Config
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.calls import Call
@@ -24,14 +24,14 @@ from cutlass_ops.plans.operands import Gathered, Operands, is_output, read_opera
 from cutlass_ops.plans.options import Options, buildable
 from cutlass_ops.plans.overlap import OverlapCheck
 from cutlass_ops.plans.program import Program
-from cutlass_ops.plans.request import Request
-from cutlass_ops.plans.tuning.records import has_records, problem_of, tuned_choices
+from cutlass_ops.plans.request import CallSpec
+from cutlass_ops.plans.tuning.records import has_records, problem_of, tuned_config
 from cutlass_ops.runtime import driver
 from cutlass_ops.runtime.loading import load_schedule
 
-_MOST_CALLS = 4096
+_MAX_CALLS = 4096
 """Signatures that a plan remembers. Forgetting one costs planning again, but no compile."""
-_MOST_ALTERNATIVES = 8
+_MAX_ALTERNATIVES = 8
 """Calls for one signature, which differ in what else the function read: training and evaluating, for example."""
 
 _plans: weakref.WeakSet[Plan] = weakref.WeakSet()
@@ -50,7 +50,7 @@ def _on_device(operands: Operands) -> Operands:
 class Plan(ABC):
     _kind: str
     """Its name in tuning records."""
-    _is_stock = False
+    _has_default_epilogue = False
     """Whether its formula is the one with alpha and beta."""
 
     def __init__(self, options: Options) -> None:
@@ -59,7 +59,7 @@ class Plan(ABC):
 
     def _start(self) -> None:
         self._calls: dict[tuple[Any, ...], tuple[Call, ...]] = {}
-        self._sketches: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], Call], ...]] = {}
+        self._quick_calls: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], Call], ...]] = {}
         """The latest of those calls again, by a key that is quicker to make but does not tell all apart."""
         self._lock = Lock()
         with _plans_lock:
@@ -67,7 +67,7 @@ class Plan(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy traces and plans for itself."""
-        return {name: value for name, value in vars(self).items() if name not in ("_calls", "_sketches", "_lock")}
+        return {name: value for name, value in vars(self).items() if name not in ("_calls", "_quick_calls", "_lock")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -101,8 +101,8 @@ class Plan(ABC):
     def _bind(self, operands: Operands) -> Bound:
         """Checks the operands against each other."""
 
-    def _read(self, objects: dict[str, Any], form: Any) -> Operands:
-        return read_operands(objects, form)
+    def _read(self, objects: dict[str, Any], extras: Any) -> Operands:
+        return read_operands(objects, extras)
 
     def _with_outputs(self, operands: Operands, outputs: Sequence[View]) -> Operands:
         """As if the caller had passed buffers like these, which would have been allocated."""
@@ -110,17 +110,17 @@ class Plan(ABC):
         objects = {**operands.objects, **dict.fromkeys(filter(is_output, views))}
         return replace(operands, objects=objects, views=operands.views | views)
 
-    def _run(self, objects: dict[str, Any], stream: Any, key: Hashable = None, form: Any = None) -> Any:
-        """`key` stands for what the plan gathered beside the operands, and is that itself unless `form` is given."""
+    def _run(self, objects: dict[str, Any], stream: Any, key: Hashable = None, extras: Any = None) -> Any:
+        """`key` stands for what the plan gathered beside the operands, and is that itself unless `extras` is given."""
         try:
-            outline, values, tensors = sketch(key, objects)
-            known = self._sketches[outline]
+            quick, values, tensors = quick_key(key, objects)
+            known = self._quick_calls[quick]
         except Exception:  # A new type, a new call or a bad operand: the careful path sorts them out.
             known = ()
         for matches, call in known:
             if matches(*tensors) and (call.is_settled or call.serves(objects, values)):
                 return call.launch(objects, values, stream)
-        operands = self._read(objects, key if form is None else form)
+        operands = self._read(objects, key if extras is None else extras)
         signature, values = (key, *objects, *operands.keys), list(operands.values.values())
         for call in self._calls.get(signature, ()):
             if call.serves(objects, values):
@@ -128,15 +128,15 @@ class Plan(ABC):
         else:
             self._remember(self._calls, signature, call := self._prepare(operands))
         with contextlib.suppress(KeyError):  # The process has seen too many types.
-            outline, _, tensors = sketch(key, objects)
-            self._remember(self._sketches, outline, (matcher(tensors), call))
+            quick, _, tensors = quick_key(key, objects)
+            self._remember(self._quick_calls, quick, (matcher(tensors), call))
         return call.launch(objects, values, stream)
 
     def _remember(self, table: dict[Any, tuple[Any, ...]], key: Hashable, entry: Any) -> None:
         with self._lock:
-            if key not in table and len(table) >= _MOST_CALLS:
+            if key not in table and len(table) >= _MAX_CALLS:
                 del table[next(iter(table))]
-            table[key] = (entry, *table.get(key, ())[: _MOST_ALTERNATIVES - 1])
+            table[key] = (entry, *table.get(key, ())[: _MAX_ALTERNATIVES - 1])
 
     def _bind_for_device(self, operands: Operands) -> Bound:
         """NumPy arrays are checked as they are, and their kernels are chosen for the copies."""
@@ -185,10 +185,10 @@ class Plan(ABC):
         """What a tuning record is kept by."""
         return problem_of(f"{self._kind}{', tf32' * self._options.allow_tf32}", operands, bound, gpu.arch)
 
-    def _tuned(self, operands: Operands, bound: Bound, gpu: Gpu) -> Choices | None:
+    def _tuned(self, operands: Operands, bound: Bound, gpu: Gpu) -> Config | None:
         if operands.dynamic or not has_records():
             return None
-        return tuned_choices(self._problem(operands, bound, gpu), bound, gpu)
+        return tuned_config(self._problem(operands, bound, gpu), bound, gpu)
 
     def _schedule(self, operands: Operands, bound: Bound, gpu: Gpu) -> Schedule:
         return bound.schedule(gpu, self._tuned(operands, bound, gpu))
@@ -200,14 +200,14 @@ class Plan(ABC):
             for plan in _plans:
                 with plan._lock:
                     plan._calls.clear()
-                    plan._sketches.clear()
+                    plan._quick_calls.clear()
 
     def _lower(self, operands: Operands) -> Program:
         index = operands.device()
         bound = self._bind_for_device(operands)
         has_arrays = any(tensor.library is NUMPY for tensor in operands.tensors.values())
-        request = Request.of(self, _on_device(operands), self._target(index, has_arrays))
-        return Program(request.kernels(bound), bound.epilogue, request)
+        spec = CallSpec.of(self, _on_device(operands), self._target(index, has_arrays))
+        return Program(spec.kernels(bound), bound.epilogue, spec)
 
     def _target(self, index: int | None, has_arrays: bool = False) -> Gpu:
         """The device that `run` would use, or else a typical one of the plan's architecture."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from cutlass_ops.arguments.dtypes import BF16, F16, F32, F64, FP8, I8, I32, TF32, DType
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
-from cutlass_ops.arguments.limits import MOST_EXTENT, MOST_INT8_TERMS
+from cutlass_ops.arguments.limits import MAX_EXTENT, MAX_INT8_TERMS
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.problem import GemmProblem
@@ -30,9 +30,9 @@ _ACCUMULATORS: dict[tuple[DType, ...], tuple[DType, ...]] = {
 
 
 def check_extents(view: View) -> None:
-    if any(extent > MOST_EXTENT for extent in view.shape):
+    if any(extent > MAX_EXTENT for extent in view.shape):
         raise OperandError(
-            f"{view.buffer} has shape {view.shape}, but no extent may pass {MOST_EXTENT}, as kernels count in"
+            f"{view.buffer} has shape {view.shape}, but no extent may pass {MAX_EXTENT}, as kernels count in"
             " int32. Split the call."
         )
 
@@ -75,9 +75,9 @@ def accumulator_type(a: View, b: View, options: Options, is_convolution: bool = 
         raise UnsupportedError(
             f"element_accumulator is {wanted}, but {a.dtype} times {b.dtype} accumulates in {names}."
         )
-    if allowed[0] is I32 and (terms := math.prod(b.shape[1:]) if is_convolution else a.shape[-1]) > MOST_INT8_TERMS:
+    if allowed[0] is I32 and (terms := math.prod(b.shape[1:]) if is_convolution else a.shape[-1]) > MAX_INT8_TERMS:
         raise UnsupportedError(
-            f"Each result is a sum of {terms} int8 products, but beyond {MOST_INT8_TERMS} that can overflow int32. Cut"
+            f"Each result is a sum of {terms} int8 products, but beyond {MAX_INT8_TERMS} that can overflow int32. Cut"
             " the operands along the summed axis, and add the results as int64."
         )
     return wanted or allowed[0]

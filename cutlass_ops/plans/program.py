@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.arguments.mirror import ctype_of
 from cutlass_ops.compiler.build import build, jobs_for
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter import family
 from cutlass_ops.emitter.source import device_source
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.epilogues.epilogue import Epilogue
-from cutlass_ops.plans.request import Request
+from cutlass_ops.plans.request import CallSpec
 
 if TYPE_CHECKING:
     from cutlass_ops.plans.tuning.tuner import Timing
@@ -23,25 +23,25 @@ if TYPE_CHECKING:
 class Kernel:
     """One CUDA kernel. Which is chosen, its source and its arguments may change between releases."""
 
-    def __init__(self, description: Description) -> None:
-        self._description = description
-        self.name: str = description.name
+    def __init__(self, kernel: family.Kernel) -> None:
+        self._kernel = kernel
+        self.name: str = kernel.name
         """As profilers show it."""
-        self.api: int | None = description.api
+        self.api: int | None = kernel.api
         """The CUTLASS generation, or None for a kernel that only copies or fills tables."""
-        self.arch: str = description.arch
-        self.tile: Tile | None = getattr(description, "tile", None)
+        self.arch: str = kernel.arch
+        self.tile: Tile | None = getattr(kernel, "tile", None)
         self.cubin: bytes | None = None
         """Set by compiling."""
 
     @property
     def source(self) -> str:
-        return device_source(self._description)
+        return device_source(self._kernel)
 
     @property
     def arguments(self) -> Any:
         """The ctypes mirror of the kernel's `Arguments`."""
-        return ctype_of(self._description.mirror())
+        return ctype_of(self._kernel.mirror())
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name} for {self.arch}>"
@@ -51,10 +51,10 @@ class Program:
     """The kernels of a call. `plan.lower(...)` makes one."""
 
     def __init__(
-        self, descriptions: Sequence[Description], epilogue: Epilogue | None, request: Request | None = None
+        self, kernels: Sequence[family.Kernel], epilogue: Epilogue | None, spec: CallSpec | None = None
     ) -> None:
-        self._request = request
-        self.kernels: list[Kernel] = [Kernel(description) for description in dict.fromkeys(descriptions)]
+        self._spec = spec
+        self.kernels: list[Kernel] = [Kernel(kernel) for kernel in dict.fromkeys(kernels)]
         """Every kernel that the call launches or, with dynamic sizes, can select."""
         self.epilogue = epilogue
         """The traced function, which prints readably and draws itself in a notebook."""
@@ -79,7 +79,7 @@ class Program:
         """
         from cutlass_ops.plans.export.exporting import export
 
-        return export(self._requested(), directory, name, target, overwrite)
+        return export(self._call_spec(), directory, name, target, overwrite)
 
     def tune(self, budget_s: float = 60.0) -> list[Timing]:
         """Times candidates on scratch buffers, and returns them with the best first. Needs a GPU.
@@ -89,14 +89,14 @@ class Program:
         """
         from cutlass_ops.plans.tuning.tuner import tune
 
-        timings, self._request = tune(self._requested(), budget_s)
-        self.kernels = [*map(Kernel, dict.fromkeys(self._request.kernels(self._request.bind())))]
+        timings, self._spec = tune(self._call_spec(), budget_s)
+        self.kernels = [*map(Kernel, dict.fromkeys(self._spec.kernels(self._spec.bind())))]
         return timings
 
-    def _requested(self) -> Request:
-        if self._request is None:
+    def _call_spec(self) -> CallSpec:
+        if self._spec is None:
             raise UnsupportedError("The call has no groups, and so no kernel. Lower one that has.")
-        return self._request
+        return self._spec
 
     def __repr__(self) -> str:
         return f"<Program of {', '.join(kernel.name for kernel in self.kernels) or 'no kernels'}>"
@@ -110,8 +110,6 @@ def par_compile(programs: Iterable[Program], workers: int | None = None) -> list
     if workers is not None and (not isinstance(workers, int) or workers < 1):
         raise OperandError(f"workers is {workers!r}, but must be a positive integer or None.")
     kernels = [kernel for program in listed for kernel in program.kernels]
-    for kernel, binary in zip(
-        kernels, build(jobs_for([kernel._description for kernel in kernels]), workers), strict=True
-    ):
+    for kernel, binary in zip(kernels, build(jobs_for([kernel._kernel for kernel in kernels]), workers), strict=True):
         kernel.cubin = binary.cubin
     return listed

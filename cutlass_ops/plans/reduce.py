@@ -10,7 +10,7 @@ import numpy as np
 from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I32, I64
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.problem import Config
 from cutlass_ops.planning.reduce import add_reduce
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.plans.bound import Bound, ByLabel
@@ -43,8 +43,8 @@ class Reduce(EpiloguePlan):
         return self._run(gather({"partials": partials}, C, D, out, operands), stream)
 
     def _check_options(self) -> None:
-        choices = self._options.choices
-        if choices.api == 3 or choices.tile or choices.splits_k or choices.slices > 1:
+        config = self._options.config
+        if config.api == 3 or config.tile or config.splits_k or config.slices > 1:
             raise UnsupportedError(
                 "Reduce is one 2.x kernel with a fixed tile, for every GPU. Leave out `api`, `tile`, `scheduler` and"
                 ' `split_k`; to split a product, use Gemm(split_k=("parallel", n)).'
@@ -69,7 +69,7 @@ class Reduce(EpiloguePlan):
             )
         binding = self._bind_epilogue(operands, ("partials",), dtype, partials.shape[1:])
 
-        def schedule(choices: Choices, gpu: Gpu) -> Schedule:
+        def schedule(config: Config, gpu: Gpu) -> Schedule:
             fusion, launches = binding.fusion.with_views(lambda view: view.arranged([None, 0, 1])), Schedule()
             add_reduce(launches, partials.arranged([0, None, 1, 2]), fusion, gpu)
             return launches
@@ -79,4 +79,4 @@ class Reduce(EpiloguePlan):
                 total = values["partials"].astype(np.float64 if dtype.kind == "float" else np.int64).sum(0)
             return binding.evaluate(values, total)
 
-        return Bound.of(binding, schedule, self._options.choices, evaluate)
+        return Bound.of(binding, schedule, self._options.config, evaluate)

@@ -12,7 +12,7 @@ from cutlass_ops.arguments.dtypes import F64, DType
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.epilogue import Epilogue
 from cutlass_ops.epilogues.graph import Cast
-from cutlass_ops.plans.request import Request
+from cutlass_ops.plans.request import CallSpec
 
 _EXACT = {"float": (-1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1), "int": (1, 2, 3), "bool": (0, 1)}
 _PERIOD = 1_000_003
@@ -37,19 +37,19 @@ def _filled(view: View, random: Any, is_exact: bool) -> Held:
     return Held(memory, np.ndarray(view.shape, view.dtype.numpy, memory.view(np.uint8), -low, strides))
 
 
-def sampled(request: Request, views: Mapping[str, View], *, is_exact: bool = True) -> dict[str, Held]:
+def sampled(spec: CallSpec, views: Mapping[str, View], *, is_exact: bool = True) -> dict[str, Held]:
     """With `is_exact`, sums of products do not depend on their order. Otherwise floats are normally distributed."""
     random = np.random.default_rng(0)
     held = {label: _filled(view, random, is_exact) for label, view in views.items()}
-    if getattr(request.operands.form, "groups", 0) is None:  # Running totals, which leave a few rows to no group.
+    if getattr(spec.operands.extras, "groups", 0) is None:  # Running totals, which leave a few rows to no group.
         ends, length = held["offsets"].tensor, views["A"].shape[views["B"].rank == 2]
         ends[...] = np.arange(1, len(ends) + 1) * (length - length // 32) // max(len(ends), 1)
     return held
 
 
-def write_reference(request: Request, held: Mapping[str, Held]) -> None:
-    """Into the outputs. `held` also has those that the request leaves to be allocated."""
-    bound, operands = request.bind(), request.operands
+def write_reference(spec: CallSpec, held: Mapping[str, Held]) -> None:
+    """Into the outputs. `held` also has those that the spec leaves to be allocated."""
+    bound, operands = spec.bind(), spec.operands
     unread = set() if bound.keeps_outputs else {view.buffer for view in bound.outputs}
     values = {**operands.values, **{label: held[label].tensor.copy() for label in operands.views}}
     for label, result in bound.evaluate({k: v for k, v in values.items() if k not in unread}).items():

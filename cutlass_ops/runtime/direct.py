@@ -8,7 +8,7 @@ import struct
 from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from cutlass_ops.emitter.family import Direct
+from cutlass_ops.emitter.family import DirectKernel
 from cutlass_ops.runtime.driver import Device, call, entry_point, failure
 
 _CONFIG = struct.Struct("7I2QI4x")
@@ -72,7 +72,7 @@ class Clearing(_Enqueued):
 class DirectLaunch(_Enqueued):
     """A kernel with its grid. It is used as a `LoadedKernel` is."""
 
-    def __init__(self, kernel: Direct, function: int, device: Device, blocks: int) -> None:
+    def __init__(self, kernel: DirectKernel, function: int, device: Device, blocks: int) -> None:
         super().__init__("cuLaunchKernelEx", f"Launching {kernel.name}", device)
         self._function, self._grid = c_void_p(function), (blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
         attributes, count = _attributes(kernel.cluster_size, kernel.starts_early)

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.errors import CompileError
-from cutlass_ops.arguments.limits import MOST_KERNELS, check_limit
+from cutlass_ops.arguments.limits import MAX_KERNELS, check_limit
 from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.compiler.build import Binary, build, jobs_for
-from cutlass_ops.emitter.family import BLOCKS, Description, Direct
+from cutlass_ops.emitter.family import BLOCKS, DirectKernel, Kernel
 from cutlass_ops.planning.hardware import as_arch
 from cutlass_ops.planning.schedule import Schedule
 from cutlass_ops.runtime.direct import DirectLaunch
@@ -42,9 +42,9 @@ def _driver_table() -> ctypes.Array[ctypes.c_void_p]:
 
 
 class LoadedKernel:
-    def __init__(self, description: Description, binary: Binary, device: Device) -> None:
-        self.name, self._description = binary.name, description
-        shared = description if isinstance(description, Direct) else binary.facts
+    def __init__(self, kernel: Kernel, binary: Binary, device: Device) -> None:
+        self.name, self._kernel = binary.name, kernel
+        shared = kernel if isinstance(kernel, DirectKernel) else binary.facts
         assert shared is not None
         with device.current():
             module = call("cuModuleLoadData", binary.cubin)
@@ -62,8 +62,8 @@ class LoadedKernel:
 
     def for_launch(self, settings: Mapping[str, int]) -> LoadedKernel | DirectLaunch:
         """A host library works out its own grid."""
-        if isinstance(self._description, Direct):
-            return DirectLaunch(self._description, self._function, self._device, settings[BLOCKS])
+        if isinstance(self._kernel, DirectKernel):
+            return DirectLaunch(self._kernel, self._function, self._device, settings[BLOCKS])
         return self
 
     def prepare(self, arguments: bytes, stream: int) -> tuple[Any, ...]:
@@ -80,18 +80,18 @@ class LoadedKernel:
 
 
 _loaded: dict[tuple[str, str, int], LoadedKernel] = {}
-_described: dict[int, dict[Description, LoadedKernel]] = {}
-"""The same by device and description, which spares a new size the digests of a source and its headers."""
+_described: dict[int, dict[Kernel, LoadedKernel]] = {}
+"""The same by device and kernel, which spares a new size the digests of a source and its headers."""
 _lock = Lock()
 
 
-def _load(descriptions: Sequence[Description], device: Device) -> list[LoadedKernel]:
+def _load(kernels: Sequence[Kernel], device: Device) -> list[LoadedKernel]:
     """Compiles those that are neither loaded nor cached, side by side."""
-    pairs = jobs_for(descriptions)
-    keys = [(kernel.key, host.key if host else "", device.index) for kernel, host in pairs]
+    pairs = jobs_for(kernels)
+    keys = [(job.key, host.key if host else "", device.index) for job, host in pairs]
     missing = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in _loaded}
-    check_limit(len(_loaded) + len(missing), MOST_KERNELS, "kernels in one process", "Pass changing numbers to `run`.")
-    described = dict(zip(keys, descriptions, strict=True))
+    check_limit(len(_loaded) + len(missing), MAX_KERNELS, "kernels in one process", "Pass changing numbers to `run`.")
+    described = dict(zip(keys, kernels, strict=True))
     for key, binary in zip(missing, build(list(missing.values())), strict=True):
         with _lock:
             if key not in _loaded:
@@ -99,7 +99,7 @@ def _load(descriptions: Sequence[Description], device: Device) -> list[LoadedKer
     return [_loaded[key] for key in keys]
 
 
-def kernels_for(schedule: Schedule, device: Device) -> list[Description]:
+def kernels_for(schedule: Schedule, device: Device) -> list[Kernel]:
     """The distinct ones. One that was chosen within an earlier GPU's limits is compiled for this one."""
     distinct = dict.fromkeys(launch.kernel for launch in schedule.launches)
     return [replace(kernel, arch=as_arch(f"sm_{device.capability}")) for kernel in distinct]

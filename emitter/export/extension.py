@@ -9,13 +9,13 @@ from typing import Any
 from cutlass_ops.emitter.export.expressions import as_python
 from cutlass_ops.emitter.export.filling import fill
 from cutlass_ops.emitter.export.library import library_files, readme_values
-from cutlass_ops.emitter.export.project import Operand, Project
+from cutlass_ops.emitter.export.project import Project, ProjectTensor
 
 _SCHEMA_TYPES: dict[Any, str] = {ctypes.c_bool: "bool", ctypes.c_int64: "int"}
 _CTYPES: dict[Any, str] = {ctypes.c_int64: "c_int64"}
 
 
-def _allocation(project: Project, tensor: Operand, variables: Mapping[str, str]) -> str:
+def _allocation(project: Project, tensor: ProjectTensor, variables: Mapping[str, str]) -> str:
     view, shape = tensor.view, project.shapes[tensor.label]
     sizes = "output_shape" if shape is None else f"[{', '.join(map(as_python(variables), shape))}]"
     order = sorted(range(view.rank), key=lambda axis: (-view.strides[axis], view.shape[axis] <= 1))

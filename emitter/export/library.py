@@ -9,14 +9,14 @@ from cutlass_ops.emitter import included_headers
 from cutlass_ops.emitter.cpp import SCALARS
 from cutlass_ops.emitter.export.filling import fill
 from cutlass_ops.emitter.export.planner import planner_source
-from cutlass_ops.emitter.export.project import Operand, Project
+from cutlass_ops.emitter.export.project import Project, ProjectTensor
 from cutlass_ops.emitter.family import capability_of
 from cutlass_ops.emitter.source import exported_source
 
 _FOR_OTHER_COMPILERS = re.compile(r"(nvrtc|host)_prelude")
 
 
-def layout_of(tensor: Operand) -> str:
+def layout_of(tensor: ProjectTensor) -> str:
     view = tensor.view
     unit = [axis for axis in range(view.rank) if view.strides[axis] == 1 and view.shape[axis] > 1]
     return f"{view.dtype.storage}, rank {view.rank}" + (f", contiguous along axis {unit[-1]}" if unit else "")

@@ -18,8 +18,8 @@ from cutlass_ops.emitter.export.project import (
     Assignment,
     Given,
     Mapped,
-    Operand,
     Project,
+    ProjectTensor,
     Step,
     Variant,
     Worked,
@@ -127,7 +127,7 @@ class _Writer:
             lines += self._step(step, spell, buffers)
         return "\n".join([f"// {variant.purpose}", f"void plan_{number}(Plan& plan) {{", *lines, "}"])
 
-    def tensor(self, slot: int, tensor: Operand) -> str:
+    def tensor(self, slot: int, tensor: ProjectTensor) -> str:
         view = tensor.view
         axes = sorted(range(view.rank), key=lambda axis: (abs(view.strides[axis]), view.shape[axis] > 1))
         broadcast = [axis for axis in axes if view.strides[axis] == 0]

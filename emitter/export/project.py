@@ -8,7 +8,7 @@ from typing import Any
 
 from cutlass_ops.arguments.terms import Symbol, Term
 from cutlass_ops.arguments.views import View
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter.family import Kernel
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Step:
-    kernel: Description
+    kernel: Kernel
     assignments: tuple[Assignment, ...]
     blocks: Term
     is_needed: Term
@@ -79,7 +79,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Operand:
+class ProjectTensor:
     view: View
     """The example's."""
     is_output: bool = False
@@ -109,7 +109,7 @@ class Project:
     arch: str
     formula: str
     """As text for a reader."""
-    tensors: Sequence[Operand]
+    tensors: Sequence[ProjectTensor]
     numbers: Mapping[str, Any]
     """The ctypes type of each, by its label."""
     labels: Sequence[str]
@@ -127,5 +127,5 @@ class Project:
     """What `run` returns, with labels for tensors."""
 
     @property
-    def kernels(self) -> list[Description]:
+    def kernels(self) -> list[Kernel]:
         return list(dict.fromkeys(step.kernel for variant in reversed(self.variants) for step in variant.steps))

@@ -8,7 +8,7 @@ from cutlass_ops.compiler.headers import library_headers
 from cutlass_ops.compiler.host_library import load_library
 from cutlass_ops.compiler.jobs import HostJob
 from cutlass_ops.compiler.pool import run_jobs
-from cutlass_ops.emitter.family import Description
+from cutlass_ops.emitter.family import Kernel
 
 
 def host_library(source):
@@ -24,12 +24,12 @@ def numbers_from(library, function, *args):
 
 
 @dataclass(frozen=True)
-class Smallest(Description):
+class Smallest(Kernel):
     """A kernel with a host library that builds in a moment."""
 
-    namespace = "ports"
+    namespace = "operands"
     name = "cutlass_ops_smallest"
-    headers = ("epilogue/ports.hpp",)
+    headers = ("epilogue/operands.hpp",)
 
     def mirror(self):
         return struct("Arguments", target=pointer("target"))

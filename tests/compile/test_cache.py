@@ -180,7 +180,7 @@ def test_a_cache_that_cannot_be_written_still_works(tmp_path, monkeypatch, compi
 
 def keys(function=None, **options):
     (kernel,) = ops.Gemm(epilogue=function, api=2, **options).lower(A, B).kernels
-    return [job.key for job in jobs_for([kernel._description])[0]]
+    return [job.key for job in jobs_for([kernel._kernel])[0]]
 
 
 def test_keys_follow_formula_and_architecture():

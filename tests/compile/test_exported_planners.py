@@ -12,7 +12,7 @@ from cutlass_ops import epilogues
 from cutlass_ops.arguments.expressions import MATH_FUNCTIONS
 from cutlass_ops.arguments.mirror import ctype_of, placed_fields
 from cutlass_ops.compiler.headers import library_headers
-from cutlass_ops.emitter.family import BLOCKS, Direct
+from cutlass_ops.emitter.family import BLOCKS, DirectKernel
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED
 from cutlass_ops.plans.export.exporting import describe
 from tests import building, stand_in
@@ -26,7 +26,7 @@ RUNTIME, STREAM = Path(__file__).parents[1] / "data" / "recording_runtime.hpp", 
 class Recorded(Exported):
     def __init__(self, folder, name, program):
         program.export(folder, name)
-        self.kernels, self.launches, self.driver = describe(program._request, name)[0].kernels, [], EntryPoints()
+        self.kernels, self.launches, self.driver = describe(program._spec, name)[0].kernels, [], EntryPoints()
         sizes = [ctypes.sizeof(ctype_of(kernel.mirror())) for kernel in self.kernels]
         kernels = "".join(f"RECORDED_KERNEL({number}, {size})\n" for number, size in enumerate(sizes))
         (folder / "build").mkdir()
@@ -69,7 +69,7 @@ def assert_launches_as_run_does(library, schedule, objects):
         with stand_in.installed():
             expected = stand_in.packed(launch, values)
         assert kernel == launch.kernel
-        assert not isinstance(kernel, Direct) or blocks == launch.bindings.settings[BLOCKS]
+        assert not isinstance(kernel, DirectKernel) or blocks == launch.arguments.settings[BLOCKS]
         assert without_heuristics(kernel, arguments) == without_heuristics(kernel, expected), kernel.name
 
 
@@ -82,7 +82,7 @@ def test_every_size_is_taken_and_packed_as_in_run(tmp_path, case):
         assert library.status(as_members(objects)) == building.SUCCESS, (sizes, library.text("last_error"))
         assert library.launches or not any(output.numel() for output in outputs), sizes
         if sizes not in others:  # For those, `run` may choose other kernels.
-            assert_launches_as_run_does(library, plan.lower(**operands)._request.schedule(), objects)
+            assert_launches_as_run_does(library, plan.lower(**operands)._spec.schedule(), objects)
 
 
 def test_a_bad_pointer_is_a_status_and_launches_nothing(tmp_path):
@@ -107,7 +107,7 @@ def test_numbers_are_worked_out_as_in_python_or_refused(tmp_path):
     given = make(on_host, 8, 16) | {"beta": 1e-3, "bits": 40}
     objects, _ = with_outputs(plan, given, "cpu")
     assert library.status(as_members(objects)) == building.SUCCESS
-    assert_launches_as_run_does(library, plan.lower(**given)._request.schedule(), objects)
+    assert_launches_as_run_does(library, plan.lower(**given)._spec.schedule(), objects)
     for changes, reason in (({"beta": -1.0}, "beta > 0"), ({"bits": -1}, "bits < 0"), ({"bits": 63}, "has no value")):
         assert library.status(as_members(objects), **changes) == building.UNSUPPORTED_NUMBER
         assert reason in library.text("last_error") and not library.launches
@@ -130,4 +130,4 @@ def test_every_operator_on_numbers_gives_pythons_result(tmp_path):
     for given["s"], given["n"] in ((2.5, 7), (-0.125, -13), (0.7, 100_003)):
         objects, _ = with_outputs(plan, given, "cpu")
         assert library.status(as_members(objects)) == building.SUCCESS, library.text("last_error")
-        assert_launches_as_run_does(library, plan.lower(**given)._request.schedule(), objects)
+        assert_launches_as_run_does(library, plan.lower(**given)._spec.schedule(), objects)

@@ -142,7 +142,7 @@ def test_a_stock_kernel_is_cutlasss_own_and_asks_for_a_host_compiler(monkeypatch
 )
 def test_every_2x_family_fits_every_other_gpu(name, arch):
     assert_builds(program := family(name, arch))
-    descriptions = [kernel._description for kernel in program.kernels]
+    descriptions = [kernel._kernel for kernel in program.kernels]
     for description, binary in zip(descriptions, build(jobs_for(descriptions)), strict=True):
         assert (binary.facts or description).shared_bytes <= SHARED_KIB[arch] * 1024
 

@@ -22,8 +22,8 @@ def hopper(gpu):
 
 def check_with_tail(plan, function, A, B, types=None, **operands):
     out = check(plan, function, A, B, kernels=[3], types=types, **operands)
-    (launch,) = plan.lower(A, B, out=out, **operands)._request.schedule().launches
-    settings = launch.bindings.settings
+    (launch,) = plan.lower(A, B, out=out, **operands)._spec.schedule().launches
+    settings = launch.arguments.settings
     assert settings["tail"] > 0 and settings["tail_width"] < settings["width"]
     return launch.kernel.tile
 
@@ -38,7 +38,7 @@ def test_every_order_adds_each_tile_once(tile, shape):
     expected = product(A, B) + C
     for order in (*ORDERS, (3, 1), (5, 2), (100, 1), (100, 2)):
         plan, D = ops.Gemm(tile=tile, scheduler="data_parallel"), C.clone()
-        plan._options = replace(plan._options, choices=replace(plan._options.choices, order=order))
+        plan._options = replace(plan._options, config=replace(plan._options.config, order=order))
         assert_matches(plan.run(A, B, D, D, beta=1.0), expected)
 
 

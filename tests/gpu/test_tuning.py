@@ -43,7 +43,7 @@ def test_a_wrong_candidate_is_dropped(monkeypatch, rows):
 
     def spoilt(*args):
         schedules = shortlist(*args)
-        list(schedules.values())[1].launches[0].bindings.settings["k"] //= 2
+        list(schedules.values())[1].launches[0].arguments.settings["k"] //= 2
         return schedules
 
     monkeypatch.setattr(tuner, "shortlist", spoilt)

@@ -13,7 +13,7 @@ from cutlass_ops.arguments import cute_tuple
 from cutlass_ops.arguments.dtypes import BF16, E4M3, F16, F32, I8, as_dtype
 from cutlass_ops.arguments.mirror import Field, ctype_of, struct
 from cutlass_ops.arguments.packing import Fields, Template
-from cutlass_ops.arguments.sources import Bindings, Late, Pointer, Scalar, Setting
+from cutlass_ops.arguments.sources import Deferred, LaunchArguments, Pointer, ScalarValue, Setting
 from cutlass_ops.arguments.views import View, as_layout
 from tests.tuple_specs import MEASURED, as_spec, layout
 
@@ -73,15 +73,15 @@ MIRROR = struct(
     "Example",
     n=Field(c_int32, Setting("n")),
     data=Field(c_void_p, Pointer("x")),
-    scale=Field(c_float, Scalar("scale")),
-    count=Field(c_int64, Scalar("count")),
+    scale=Field(c_float, ScalarValue("scale")),
+    count=Field(c_int64, ScalarValue("count")),
 )
 
 
 def template(n=5):
     view = View("buffer", F16, (4,), (1,), offset=3)
-    bindings = Bindings({"n": n}, {"x": view}, {"scale": Late("scale"), "count": Late("count")})
-    return Template(Fields(MIRROR), bindings, {"buffer": 0, "scale": 1, "count": 2}, None)
+    arguments = LaunchArguments({"n": n}, {"x": view}, {"scale": Deferred("scale"), "count": Deferred("count")})
+    return Template(Fields(MIRROR), arguments, {"buffer": 0, "scale": 1, "count": 2}, None)
 
 
 def test_packing_fills_the_ctypes_struct():

@@ -11,7 +11,7 @@ from cutlass_ops import TensorSpec
 from cutlass_ops.arguments.expressions import Computed
 from cutlass_ops.arguments.mirror import placed_fields
 from cutlass_ops.arguments.packing import Fields
-from cutlass_ops.arguments.sources import Late
+from cutlass_ops.arguments.sources import Deferred
 from cutlass_ops.arguments.terms import substituter
 from cutlass_ops.emitter.export.names import member_names
 from cutlass_ops.emitter.export.project import Address, Given, Mapped, Worked
@@ -24,34 +24,37 @@ X, W = TensorSpec((256, 512), "f16"), TensorSpec((512, 384), "f16", (1, 512))
 
 
 def project_of(program):
-    return describe(program._request, "name")[0]
+    return describe(program._spec, "name")[0]
 
 
-def planned(project, request):
+def planned(project, spec):
     """The first variant that takes the call, and what evaluates its terms."""
-    views = request.operands.views | {view.buffer: view for view in request.bind().outputs}
-    value = substituter({**values_of(views), SM_COUNT: request.gpu.sm_count, DEVICE: 0})
+    views = spec.operands.views | {view.buffer: view for view in spec.bind().outputs}
+    value = substituter({**values_of(views), SM_COUNT: spec.gpu.sm_count, DEVICE: 0})
     return next((each for each in project.variants if all(map(value, each.requirements))), None), value
 
 
-def assert_plans_as_run_does(project, request):
-    variant, value = planned(project, request)
+def assert_plans_as_run_does(project, spec):
+    variant, value = planned(project, spec)
     assert variant is not None
-    steps, schedule = [step for step in variant.steps if value(step.is_needed)], request.schedule()
+    steps, schedule = [step for step in variant.steps if value(step.is_needed)], spec.schedule()
     assert [step.kernel for step in steps] == [launch.kernel for launch in schedule.launches]
     assert all(value(variant.workspace[part]) >= size for part, size in schedule.workspace.items())
     for step, launch in zip(steps, schedule.launches, strict=True):
         mirror, found = launch.kernel.mirror(), {each.at: each.value for each in step.assignments}
         kept = {at for at, field in placed_fields(mirror) if field.source in KEPT_FROM_THE_EXAMPLE}
-        for at, _, expected in Fields(mirror).entries(launch.bindings):
+        for at, _, expected in Fields(mirror).entries(launch.arguments):
             if isinstance(each := found.get(at, 0), Address):
-                assert expected in (Late(each.buffer, value(each.offset)), 0)  # `run` gives empty memory no address.
+                assert expected in (
+                    Deferred(each.buffer, value(each.offset)),
+                    0,
+                )  # `run` gives empty memory no address.
             elif isinstance(each, Mapped):
                 sizes = tuple(tuple(map(value, sizes)) for sizes in each.sizes)
-                address = Late(each.address.buffer, value(each.address.offset))
+                address = Deferred(each.address.buffer, value(each.address.offset))
                 assert expected.is_unused or (expected.address, *expected[2:]) == (address, *sizes)
             elif isinstance(each, Given):
-                assert expected in (Late(each.label), True)
+                assert expected in (Deferred(each.label), True)
             elif isinstance(each, Worked):  # tests/compile runs its C++.
                 assert isinstance(expected, Computed | float)
             elif at not in kept:
@@ -63,7 +66,7 @@ def test_other_sizes_get_the_arguments_that_run_gives_them(case):
     plan, operands, (first, *_) = CASES[case]
     project = project_of(plan.lower(**operands(on_host, *first)))
     for sizes in (first, larger_sizes(case)):
-        assert_plans_as_run_does(project, plan.lower(**operands(on_host, *sizes))._request)
+        assert_plans_as_run_does(project, plan.lower(**operands(on_host, *sizes))._spec)
 
 
 @pytest.mark.parametrize("options", [{"scheduler": "stream_k"}, {"split_k": 5}])
@@ -71,7 +74,7 @@ def test_other_sizes_get_the_arguments_that_run_gives_them(case):
 def test_a_stream_k_export_divides_each_product_anew(options, sizes):
     plan, (m, n, k) = ops.Gemm(api=3, **options), sizes
     other = plan.lower(TensorSpec((m, k), "f16"), TensorSpec((k, n), "f16", (1, k)))
-    assert_plans_as_run_does(project_of(plan.lower(X, W)), other._request)
+    assert_plans_as_run_does(project_of(plan.lower(X, W)), other._spec)
 
 
 def test_a_dynamic_size_brings_the_kernels_that_run_would_choose():
@@ -79,8 +82,8 @@ def test_a_dynamic_size_brings_the_kernels_that_run_would_choose():
     project = project_of(plan.lower(TensorSpec(("M", 4096), "bf16"), weight))
     assert len(project.kernels) > 2
     for rows in (16, 128, 1024, 8192):
-        request = plan.lower(TensorSpec((rows, 4096), "bf16"), weight)._request
-        assert planned(project, request)[0].steps[0].kernel == request.schedule().launches[0].kernel
+        spec = plan.lower(TensorSpec((rows, 4096), "bf16"), weight)._spec
+        assert planned(project, spec)[0].steps[0].kernel == spec.schedule().launches[0].kernel
 
 
 @pytest.mark.parametrize(
@@ -93,14 +96,14 @@ def test_a_dynamic_size_brings_the_kernels_that_run_would_choose():
     ],
 )
 def test_another_layout_or_alignment_meets_no_variant(other):
-    assert planned(project_of(ops.Gemm().lower(X, W)), ops.Gemm().lower(*other)._request)[0] is None
+    assert planned(project_of(ops.Gemm().lower(X, W)), ops.Gemm().lower(*other)._spec)[0] is None
 
 
 def test_a_size_that_the_function_forced_stays_fixed():
     plan = ops.Gemm(epilogue=lambda accum: accum / int(accum.shape[-1]))
     project = project_of(plan.lower(X, W))
-    assert planned(project, plan.lower(TensorSpec((8, 512), "f16"), W)._request)[0] is not None
-    assert planned(project, plan.lower(X, TensorSpec((512, 64), "f16", (1, 512)))._request)[0] is None
+    assert planned(project, plan.lower(TensorSpec((8, 512), "f16"), W)._spec)[0] is not None
+    assert planned(project, plan.lower(X, TensorSpec((512, 64), "f16", (1, 512)))._spec)[0] is None
 
 
 def test_what_may_be_one_tensor_does_not_depend_on_the_examples_strides():

@@ -137,7 +137,7 @@ def test_a_dynamic_m_of_a_column_major_a_lists_the_kernels_for_its_copy_too():
 @pytest.mark.parametrize(("m", "width", "waves"), [(1280, 160, 2), (384, 96, 1), (512, 128, 1), (8192, 192, 11)])
 def test_a_tile_is_narrowed_to_fill_whole_waves(m, width, waves):
     (launch,) = launches(ops.Gemm(scheduler="data_parallel"), **dict(zip("AB", linear(m, 4096, 4096), strict=True)))
-    assert (launch.kernel.tile.m, launch.bindings.settings["width"]) == (128, width)
+    assert (launch.kernel.tile.m, launch.arguments.settings["width"]) == (128, width)
     assert 0.9 * waves * 132 < 4096 // 128 * -(-m // width) <= waves * 132
 
 
@@ -152,7 +152,7 @@ def test_a_tile_is_narrowed_to_fill_whole_waves(m, width, waves):
 )
 def test_a_tail_spreads_the_last_wave_over_the_gpu(shape, cut):
     (launch,) = launches(ops.Gemm(), **dict(zip("AB", linear(*shape), strict=True)))
-    assert [launch.bindings.settings[name] for name in Columns._fields] == cut
+    assert [launch.arguments.settings[name] for name in Columns._fields] == cut
 
 
 @pytest.mark.parametrize("sm_count", [2, 114, 132])
@@ -168,7 +168,7 @@ def test_a_tail_covers_the_rest_in_legal_tiles_and_adds_no_wave(sm_count):
 
 def test_batches_have_no_tail():
     (launch,) = launches(ops.Gemm(), A=TensorSpec((2, 4096, 4096), "f16"), B=TensorSpec((2, 4096, 4096), "f16"))
-    assert launch.bindings.settings["tail"] == 0
+    assert launch.arguments.settings["tail"] == 0
 
 
 def test_only_a_long_product_without_further_matrices_takes_the_widest_tile():
@@ -181,7 +181,7 @@ def test_only_a_long_product_without_further_matrices_takes_the_widest_tile():
 
 def test_a_batch_over_one_weight_is_one_tall_product():
     (launch,) = launches(ops.Gemm(), A=TensorSpec((32, 3, 64), "f16"), B=TensorSpec((64, 64), "f16"))
-    assert [launch.bindings.settings[name] for name in ("m", "n", "batches")] == [64, 96, 1]  # Swapped
+    assert [launch.arguments.settings[name] for name in ("m", "n", "batches")] == [64, 96, 1]  # Swapped
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"])
@@ -218,7 +218,7 @@ def test_emitted_source_is_the_golden_copy(api):
 def test_formulas_over_the_same_operands_share_their_signature():
     operands = {"s": 2.0, "bias": TensorSpec((256,), "bf16")}
     first, second = (
-        ops.Gemm(epilogue=function, api=2).lower(*linear(), **operands).kernels[0]._description
+        ops.Gemm(epilogue=function, api=2).lower(*linear(), **operands).kernels[0]._kernel
         for function in (lambda x, s, bias: x * s + bias, lambda x, s, bias: F.relu(bias - s) / x)
     )
     assert host_source(first) == host_source(second)

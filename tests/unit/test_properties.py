@@ -10,9 +10,9 @@ import cutlass_ops as ops
 from cutlass_ops import TensorSpec
 from cutlass_ops.arguments.mirror import ctype_of
 from cutlass_ops.arguments.packing import Fields
-from cutlass_ops.arguments.sources import Late
+from cutlass_ops.arguments.sources import Deferred
 from cutlass_ops.arguments.tensor_maps import TensorMap
-from cutlass_ops.emitter.gemm_3x import Gemm3x
+from cutlass_ops.emitter.gemm_3x import HopperGemm
 from cutlass_ops.planning import rules_3x
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED
 from cutlass_ops.plans.overlap import OverlapCheck
@@ -52,26 +52,26 @@ def test_the_reference_of_a_random_function_is_that_function_on_tensors(seed, ba
     torch.testing.assert_close(found, function(A @ B, **operands), rtol=1e-9, atol=1e-9)
 
 
-def assert_stays_inside_its_memory(request):
+def assert_stays_inside_its_memory(spec):
     """Each packed field is the planned one, and each view of a launch lies within its operand or the workspace."""
-    schedule, views = request.schedule(), request.operands.views | {v.buffer: v for v in request.bind().outputs}
+    schedule, views = spec.schedule(), spec.operands.views | {v.buffer: v for v in spec.bind().outputs}
     ranges = {name: view.byte_range() for name, view in views.items()}
     ranges |= {part: (0, size) for part, size in schedule.workspace.items()}
     values = {name: (slot + 1) << 48 for slot, name in enumerate([*views, ZEROED, SCRATCH])}
-    values |= {name: request.operands.values[name] for name in request.operands.numbers}
+    values |= {name: spec.operands.values[name] for name in spec.operands.numbers}
     for launch in schedule.launches:
-        for name, view in launch.bindings.views.items():
-            is_unread = name == "partials" and launch.bindings.settings["parts"] == 0
+        for name, view in launch.arguments.views.items():
+            is_unread = name == "partials" and launch.arguments.settings["parts"] == 0
             if view.size and view.buffer in ranges and not is_unread:
                 (low, high), (least, most) = view.byte_range(), ranges[view.buffer]
                 assert least <= low and high <= most, (launch.kernel.name, view)
         mirror, packed = launch.kernel.mirror(), stand_in.packed(launch, values)  # It refuses what TMA cannot describe.
         assert len(packed) == len(bytes(ctype_of(mirror)()))
-        for at, ctype, value in Fields(mirror).entries(launch.bindings):
+        for at, ctype, value in Fields(mirror).entries(launch.arguments):
             if isinstance(value, TensorMap):
                 assert any(packed[at : at + 128]) != value.is_unused
                 continue
-            expected = values[value.name] + value.offset if isinstance(value, Late) else value
+            expected = values[value.name] + value.offset if isinstance(value, Deferred) else value
             assert (ctype.from_buffer_copy(packed, at).value or 0) == expected, (launch.kernel.name, at)
     return schedule
 
@@ -84,7 +84,7 @@ def test_every_plan_packs_what_it_planned(family, data):
     program = call.plan.lower(**call.operands)
     assert program.kernels or not any(result.numel() for result in call.results) or family.startswith("cut_rows")
     if program.kernels:
-        assert_stays_inside_its_memory(program._request)
+        assert_stays_inside_its_memory(program._spec)
 
 
 @st.composite
@@ -108,12 +108,12 @@ WAYS = [{}, {}, {"api": 2}, {"scheduler": "data_parallel"}, {"split_k": ("parall
 def test_every_valid_product_gets_a_legal_kernel(data, types, arch, way, batch, m, n, k):
     k = min(k, 131071) if types == ("int8", "int8") else k
     A, B = data.draw(matrices(batch, m, k, types[0])), data.draw(matrices(batch, k, n, types[1]))
-    request = ops.Gemm(arch=arch, **way).lower(A, B)._request
-    launches = assert_stays_inside_its_memory(request).launches
+    spec = ops.Gemm(arch=arch, **way).lower(A, B)._spec
+    launches = assert_stays_inside_its_memory(spec).launches
     assert bool(launches) == (m * n > 0)
     for kernel in (launch.kernel for launch in launches):
         assert kernel.arch == arch
-        if isinstance(kernel, Gemm3x):
+        if isinstance(kernel, HopperGemm):
             assert arch == "sm_90a" and rules_3x.objection(kernel) is None
 
 

@@ -43,7 +43,7 @@ def test_auto_streams_where_the_last_wave_is_mostly_empty_and_k_is_long(options,
 
 def test_auto_takes_parallel_slices_for_a_few_tiles_of_a_very_long_k():
     product, reduction = launches(ops.Gemm(), **dict(zip("AB", linear(256, 256, 32768), strict=True)))
-    assert product.bindings.settings["batches"] == reduction.bindings.settings["parts"] >= 16
+    assert product.arguments.settings["batches"] == reduction.arguments.settings["parts"] >= 16
 
 
 @pytest.mark.parametrize("shape", [("M", 4096, 14336), ("M", 1024, 8200), (128, "N", 16384), (64, 512, "K")], ids=str)
@@ -58,8 +58,8 @@ def test_a_dynamic_size_lists_the_kernels_that_split_too(shape):
 def test_parallel_slices_are_a_batch_and_share_a_kernel_among_epilogues():
     A, B = linear(64, 64, 4096)
     product, reduction = launches(ops.Gemm(split_k=("parallel", 4)), A=A, B=B)
-    assert [product.bindings.settings[name] for name in ("batches", "k")] == [4, 1024]
-    assert reduction.bindings.settings["parts"] == 4
+    assert [product.arguments.settings[name] for name in ("batches", "k")] == [4, 1024]
+    assert reduction.arguments.settings["parts"] == 4
     plain, gated = (ops.Gemm(split_k=("parallel", 4), epilogue=e).lower(A, B).kernels for e in (None, F.glu))
     assert plain[0].source == gated[0].source
     assert plain[1].source != gated[1].source
@@ -69,16 +69,16 @@ def test_parallel_slices_are_a_batch_and_share_a_kernel_among_epilogues():
 def test_parallel_slices_cover_k_exactly_once(k):
     A, B = linear(64, 64, k)
     *products, reduction = launches(ops.Gemm(split_k=("parallel", 3)), A=A, B=B)
-    slices = [launch.bindings.views["A"] for launch in products]
+    slices = [launch.arguments.views["A"] for launch in products]
     covered = [a.offset + i * a.strides[0] + j for a in slices for i in range(a.shape[0]) for j in range(a.shape[2])]
     assert covered == list(range(k))
-    assert reduction.bindings.settings["parts"] == sum(a.shape[0] for a in slices)
+    assert reduction.arguments.settings["parts"] == sum(a.shape[0] for a in slices)
 
 
 def test_a_short_m_becomes_the_narrow_side_of_the_tile():
     A, B = linear(8, 4096, 4096)
     (launch,) = launches(ops.Gemm(), A=A, B=B)
-    assert (launch.bindings.settings["m"], launch.bindings.settings["n"]) == (4096, 8)
+    assert (launch.arguments.settings["m"], launch.arguments.settings["n"]) == (4096, 8)
     assert launch.kernel.tile.n < 64
 
 

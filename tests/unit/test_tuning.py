@@ -75,7 +75,7 @@ def test_each_hopper_setup_that_the_first_release_packed_is_used(cache, name):
     assert packs.unpack(cache, Path(__file__).parents[1] / "data" / "hopper_0.1.0.zip") == len(tuned_setups.CALLS) + 2
     assert all(cache.read(entry.path.stem, entry.kind) for entry in cache.entries())
     assert setup["tile"] in [kernel.tile for kernel in lower().kernels]
-    assert setup.items() <= vars(lower()._request.tuned().choices).items()
+    assert setup.items() <= vars(lower()._spec.tuned().config).items()
 
 
 def test_a_record_serves_no_other_function(cache):
@@ -84,13 +84,13 @@ def test_a_record_serves_no_other_function(cache):
 
 
 def test_a_record_belongs_to_its_model_of_gpu(cache):
-    request = lowered()._request
-    bound, h200 = request.bind(), replace(request.gpu, model="NVIDIA H200")
-    choices = replace(bound.choices, api=3, tile=TILE, scheduler="data_parallel", swaps=False, order=(2, 1))
-    records.keep(request.plan._problem(request.operands, bound, h200), h200, choices, 5.0)
+    spec = lowered()._spec
+    bound, h200 = spec.bind(), replace(spec.gpu, model="NVIDIA H200")
+    config = replace(bound.config, api=3, tile=TILE, scheduler="data_parallel", swaps=False, order=(2, 1))
+    records.keep(spec.plan._problem(spec.operands, bound, h200), h200, config, 5.0)
     assert json.loads(cache.read(STORED_KEY, "tuning")) == STORED
-    assert replace(request, gpu=h200).tuned().choices == choices
-    assert replace(request, gpu=replace(h200, model="NVIDIA H100 PCIe")).tuned().choices is None
+    assert replace(spec, gpu=h200).tuned().config == config
+    assert replace(spec, gpu=replace(h200, model="NVIDIA H100 PCIe")).tuned().config is None
 
 
 @pytest.mark.parametrize(
@@ -124,8 +124,8 @@ def test_a_record_with_more_stages_than_now_fit_keeps_its_tile(cache):
 
 
 def listed(program):
-    bound = program._request.bind()
-    return shortlist(lambda choices: bound.schedule(program._request.gpu, choices), bound.choices), bound.choices
+    bound = program._spec.bind()
+    return shortlist(lambda config: bound.schedule(program._spec.gpu, config), bound.config), bound.config
 
 
 @pytest.mark.parametrize("case", ["gemm_3x", "gemm_2x", "gated", "fp8", "offsets", "conv_3x", "dgrad", "stream_k_3x"])

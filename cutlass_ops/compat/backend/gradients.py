@@ -29,9 +29,9 @@ def detached(value: Any) -> Any:
 
 @functools.cache
 def _no_derivative() -> Any:
-    import torch
+    base: Any = sys.modules["torch"].autograd.Function
 
-    class NoDerivative(torch.autograd.Function):  # type: ignore[misc]
+    class NoDerivative(base):  # type: ignore[misc]
         @staticmethod
         def forward(context: Any, output: Any, *operands: Any) -> Any:
             context.mark_dirty(output)

@@ -16,36 +16,36 @@ from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.export.cmake import cmake_files
 from cutlass_ops.emitter.export.extension import extension_files
 from cutlass_ops.emitter.export.names import check_name, check_package_name, member_names
-from cutlass_ops.emitter.export.project import Given, Operand, Project, Variant, Worked
+from cutlass_ops.emitter.export.project import Given, Project, ProjectTensor, Variant, Worked
 from cutlass_ops.plans.export.folder import write_project
 from cutlass_ops.plans.export.generalising import General, switched_off
 from cutlass_ops.plans.export.sample import resized, sample_of, shrunk
 from cutlass_ops.plans.export.variants import empty_problems, size_ranges, summed_axes
-from cutlass_ops.plans.request import Request
+from cutlass_ops.plans.request import CallSpec
 
 _PYTHONS = {"bool": ctypes.c_bool, "int": ctypes.c_int64, "float": ctypes.c_double}
 _SAME_IN_FLOATS = frozenset(("add", "sub", "mul", "div", "neg", "pow"))
 """If only these lead from a whole number to a float, the export takes any real number for it."""
 
 
-def _reading_c(request: Request) -> Request:
+def _reading_c(spec: CallSpec) -> CallSpec:
     """Whether beta is 0 is decided by each run."""
-    numbers = request.operands.numbers
-    if request.plan._is_stock and any(label.startswith("beta[") for label in numbers):
+    numbers = spec.operands.numbers
+    if spec.plan._has_default_epilogue and any(label.startswith("beta[") for label in numbers):
         raise UnsupportedError("An export cannot take a list of betas. Pass one number, or `per_group(tensor)`.")
-    if not switched_off(request):
-        return request
+    if not switched_off(spec):
+        return spec
     numbers = numbers | {"beta": numbers["beta"]._replace(is_zero=False)}
-    return replace(request, operands=replace(request.operands, numbers=numbers))
+    return replace(spec, operands=replace(spec.operands, numbers=numbers))
 
 
 def _is_same_in_floats(value: Any) -> bool:
     return not isinstance(value, Worked) or (value.op in _SAME_IN_FLOATS and all(map(_is_same_in_floats, value.args)))
 
 
-def _number_types(request: Request, variant: Variant) -> dict[str, Any]:
+def _number_types(spec: CallSpec, variant: Variant) -> dict[str, Any]:
     """Of those that are read. One that is used in several ways takes the widest type of them."""
-    numbers, types = request.operands.numbers, dict[str, list[Any]]()
+    numbers, types = spec.operands.numbers, dict[str, list[Any]]()
     uses = [(each.value, each.ctype) for step in variant.steps for each in step.assignments]
     for value, ctype in (*uses, *((condition, ctypes.c_bool) for condition, _ in variant.conditions)):
         for leaf in value.leaves if isinstance(value, Worked) else [value]:
@@ -70,48 +70,48 @@ def _shapes(general: General, allocated: Sequence[View]) -> dict[str, Sequence[T
     return shapes
 
 
-def _in_place(request: Request) -> list[tuple[str, str]]:
+def _in_place(spec: CallSpec) -> list[tuple[str, str]]:
     """Each output and input that may be one tensor, whatever padding the example gave them."""
-    packed = {label: resized(view, view.shape) for label, view in request.operands.views.items()}
-    bound = request.with_views(packed).bind()
+    packed = {label: resized(view, view.shape) for label, view in spec.operands.views.items()}
+    bound = spec.with_views(packed).bind()
     strides = {view.buffer: view.strides for view in (*bound.outputs, *packed.values())}
     pairs = (pair for pair in bound.in_place if pair[0] != pair[1] and strides.keys() >= set(pair))
     return sorted((output, other) for output, other in pairs if strides[output] == strides[other])
 
 
-def describe(request: Request, name: str) -> tuple[Project, Request, Mapping[str, View]]:
-    """With the request for the largest sizes, and its tensors made small."""
-    lowered = _reading_c(request.tuned())
-    *smaller, (request, general) = size_ranges(lowered)
+def describe(spec: CallSpec, name: str) -> tuple[Project, CallSpec, Mapping[str, View]]:
+    """With the spec for the largest sizes, and its tensors made small."""
+    lowered = _reading_c(spec.tuned())
+    *smaller, (spec, general) = size_ranges(lowered)
     if not general.variant.steps:
         raise UnsupportedError(
             "The call is empty and launches nothing, so there is no kernel to export. Give it sizes."
         )
-    bound = request.bind()
+    bound = spec.bind()
     outputs = {view.buffer: view for view in bound.outputs}
-    views = {**request.operands.views, **outputs}
+    views = {**spec.operands.views, **outputs}
     variants = [*(each.variant for _, each in smaller), general.variant]
-    small = shrunk(views, general, variants, request.gpu.sm_count)
+    small = shrunk(views, general, variants, spec.gpu.sm_count)
     allocated = [view for label, view in outputs.items() if label not in lowered.operands.views]
-    numbers = _number_types(request, general.variant)
+    numbers = _number_types(spec, general.variant)
     project = Project(
         name=name,
-        arch=request.gpu.arch,
+        arch=spec.gpu.arch,
         formula=str(bound.epilogue),
-        tensors=[Operand(view, label in outputs, view in allocated) for label, view in views.items()],
+        tensors=[ProjectTensor(view, label in outputs, view in allocated) for label, view in views.items()],
         numbers=numbers,
         labels=[label for label in lowered.operands.objects if label in views or label in numbers],
-        variants=[*(each.variant for each in empty_problems(request, general)), *variants],
-        in_place=_in_place(request),
-        switched_off=switched_off(request),
+        variants=[*(each.variant for each in empty_problems(spec, general)), *variants],
+        in_place=_in_place(spec),
+        switched_off=switched_off(spec),
         sums=[(axes, small[axes[0].owner].shape[axes[0].axis]) for axes in summed_axes(general, views)],
         shapes=_shapes(general, allocated),
         results=bound.results({label: label for label in views}),
     )
-    return project, request, small
+    return project, spec, small
 
 
-def export(request: Request, directory: Any, name: str, target: str, overwrite: bool) -> Path:
+def export(spec: CallSpec, directory: Any, name: str, target: str, overwrite: bool) -> Path:
     if target not in ("cmake", "torch"):
         raise OperandError(f'target is {target!r}. Use "cmake" or "torch".')
     if not isinstance(directory, str | os.PathLike) or directory == "":
@@ -119,11 +119,11 @@ def export(request: Request, directory: Any, name: str, target: str, overwrite: 
     check_name(name)
     if target == "torch":
         check_package_name(name)
-    project, request, small = describe(request, name)
+    project, spec, small = describe(spec, name)
     members = member_names([*(tensor.label for tensor in project.tensors), *project.numbers])
     if target == "torch":
         files = extension_files(project, members)
     else:
-        files = cmake_files(project, members, sample_of(request, small))
+        files = cmake_files(project, members, sample_of(spec, small))
     write_project(folder := Path(directory), files, overwrite)
     return folder

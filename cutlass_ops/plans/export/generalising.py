@@ -8,7 +8,7 @@ from typing import Any
 
 from cutlass_ops.arguments.expressions import Argument, Arithmetic, Computed, as_python, leaves
 from cutlass_ops.arguments.ports import SWITCHED
-from cutlass_ops.arguments.sources import IsRead, Late
+from cutlass_ops.arguments.sources import Deferred, IsRead
 from cutlass_ops.arguments.symbolic import Symbolic, recording, symbolic, term_of
 from cutlass_ops.arguments.tensor_maps import TensorMap
 from cutlass_ops.arguments.terms import (
@@ -23,9 +23,9 @@ from cutlass_ops.arguments.terms import (
 )
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.export.project import Address, Assignment, Given, Mapped, Step, Variant, Worked
-from cutlass_ops.emitter.family import BLOCKS, Direct, fields_of
+from cutlass_ops.emitter.family import BLOCKS, DirectKernel, fields_of
 from cutlass_ops.planning.schedule import Launch
-from cutlass_ops.plans.request import Request
+from cutlass_ops.plans.request import CallSpec
 
 SM_COUNT, DEVICE = Symbol("", "sm_count"), Symbol("", "device")
 
@@ -66,10 +66,10 @@ def _loosened(view: View, requirements: list[Term]) -> View:
     return replace(view, shape=tuple(shape), strides=tuple(strides))
 
 
-def switched_off(request: Request) -> list[str]:
+def switched_off(spec: CallSpec) -> list[str]:
     """The operands that a beta of 0 leaves unread."""
-    has_beta = request.plan._is_stock and "beta" in request.operands.numbers
-    return [label for label in request.operands.views if has_beta and label.partition("[")[0] == "C"]
+    has_beta = spec.plan._has_default_epilogue and "beta" in spec.operands.numbers
+    return [label for label in spec.operands.views if has_beta and label.partition("[")[0] == "C"]
 
 
 def _worked(expression: Any, read: Callable[[Any], Term]) -> Any:
@@ -80,16 +80,16 @@ def _worked(expression: Any, read: Callable[[Any], Term]) -> Any:
     return expression if isinstance(expression, float) else read(expression)
 
 
-def _assignments(launch: Launch, request: Request, read: Callable[[Any], Term]) -> Iterator[Assignment]:
+def _assignments(launch: Launch, spec: CallSpec, read: Callable[[Any], Term]) -> Iterator[Assignment]:
     fields = fields_of(launch.kernel)
-    switches = {at for at, _, source in fields.placed if source == IsRead(SWITCHED) and switched_off(request)}
-    fields.check_ranges(entries := fields.entries(launch.bindings))
+    switches = {at for at, _, source in fields.placed if source == IsRead(SWITCHED) and switched_off(spec)}
+    fields.check_ranges(entries := fields.entries(launch.arguments))
     for at, ctype, value in entries:
-        if isinstance(value, Late):
-            is_number = value.name in request.operands.numbers
+        if isinstance(value, Deferred):
+            is_number = value.name in spec.operands.numbers
             yield Assignment(at, ctype, Given(value.name) if is_number else Address(value.name, read(value.offset)))
         elif isinstance(value, TensorMap):
-            if isinstance(address := value.address, Late):
+            if isinstance(address := value.address, Deferred):
                 each = (value.extents, value.strides, value.box, value.steps, value.lower, value.upper)
                 sizes = tuple(tuple(map(read, sizes)) for sizes in each)
                 yield Assignment(
@@ -105,9 +105,9 @@ def _assignments(launch: Launch, request: Request, read: Callable[[Any], Term]) 
             yield Assignment(at, ctype, read(value))
 
 
-def _step(launch: Launch, request: Request, read: Callable[[Any], Term]) -> Step:
-    blocks = launch.bindings.settings[BLOCKS] if isinstance(launch.kernel, Direct) else 0
-    return Step(launch.kernel, tuple(_assignments(launch, request, read)), read(blocks), read(launch.is_needed))
+def _step(launch: Launch, spec: CallSpec, read: Callable[[Any], Term]) -> Step:
+    blocks = launch.arguments.settings[BLOCKS] if isinstance(launch.kernel, DirectKernel) else 0
+    return Step(launch.kernel, tuple(_assignments(launch, spec, read)), read(blocks), read(launch.is_needed))
 
 
 def _solved(term: Term, labels: list[str]) -> tuple[Symbol, Term] | None:
@@ -136,31 +136,31 @@ def _simplified(requirements: list[Term], labels: list[str]) -> tuple[tuple[Term
     return tuple(kept.values()), {symbol: resolve(symbol) for symbol in known}
 
 
-def generalise(request: Request, purpose: str, limit: Term = 1) -> General:
+def generalise(spec: CallSpec, purpose: str, limit: Term = 1) -> General:
     """`limit` is one more requirement."""
-    concrete = request.bind()  # This also traces the function, which must not see symbolic sizes.
-    allocated = {view.buffer: view for view in concrete.outputs if view.buffer not in request.operands.views}
+    concrete = spec.bind()  # This also traces the function, which must not see symbolic sizes.
+    allocated = {view.buffer: view for view in concrete.outputs if view.buffer not in spec.operands.views}
     requirements: list[Term] = []
-    views = {label: _loosened(view, requirements) for label, view in request.operands.views.items()}
+    views = {label: _loosened(view, requirements) for label, view in spec.operands.views.items()}
     outputs = {label: _loosened(view, requirements) for label, view in allocated.items()}
-    gpu = replace(request.gpu, sm_count=symbolic(SM_COUNT, request.gpu.sm_count), index=symbolic(DEVICE, 0))
+    gpu = replace(spec.gpu, sm_count=symbolic(SM_COUNT, spec.gpu.sm_count), index=symbolic(DEVICE, 0))
     with recording(requirements):
-        bound = request.with_views(views).bind()
-        schedule = bound.schedule(gpu, request.choices)
+        bound = spec.with_views(views).bind()
+        schedule = bound.schedule(gpu, spec.config)
     every = views | outputs
     takes_empty = schedule.takes_empty_groups or not schedule.launches
     extents = (term_of(extent) for view in every.values() for extent in view.shape)
     least = {extent: 0 if takes_empty else 1 for extent in extents if isinstance(extent, Symbol)}
     simplify = simplifier(least)
     with recording(requirements):
-        steps = tuple(_step(launch, request, lambda size: simplify(term_of(size))) for launch in schedule.launches)
+        steps = tuple(_step(launch, spec, lambda size: simplify(term_of(size))) for launch in schedule.launches)
     for view in bound.outputs:
         if given := outputs.get(view.buffer):
             pairs = [*zip(given.shape, view.shape, strict=True)]
             pairs += [pair for pair in zip(given.strides, view.strides, strict=True) if isinstance(pair[0], Symbolic)]
             requirements += [apply("==", term_of(a), term_of(b)) for a, b in pairs]
-    for label in getattr(request.operands.form, "pointers", ()):  # The function's own constants gave them their shapes.
-        sizes = values_of({label: request.operands.views[label]})
+    for label in getattr(spec.operands.extras, "pointers", ()):  # The function's own constants gave them their shapes.
+        sizes = values_of({label: spec.operands.views[label]})
         requirements += [apply("==", symbol, size) for symbol, size in sizes.items() if symbol.field == "shape"]
 
     requirements = [simplify(term) for term in requirements if steps or not mentions_strides(term)]
@@ -168,8 +168,8 @@ def generalise(request: Request, purpose: str, limit: Term = 1) -> General:
     written = {view.buffer for view in bound.outputs}
     kept, known = _simplified([limit, *requirements], sorted(every, key=written.__contains__))
 
-    shaping: list[Any] = [size for fusion in bound.fusions for sink in fusion.sinks for size in sink.view.shape]
-    origins = [source.origin for fusion in bound.fusions for source in fusion.sources]
+    shaping: list[Any] = [size for fusion in bound.fusions for output in fusion.outputs for size in output.view.shape]
+    origins = [source.origin for fusion in bound.fusions for source in fusion.inputs]
     equalities = [Arithmetic("eq", guard.expression, value) for guard, value in bound.guards]
     numbers = (*(origin.expression if isinstance(origin, Computed) else origin for origin in origins), *equalities)
     shaping += [leaf for number in numbers for leaf in leaves(number) if isinstance(leaf, Symbolic)]  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from cutlass_ops.arguments.views import View, dense
 from cutlass_ops.emitter.export.project import Sample, Variant
 from cutlass_ops.plans.export.generalising import DEVICE, SM_COUNT, General, values_of
 from cutlass_ops.plans.export.variants import free_extents, shapes_for
-from cutlass_ops.plans.request import Request
+from cutlass_ops.plans.request import CallSpec
 from cutlass_ops.plans.samples import sampled, tolerance, write_reference
 
 _SIDES = (40, 48, *(2**power for power in range(6, 20)))
@@ -42,17 +42,17 @@ def shrunk(views: Mapping[str, View], general: General, variants: Sequence[Varia
     return best
 
 
-def sample_of(request: Request, views: Mapping[str, View]) -> Sample:
-    """`views` also has any outputs that the request leaves to be allocated."""
-    request, held = (
-        request.with_views({label: views[label] for label in request.operands.views}),
-        sampled(request, views),
+def sample_of(spec: CallSpec, views: Mapping[str, View]) -> Sample:
+    """`views` also has any outputs that the spec leaves to be allocated."""
+    spec, held = (
+        spec.with_views({label: views[label] for label in spec.operands.views}),
+        sampled(spec, views),
     )
-    bound, before = request.bind(), {label: each.memory.tobytes() for label, each in held.items()}
-    write_reference(request, held)
+    bound, before = spec.bind(), {label: each.memory.tobytes() for label, each in held.items()}
+    write_reference(spec, held)
     return Sample(
         views,
-        {label: request.operands.values[label] for label in request.operands.numbers},
+        {label: spec.operands.values[label] for label in spec.operands.numbers},
         before,
         {view.buffer: held[view.buffer].memory.tobytes() for view in bound.outputs},
         {view.buffer: tolerance(view.dtype, bound.epilogue) for view in bound.outputs},

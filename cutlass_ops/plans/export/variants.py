@@ -12,40 +12,40 @@ from cutlass_ops.arguments.terms import Symbol, apply, substituter, symbols_in
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.copy import Copy
 from cutlass_ops.plans.export.generalising import General, generalise, values_of
-from cutlass_ops.plans.request import Request
+from cutlass_ops.plans.request import CallSpec
 
 _LADDER = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 """The values of a dynamic size at which the choice of kernels is looked at."""
 
 
-def with_buffers(request: Request) -> Request:
+def with_buffers(spec: CallSpec) -> CallSpec:
     """In C every output is the caller's, and so has any strides."""
-    allocated = [view for view in request.bind().outputs if view.buffer not in request.operands.views]
-    return request.with_outputs(allocated)
+    allocated = [view for view in spec.bind().outputs if view.buffer not in spec.operands.views]
+    return spec.with_outputs(allocated)
 
 
-def size_ranges(request: Request) -> Iterator[tuple[Request, General]]:
+def size_ranges(spec: CallSpec) -> Iterator[tuple[CallSpec, General]]:
     """One for each choice of kernels and tile widths as the first dynamic size grows. The last has no upper limit."""
-    objects, views = request.operands.objects, request.operands.views
+    objects, views = spec.operands.objects, spec.operands.views
     named = ((Symbol(label, "shape", axis), size) for label in views for axis, size in enumerate(views[label].shape))
     first = next((item for item in named if hasattr(item[1], "name") and objects.get(item[0].owner)), None)
-    base = request.at({})
+    base = spec.at({})
     if first is None:
         yield (buffered := with_buffers(base)), generalise(buffered, "Any size.")
         return
     symbol, name, most = first[0], first[1].name, len(base.schedule().launches) + 2  # type: ignore[attr-defined]
-    choices = {}
+    chosen = {}
     for size in _LADDER:
         with contextlib.suppress(Error):
-            launches = request.at({name: size}).schedule().launches
-            kernels = [(launch.kernel, launch.bindings.settings.get("width")) for launch in launches]
+            launches = spec.at({name: size}).schedule().launches
+            kernels = [(launch.kernel, launch.arguments.settings.get("width")) for launch in launches]
             if len(kernels) <= most:  # Otherwise it is cut in pieces, whose number suits few other sizes.
-                choices[size] = tuple(dict.fromkeys(kernels))
-    limits = [[*sizes][-1] for _, sizes in itertools.groupby(choices, choices.get)] or [
+                chosen[size] = tuple(dict.fromkeys(kernels))
+    limits = [[*sizes][-1] for _, sizes in itertools.groupby(chosen, chosen.get)] or [
         views[symbol.owner].shape[symbol.axis]
     ]
     for size in limits:
-        buffered, is_last = with_buffers(request.at({name: size})), size == limits[-1]
+        buffered, is_last = with_buffers(spec.at({name: size})), size == limits[-1]
         purpose = "Any size." if is_last else f"Sizes up to {size}."
         yield buffered, generalise(buffered, purpose, 1 if is_last else apply("<=", symbol, size))
 
@@ -71,14 +71,14 @@ def summed_axes(general: General, views: Mapping[str, View]) -> Iterator[list[Sy
             yield [free, *tied]
 
 
-def empty_problems(request: Request, general: General) -> Iterator[General]:
+def empty_problems(spec: CallSpec, general: General) -> Iterator[General]:
     """Those with nothing to multiply, which at most have sums to zero."""
-    views = request.operands.views
+    views = spec.operands.views
     for free in () if general.takes_empty else free_extents(general, views):
         shapes = shapes_for(general, views, {free: 0})
         if min(extent for shape in shapes.values() for extent in (0, *shape)) < 0:
             continue
-        emptied = request.with_views({label: replace(views[label], shape=shape) for label, shape in shapes.items()})
+        emptied = spec.with_views({label: replace(views[label], shape=shape) for label, shape in shapes.items()})
         with contextlib.suppress(Error):
             if all(isinstance(launch.kernel, Copy) for launch in emptied.schedule().launches):
                 yield generalise(emptied, "An empty problem.")

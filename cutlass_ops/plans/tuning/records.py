@@ -14,7 +14,7 @@ from cutlass_ops.compiler.cache import PRODUCT_DIGITS, TOOL_DIGITS, TUNING, Cach
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.epilogues.operations import Operation
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.problem import Choices
+from cutlass_ops.planning.problem import Config
 from cutlass_ops.planning.shortlist import ORDERS
 from cutlass_ops.plans.bound import Bound
 from cutlass_ops.plans.operands import Operands
@@ -31,10 +31,10 @@ _AMONG: dict[str, tuple[Any, ...]] = {
 _AT_LEAST = {"splits": 1, "slices": 1, "width": 0}
 
 
-def _setup(choices: Choices) -> dict[str, Any]:
-    """Spelt out, so that a change to `Choices` cannot change the format."""
-    tile = choices.tile and {name: getattr(choices.tile, name) for name in _TILE_FIELDS}
-    return {"tile": tile, **{name: getattr(choices, name) for name in (*_AMONG, *_AT_LEAST)}}
+def _setup(config: Config) -> dict[str, Any]:
+    """Spelt out, so that a change to `Config` cannot change the format."""
+    tile = config.tile and {name: getattr(config.tile, name) for name in _TILE_FIELDS}
+    return {"tile": tile, **{name: getattr(config, name) for name in (*_AMONG, *_AT_LEAST)}}
 
 
 def problem_of(kind: str, operands: Operands, bound: Bound, arch: str) -> str:
@@ -44,16 +44,18 @@ def problem_of(kind: str, operands: Operands, bound: Bound, arch: str) -> str:
         label: [view.dtype.name, [*map(int, view.shape)], [*map(int, view.strides)], view.base_alignment]
         for label, view in views.items()
     }
-    form, choices = operands.form, bound.choices
+    extras, config = operands.extras, bound.config
     problem: dict[str, Any] = {
         "plan": kind,
         "arch": arch,
         "tensors": tensors,
-        "window": [form.stride, form.padding, form.dilation, form.groups] if isinstance(form, Geometry) else None,
+        "window": [extras.stride, extras.padding, extras.dilation, extras.groups]
+        if isinstance(extras, Geometry)
+        else None,
         "operations": sorted(node.op.name for node in bound.epilogue.nodes if isinstance(node.op, Operation)),
-        "asked": {**_setup(choices), "fast_accum": choices.fast_accum, "deterministic": choices.is_deterministic},
+        "asked": {**_setup(config), "fast_accum": config.fast_accum, "deterministic": config.is_deterministic},
     }
-    if choices.is_stock:
+    if config.is_stock:
         problem["stock"] = True
     return json.dumps(problem, sort_keys=True, separators=(",", ":"))
 
@@ -63,13 +65,13 @@ def _key(problem: str, model: str) -> str:
     return next(digests)[:PRODUCT_DIGITS] + next(digests)[:TOOL_DIGITS]
 
 
-def keep(problem: str, gpu: Gpu, choices: Choices, microseconds: float) -> None:
-    record = {"version": FORMAT_VERSION, "gpu": gpu.model, "problem": json.loads(problem), "setup": _setup(choices)}
+def keep(problem: str, gpu: Gpu, config: Config, microseconds: float) -> None:
+    record = {"version": FORMAT_VERSION, "gpu": gpu.model, "problem": json.loads(problem), "setup": _setup(config)}
     payload = json.dumps({**record, "microseconds": microseconds}, sort_keys=True)
     Cache.current().write(_key(problem, gpu.model), TUNING, payload.encode())
 
 
-def _decoded(payload: bytes | None, problem: str, asked: Choices) -> Choices:
+def _decoded(payload: bytes | None, problem: str, asked: Config) -> Config:
     if payload is None:
         raise ValueError("it is damaged")
     record = json.loads(payload)
@@ -88,15 +90,15 @@ def _decoded(payload: bytes | None, problem: str, asked: Choices) -> Choices:
     return replace(asked, **setup)
 
 
-def _fitted(choices: Choices, bound: Bound, gpu: Gpu) -> Choices:
+def _fitted(config: Config, bound: Bound, gpu: Gpu) -> Config:
     """Another release's epilogue may have left room for more stages."""
     try:
-        bound.schedule(gpu, choices)
+        bound.schedule(gpu, config)
     except UnsupportedError:
-        if choices.tile is None or bound.choices.tile is not None:
+        if config.tile is None or bound.config.tile is not None:
             raise
-        bound.schedule(gpu, choices := replace(choices, tile=replace(choices.tile, stages=None)))
-    return choices
+        bound.schedule(gpu, config := replace(config, tile=replace(config.tile, stages=None)))
+    return config
 
 
 def has_records() -> bool:
@@ -104,7 +106,7 @@ def has_records() -> bool:
     return Cache.current().may_have(TUNING)
 
 
-def tuned_choices(problem: str, bound: Bound, gpu: Gpu) -> Choices | None:
+def tuned_config(problem: str, bound: Bound, gpu: Gpu) -> Config | None:
     """With no device to go by, the record of any GPU of the architecture will do."""
     cache, key = Cache.current(), _key(problem, gpu.model)
     if not gpu.model:
@@ -117,7 +119,7 @@ def tuned_choices(problem: str, bound: Bound, gpu: Gpu) -> Choices | None:
     if payload is None and not cache.has(key, TUNING):
         return None
     try:
-        choices = _fitted(_decoded(payload, problem, bound.choices), bound, gpu)
+        config = _fitted(_decoded(payload, problem, bound.config), bound, gpu)
     except (ValueError, KeyError, TypeError, Error) as error:
         reason = (
             str(error).partition("\n")[0] if type(error) is ValueError or isinstance(error, Error) else "it is damaged"
@@ -126,4 +128,4 @@ def tuned_choices(problem: str, bound: Bound, gpu: Gpu) -> Choices | None:
             f"cutlass-ops ignores the tuning record {path}: {reason}. Tune again.", RuntimeWarning, stacklevel=1
         )
         return None
-    return choices
+    return config

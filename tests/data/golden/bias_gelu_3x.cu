@@ -10,7 +10,7 @@ using namespace cutlass_ops::sm90;
 // Sides, stages, cluster, teams, pairs, subtile width, whether the epilogue is unrolled
 using Tile = TileOf<128, 128, 64, 6, 1, 1, 2, kNoPairs, 64, true>;
 using TileMap = Tile::Map;
-// Element bytes, whether it is K-major, rows, members, depth, line, blocks that share it
+// Element bytes, whether it is K-major, rows, branches, depth, line, blocks that share it
 using A = Operand<2, true, 128, 1, 64, 64, 1, kShortLastBox>;  // bfloat16
 using B = Operand<2, true, 128, 1, 64, 64, 1, kShortLastBox>;  // bfloat16
 using Schedule = Stripes<Tile, false>;

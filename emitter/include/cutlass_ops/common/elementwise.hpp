@@ -23,7 +23,7 @@ template <int kRank> struct Counter {
 };
 
 // How a tensor's elements lie along the last axis.
-enum Way { kPacked, kRepeated, kStrided, kCrossing };
+enum Pattern { kPacked, kRepeated, kStrided, kCrossing };
 
 constexpr int kSide = 64;
 
@@ -70,58 +70,58 @@ template <int kAxes, int kElements, int kSteps, int kBlock, bool kHasShortVector
   }
 
   // Every step is loaded before the first is stored, so that more bytes are in flight.
-  template <class Formula, class... Ports>
-  CUTLASS_OPS_DEVICE static void vectors(Space<kRank> const& space, Formula formula, Ports... ports) {
+  template <class Formula, class... Operands>
+  CUTLASS_OPS_DEVICE static void vectors(Space<kRank> const& space, Formula formula, Operands... operands) {
     int64_t first = int64_t(blockIdx.x) * (kThreads * kUnroll) + threadIdx.x;
     Site sites[kUnroll];
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
       sites[i] = locate(space, min(first + i * kThreads, space.steps - 1), 1, kVector);
-      (ports.load(i, sites[i]), ...);
+      (operands.load(i, sites[i]), ...);
     }
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
-      if (first + i * kThreads < space.steps) finish(i, sites[i], formula, ports...);
+      if (first + i * kThreads < space.steps) finish(i, sites[i], formula, operands...);
     }
   }
 
-  template <class Formula, class... Ports>
-  CUTLASS_OPS_DEVICE static void tiles(Space<kRank> const& space, Formula formula, Ports... ports) {
+  template <class Formula, class... Operands>
+  CUTLASS_OPS_DEVICE static void tiles(Space<kRank> const& space, Formula formula, Operands... operands) {
     Site corner = locate(space, blockIdx.x, kSide, kSide);
-    (ports.enter(space, corner), ...);
+    (operands.enter(space, corner), ...);
     __syncthreads();
 #pragma unroll kUnroll
     for (int step = 0; step < kTileSteps; ++step) {
       Site site = in_tile<false>(space, corner, step);
       if (site.count == 0) continue;
-      (ports.load(0, site), ...);
-      finish(0, site, formula, ports...);
+      (operands.load(0, site), ...);
+      finish(0, site, formula, operands...);
     }
-    (ports.leave(space, corner), ...);
+    (operands.leave(space, corner), ...);
   }
 
-  template <class Formula, class... Ports>
-  CUTLASS_OPS_DEVICE static void finish(int i, Site const& site, Formula formula, Ports&... ports) {
+  template <class Formula, class... Operands>
+  CUTLASS_OPS_DEVICE static void finish(int i, Site const& site, Formula formula, Operands&... operands) {
 #pragma unroll
-    for (int j = 0; j < kVector; ++j) formula(ports.at(i, j)...);
-    (ports.store(site), ...);
+    for (int j = 0; j < kVector; ++j) formula(operands.at(i, j)...);
+    (operands.store(site), ...);
   }
 };
 
-struct Port {
+struct Operand {
   template <class... Unused> CUTLASS_OPS_DEVICE void enter(Unused const&...) {}
   template <class... Unused> CUTLASS_OPS_DEVICE void load(Unused const&...) {}
   template <class... Unused> CUTLASS_OPS_DEVICE void store(Unused const&...) {}
   template <class... Unused> CUTLASS_OPS_DEVICE void leave(Unused const&...) {}
 };
 
-template <class Value> struct Number : Port {
+template <class Value> struct Number : Operand {
   Value value;
 
   CUTLASS_OPS_DEVICE Value at(int, int) const { return value; }
 };
 
-template <class Walk> struct Index : Port {
+template <class Walk> struct Index : Operand {
   Counter<Walk::kRank> const& counter;
   int64_t firsts[Walk::kUnroll];
 
@@ -132,9 +132,9 @@ template <class Walk> struct Index : Port {
 };
 
 // kNumber gives each tensor shared memory of its own.
-template <class Walk, class Element, Way kWay, int kNumber> struct Memory : Port {
+template <class Walk, class Element, Pattern kPattern, int kNumber> struct Memory : Operand {
   static constexpr int kRank = Walk::kRank, kVector = Walk::kVector;
-  static constexpr int kUnit = kWay == kPacked ? kRank - 1 : kWay == kCrossing ? kRank - 2 : -1;
+  static constexpr int kUnit = kPattern == kPacked ? kRank - 1 : kPattern == kCrossing ? kRank - 2 : -1;
   using Site = typename Walk::Site;
   using Elements = Pack<Element, kVector>;
   using Word = typename Elements::Word;
@@ -150,7 +150,7 @@ template <class Walk, class Element, Way kWay, int kNumber> struct Memory : Port
       pack.word = *reinterpret_cast<Word const*>(address(site));
     } else {
 #pragma unroll
-      for (int j = 0; j < (kWay == kRepeated ? 1 : kVector); ++j) {
+      for (int j = 0; j < (kPattern == kRepeated ? 1 : kVector); ++j) {
         if (site.is_whole() || j < site.count) pack.elements[j] = address(site)[j * stride()];
       }
     }
@@ -175,13 +175,13 @@ template <class Walk, class Element, Way kWay, int kNumber> struct Memory : Port
   }
 };
 
-template <class Walk, class Element, Way kWay, int kNumber> struct Load : Memory<Walk, Element, kWay, kNumber> {
+template <class Walk, class Element, Pattern kPattern, int kNumber> struct Load : Memory<Walk, Element, kPattern, kNumber> {
   using Site = typename Walk::Site;
   using Elements = Pack<Element, Walk::kVector>;
   Elements packs[Walk::kUnroll];
 
   CUTLASS_OPS_DEVICE void enter(Space<Walk::kRank> const& space, Site const& corner) {
-    if constexpr (kWay == kCrossing) {
+    if constexpr (kPattern == kCrossing) {
       Elements lines[Walk::kTileSteps] = {};
 #pragma unroll
       for (int step = 0; step < Walk::kTileSteps; ++step) {
@@ -197,7 +197,7 @@ template <class Walk, class Element, Way kWay, int kNumber> struct Load : Memory
   }
 
   CUTLASS_OPS_DEVICE void load(int i, Site const& site) {
-    if constexpr (kWay == kCrossing) {
+    if constexpr (kPattern == kCrossing) {
 #pragma unroll
       for (int j = 0; j < Walk::kVector; ++j) {
         packs[i].elements[j] = this->shared(site.y, site.x + j).elements[site.y % Walk::kVector];
@@ -206,11 +206,11 @@ template <class Walk, class Element, Way kWay, int kNumber> struct Load : Memory
       packs[i] = this->read(site);
     }
   }
-  CUTLASS_OPS_DEVICE Element at(int i, int j) const { return packs[i].elements[kWay == kRepeated ? 0 : j]; }
+  CUTLASS_OPS_DEVICE Element at(int i, int j) const { return packs[i].elements[kPattern == kRepeated ? 0 : j]; }
 };
 
-template <class Walk, class Element, Way kWay, int kNumber, class Value>
-struct Store : Memory<Walk, Element, kWay, kNumber> {
+template <class Walk, class Element, Pattern kPattern, int kNumber, class Value>
+struct Store : Memory<Walk, Element, kPattern, kNumber> {
   using Site = typename Walk::Site;
   Value values[Walk::kVector];
 
@@ -219,7 +219,7 @@ struct Store : Memory<Walk, Element, kWay, kNumber> {
   CUTLASS_OPS_DEVICE void store(Site const& site) {
     Pack<Element, Walk::kVector> pack;
     pack.assign(values);
-    if constexpr (kWay == kCrossing) {
+    if constexpr (kPattern == kCrossing) {
 #pragma unroll
       for (int j = 0; j < Walk::kVector; ++j) {
         this->shared(site.y, site.x + j).elements[site.y % Walk::kVector] = pack.elements[j];
@@ -230,7 +230,7 @@ struct Store : Memory<Walk, Element, kWay, kNumber> {
   }
 
   CUTLASS_OPS_DEVICE void leave(Space<Walk::kRank> const& space, Site const& corner) {
-    if constexpr (kWay == kCrossing) {
+    if constexpr (kPattern == kCrossing) {
       __syncthreads();
 #pragma unroll
       for (int step = 0; step < Walk::kTileSteps; ++step) {

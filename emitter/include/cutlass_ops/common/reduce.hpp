@@ -3,14 +3,14 @@
 // The parameters and the sum are those of CUTLASS's ReduceSplitK. Its own loop cannot serve, because it tells
 // its functor no coordinates, always writes one aligned matrix, and lets threads leave before a barrier.
 #pragma once
-#include "cutlass_ops/epilogue/ports.hpp"
+#include "cutlass_ops/epilogue/operands.hpp"
 
 #include "cutlass/reduction/kernel/reduce_split_k.h"
 #include "cutlass/reduction/thread/reduction_operators.h"
 
 namespace cutlass_ops::reduce {
 
-using namespace ports;
+using namespace fused;
 
 // A warp takes a row, and a thread one fragment.
 struct TileMap {
@@ -39,7 +39,7 @@ template <class Element> struct Partials {
 
   typename Stock::Params split_k;
   int64_t batch_stride, column_stride;
-  int64_t pair_distance;  // from one member of a gated pair to the other
+  int64_t pair_distance;  // from one branch of a gated pair to the other
 
   CUTLASS_DEVICE Site site() const {
     int m = split_k.problem_size.row(), n = split_k.problem_size.column();
@@ -69,23 +69,23 @@ template <class Element> struct Partials {
   }
 };
 
-template <class Element, bool kIsGated, class Formula, class... Ports> struct Reduction {
-  using Visitor = Epilogue<Formula, Ports...>;
+template <class Element, bool kIsGated, class Formula, class... Operands> struct Reduction {
+  using Visitor = Epilogue<Formula, Operands...>;
 
-  CUTLASS_DEVICE static void run(Partials<Element> const& partials, typename Ports::Arguments const&... arguments) {
+  CUTLASS_DEVICE static void run(Partials<Element> const& partials, typename Operands::Arguments const&... arguments) {
     Site site = partials.site();
     wait_for_predecessor();
-    finish(partials, site, Ports(arguments, site, 0)...);
+    finish(partials, site, Operands(arguments, site, 0)...);
   }
 
-  CUTLASS_DEVICE static void finish(Partials<Element> const& partials, Site site, Ports... ports) {
-    Visitor::begin_inputs(ports...);
-    Visitor::begin_outputs(ports...);
+  CUTLASS_DEVICE static void finish(Partials<Element> const& partials, Site site, Operands... operands) {
+    Visitor::begin_inputs(operands...);
+    Visitor::begin_outputs(operands...);
     Subtile<TileMap, ValueType<Element>> subtile{TileMap::corner(site.thread), 0, 0, {partials.sum(0, site)}};
     if constexpr (kIsGated) subtile.sums[1] = partials.sum(partials.pair_distance, site);
     __syncthreads();  // for what the nodes have put in shared memory
-    Visitor::visit(subtile, ports...);
-    Visitor::end(ports...);
+    Visitor::visit(subtile, operands...);
+    Visitor::end(operands...);
   }
 };
 

@@ -37,14 +37,14 @@ struct Descriptor {
 };
 
 inline void check_sizes(Tensor const& tensor) {
-  constexpr Size kMost = Size(1) << 48;  // more than a GPU can address
+  constexpr Size kMax = Size(1) << 48;  // more than a GPU can address
   Size count = 1;
   for (Size extent : tensor.shape) {
     count *= max(extent, 1);
-    if (extent < 0 || count > kMost) throw Refusal{kUnsupportedShape, " has a negative or an enormous extent", tensor.name};
+    if (extent < 0 || count > kMax) throw Refusal{kUnsupportedShape, " has a negative or an enormous extent", tensor.name};
   }
   for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
-    if (tensor.shape[axis] > 1 && magnitude(tensor.strides[axis]) * tensor.shape[axis] > kMost) {
+    if (tensor.shape[axis] > 1 && magnitude(tensor.strides[axis]) * tensor.shape[axis] > kMax) {
       throw Refusal{kUnsupportedStrides, " has an enormous stride", tensor.name};
     }
   }

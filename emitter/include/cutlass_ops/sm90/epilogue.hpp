@@ -1,12 +1,12 @@
-// Hands a tile's accumulators to the ports, a subtile at a time.
+// Hands a tile's accumulators to the operands, a subtile at a time.
 #pragma once
 #include "cutlass_ops/sm90/staging.hpp"
 
 namespace cutlass_ops::sm90 {
 
-using ports::Accumulator;
-using ports::Input;
-using ports::Output;
+using fused::Accumulator;
+using fused::Input;
+using fused::Output;
 
 // A subtile's accumulators, in registers of their own.
 //
@@ -18,18 +18,18 @@ template <class Tile, class Mainloop> struct Current {
   using Register = typename Mainloop::Register;
   using Value = cute::conditional_t<cute::is_same_v<Sum, int>, int, float>;
   static constexpr int kValues = Map::kRows * Map::kColumns, kRegisters = kValues * sizeof(Sum) / 4;
-  static constexpr int kMembers = Tile::kPairs == kNoPairs ? 1 : 2, kDown = Map::kTileM / Map::kSubtileM;
+  static constexpr int kBranches = Tile::kPairs == kNoPairs ? 1 : 2, kDown = Map::kTileM / Map::kSubtileM;
 
-  Register registers[kMembers * kRegisters];
+  Register registers[kBranches * kRegisters];
 
   template <int kSubtile> CUTLASS_DEVICE bool fetch(typename Mainloop::Sums const& sums) {
     constexpr int kBlock = kSubtile % kDown, kFirst = kSubtile / kDown * kRegisters;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kMembers * kRegisters; ++i) {
-      int member = i / kRegisters, own = kFirst + i % kRegisters;
-      Register value = Tile::kPairs == kPairedRows      ? sums[kBlock + member * kDown][own]
-                       : Tile::kPairs == kPairedColumns ? sums[kBlock][own + member * Mainloop::kRegisters / 2]
-                                                        : sums[kBlock][kMembers * kFirst + i];
+    for (int i = 0; i < kBranches * kRegisters; ++i) {
+      int branch = i / kRegisters, own = kFirst + i % kRegisters;
+      Register value = Tile::kPairs == kPairedRows      ? sums[kBlock + branch * kDown][own]
+                       : Tile::kPairs == kPairedColumns ? sums[kBlock][own + branch * Mainloop::kRegisters / 2]
+                                                        : sums[kBlock][kBranches * kFirst + i];
       // The compiler would turn plain moves into a chain of selects over all subtiles.
       if constexpr (kSubtile == 0) registers[i] = value;
       else if constexpr (cute::is_same_v<Register, float>) asm volatile("mov.f32 %0, %1;" : "=f"(registers[i]) : "f"(value));
@@ -48,38 +48,38 @@ template <class Tile, class Mainloop> struct Current {
     else return registers[i];
   }
 
-  CUTLASS_DEVICE void unpack(Fragment<Value, kValues> (&members)[2]) const {
+  CUTLASS_DEVICE void unpack(Fragment<Value, kValues> (&branches)[2]) const {
     CUTLASS_PRAGMA_UNROLL
-    for (int member = 0; member < kMembers; ++member) {
+    for (int branch = 0; branch < kBranches; ++branch) {
       CUTLASS_PRAGMA_UNROLL
       for (int v = 0; v < kValues; v += 2) {
         if constexpr (Tile::kPairs == kInterleaved) {
           // Adjacent columns are in one thread already, but lane t of a quad then has pairs t and t + 4 of every
-          // eight, where the ports expect 2t and 2t + 1. Two shuffles put that right.
-          int lane = threadIdx.x % 4, partner = lane % 2 * 2 + lane / 2, source = v / 4 * 8 + v % 4 + member;
+          // eight, where the operands expect 2t and 2t + 1. Two shuffles put that right.
+          int lane = threadIdx.x % 4, partner = lane % 2 * 2 + lane / 2, source = v / 4 * 8 + v % 4 + branch;
           Value low = value(source), high = value(source + 4);
           Value first = __shfl_sync(~0u, lane % 2 ? high : low, partner, 4);
           Value second = __shfl_sync(~0u, lane % 2 ? low : high, partner ^ 1, 4);
-          members[member][v] = lane < 2 ? first : second, members[member][v + 1] = lane < 2 ? second : first;
+          branches[branch][v] = lane < 2 ? first : second, branches[branch][v + 1] = lane < 2 ? second : first;
         } else {
-          members[member][v] = value(member * kValues + v), members[member][v + 1] = value(member * kValues + v + 1);
+          branches[branch][v] = value(branch * kValues + v), branches[branch][v + 1] = value(branch * kValues + v + 1);
         }
       }
     }
   }
 };
 
-template <class Tile, class Formula, class... Ports> struct EpilogueOf : ports::Epilogue<Formula, Ports...> {
-  using Base = ports::Epilogue<Formula, Ports...>;
+template <class Tile, class Formula, class... Operands> struct EpilogueOf : fused::Epilogue<Formula, Operands...> {
+  using Base = fused::Epilogue<Formula, Operands...>;
   using Map = typename Tile::Map;
   using Barriers = Pipeline<kLoadStages<Map>>;
   using Position = Stage<kLoadStages<Map>>;
   static constexpr int kDown = Map::kTileM / Map::kSubtileM;
-  static constexpr bool kHasLoads = ((Ports::kIsStaged && Ports::kIsInput) || ...);
-  static constexpr bool kHasStores = ((Ports::kIsStaged && !Ports::kIsInput) || ...);
-  static constexpr bool kHasVectors = ((Ports::kHasStorage && Ports::kIsInput && !Ports::kIsStaged) || ...);
+  static constexpr bool kHasLoads = ((Operands::kIsStaged && Operands::kIsInput) || ...);
+  static constexpr bool kHasStores = ((Operands::kIsStaged && !Operands::kIsInput) || ...);
+  static constexpr bool kHasVectors = ((Operands::kHasStorage && Operands::kIsInput && !Operands::kIsStaged) || ...);
 
-  // To the ports, the product ends where a narrowed tile does.
+  // To the operands, the product ends where a narrowed tile does.
   CUTLASS_DEVICE static Site site(Work const& work, int thread) {
     return {work.m, min(work.n, work.column + work.width), work.row, work.column, work.batch, thread, work.tile_n, work.tiles_n};
   }
@@ -90,21 +90,21 @@ template <class Tile, class Formula, class... Ports> struct EpilogueOf : ports::
     return unsigned(columns + Map::kSubtileN - 1) / Map::kSubtileN * kDown;
   }
 
-  template <bool kInputs, class Port> CUTLASS_DEVICE static void transfer(Port const& port, int stage, unsigned subtile, uint64_t* barrier) {
-    if constexpr (Port::kIsStaged && Port::kIsInput == kInputs) port.transfer(stage, Map::corner(0, subtile % kDown, subtile / kDown), barrier);
+  template <bool kInputs, class Operand> CUTLASS_DEVICE static void transfer(Operand const& operand, int stage, unsigned subtile, uint64_t* barrier) {
+    if constexpr (Operand::kIsStaged && Operand::kIsInput == kInputs) operand.transfer(stage, Map::corner(0, subtile % kDown, subtile / kDown), barrier);
   }
 
-  template <bool kInputs, class Port> CUTLASS_DEVICE static void prepare(Port const& port) {
-    if constexpr (Port::kIsStaged && Port::kIsInput == kInputs) port.prepare();
+  template <bool kInputs, class Operand> CUTLASS_DEVICE static void prepare(Operand const& operand) {
+    if constexpr (Operand::kIsStaged && Operand::kIsInput == kInputs) operand.prepare();
   }
 
   // The part of the thread that loads the staged inputs.
-  CUTLASS_DEVICE static void load(Barriers& pipeline, Position& stage, int count, Ports... ports) {
-    (prepare<true>(ports), ...);
+  CUTLASS_DEVICE static void load(Barriers& pipeline, Position& stage, int count, Operands... operands) {
+    (prepare<true>(operands), ...);
     CUTLASS_PRAGMA_NO_UNROLL
     for (int subtile = 0; subtile < count; ++subtile, ++stage) {
       uint64_t* barrier = pipeline.acquire(stage);
-      (transfer<true>(ports, stage.index, subtile, barrier), ...);
+      (transfer<true>(operands, stage.index, subtile, barrier), ...);
       pipeline.full[stage.index].arrive();
     }
   }
@@ -115,15 +115,15 @@ template <class Tile, class Formula, class... Ports> struct EpilogueOf : ports::
   int store_stage = 0;
 
   // Before the mainloop, so that the loads hide behind the wait for the team's turn or for the first stage.
-  CUTLASS_DEVICE void begin(Ports&... ports) {
-    if (thread == 0) (prepare<false>(ports), ...);
-    Base::begin_inputs(ports...);
+  CUTLASS_DEVICE void begin(Operands&... operands) {
+    if (thread == 0) (prepare<false>(operands), ...);
+    Base::begin_inputs(operands...);
   }
 
-  template <class Mainloop> CUTLASS_DEVICE void store(typename Mainloop::Sums const& sums, int count, Ports&... ports) {
+  template <class Mainloop> CUTLASS_DEVICE void store(typename Mainloop::Sums const& sums, int count, Operands&... operands) {
     Current<Tile, Mainloop> current;
     current.template fetch<0>(sums);
-    Base::begin_outputs(ports...);
+    Base::begin_outputs(operands...);
     constexpr bool kReusesStage = kHasStores && kStoreStages<Map> == 1;
     if constexpr (kReusesStage) cute::tma_store_wait<0>();
     if constexpr (Tile::kTeams == 1 && (kHasVectors || kReusesStage)) Map::sync();  // Two teams have just met.
@@ -132,15 +132,15 @@ template <class Tile, class Formula, class... Ports> struct EpilogueOf : ports::
 #pragma unroll kUnroll
     for (unsigned index = 0; index < kSubtiles<Map>; ++index) {
       if constexpr (kHasLoads) pipeline.wait(loads);
-      ports::Subtile<Map, typename Current<Tile, Mainloop>::Value> subtile{Map::corner(thread, index % kDown, index / kDown), loads.index, store_stage};
+      fused::Subtile<Map, typename Current<Tile, Mainloop>::Value> subtile{Map::corner(thread, index % kDown, index / kDown), loads.index, store_stage};
       current.unpack(subtile.sums);
-      Base::visit(subtile, ports...);
+      Base::visit(subtile, operands...);
       if constexpr (kHasLoads || kHasStores) cutlass::arch::fence_view_async_shared();
       if constexpr (kHasLoads) pipeline.release(loads.index), ++loads;
       if constexpr (kHasStores) {
         cute::tma_store_wait<0>();  // The barrier then also says that the other stage is free.
         Map::sync();
-        if (thread == 0) (transfer<false>(ports, store_stage, index, nullptr), ...), cute::tma_store_arrive();
+        if (thread == 0) (transfer<false>(operands, store_stage, index, nullptr), ...), cute::tma_store_arrive();
         __syncwarp();
         store_stage ^= kStoreStages<Map> - 1;
       }
@@ -148,7 +148,7 @@ template <class Tile, class Formula, class... Ports> struct EpilogueOf : ports::
       current.fetch_after(index, sums, cute::make_int_sequence<kSubtiles<Map> - 1>{});
     }
     if constexpr (kHasVectors && !kHasStores) Map::sync();  // The next tile's must not replace them yet.
-    Base::end(ports...);
+    Base::end(operands...);
   }
 
   // Before another team or another block gets the buffers.

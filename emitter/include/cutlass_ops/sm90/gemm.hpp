@@ -54,15 +54,15 @@ template <int kTeams, int kFirstBarrier> struct Turns {
   }
 };
 
-template <class Tile, class Schedule, class Loads, class Mainloop, class Formula, class... Ports> struct Gemm {
-  using Epilogue = EpilogueOf<Tile, Formula, Ports...>;
+template <class Tile, class Schedule, class Loads, class Mainloop, class Formula, class... Operands> struct Gemm {
+  using Epilogue = EpilogueOf<Tile, Formula, Operands...>;
   using Dealing = typename Schedule::Arguments;
   using Multiplying = Turns<Tile::kTeams, 0>;
   using Storing = Turns<Tile::kTeams, 2>;
 
   struct Control {
     Queue queue;
-    typename Mainloop::Barriers operands;
+    typename Mainloop::Barriers stages;
     typename Epilogue::Barriers inputs;
   };
   static_assert(sizeof(Control) <= kControlBytes);
@@ -79,27 +79,27 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     control().queue.push(position, {-1});
   }
 
-  CUTLASS_DEVICE static void load_operands(typename Loads::Arguments const& operands) {
+  CUTLASS_DEVICE static void load_operands(typename Loads::Arguments const& factors) {
     auto position = Queue::Position::for_consumer();
     auto stage = Stage<Tile::kStages>::for_producer();
     Loads loads;
-    for (Work work; control().queue.template pop<false>(position, work);) loads.load(operands, work, control().operands, stage);
+    for (Work work; control().queue.template pop<false>(position, work);) loads.load(factors, work, control().stages, stage);
     // The other blocks of the cluster still arrive on this one's barriers.
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = 0; Tile::kCluster > 1 && i < Tile::kStages; ++i, ++stage) control().operands.acquire(stage);
+    for (int i = 0; Tile::kCluster > 1 && i < Tile::kStages; ++i, ++stage) control().stages.acquire(stage);
   }
 
-  CUTLASS_DEVICE static void load_inputs(Dealing const& schedule, typename Ports::Arguments const&... arguments) {
+  CUTLASS_DEVICE static void load_inputs(Dealing const& schedule, typename Operands::Arguments const&... arguments) {
     auto position = Queue::Position::for_consumer();
     auto stage = Epilogue::Position::for_producer();
     for (Work work; control().queue.template pop<false>(position, work);) {
-      Epilogue::load(control().inputs, stage, subtiles(schedule, work), Ports(arguments, Epilogue::site(work, 0), 0)...);
+      Epilogue::load(control().inputs, stage, subtiles(schedule, work), Operands(arguments, Epilogue::site(work, 0), 0)...);
     }
   }
 
-  CUTLASS_DEVICE static void compute(Dealing const& schedule, Work const& work, int team, Mainloop& mainloop, Epilogue& epilogue, Ports... ports) {
+  CUTLASS_DEVICE static void compute(Dealing const& schedule, Work const& work, int team, Mainloop& mainloop, Epilogue& epilogue, Operands... operands) {
     int count = __shfl_sync(~0u, subtiles(schedule, work), 0);
-    if (count > 0) epilogue.begin(ports...);
+    if (count > 0) epilogue.begin(operands...);
     typename Mainloop::Sums sums;
     Multiplying::wait(team);
     mainloop.template start<Schedule::kMayBeEmpty>(sums, work.width, work.steps);
@@ -107,20 +107,20 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     mainloop.finish(sums, work.steps);
     Schedule::template exchange<Mainloop>(schedule, work, sums, epilogue.thread);
     Storing::wait(team);
-    if (count > 0) epilogue.template store<Mainloop>(sums, count, ports...);
+    if (count > 0) epilogue.template store<Mainloop>(sums, count, operands...);
     if constexpr (Tile::kTeams > 1) Epilogue::drain();
     Storing::pass(team);
   }
 
-  CUTLASS_DEVICE static void consume(int warpgroup, Dealing const& schedule, typename Ports::Arguments const&... arguments) {
+  CUTLASS_DEVICE static void consume(int warpgroup, Dealing const& schedule, typename Operands::Arguments const&... arguments) {
     int team = Tile::kTeams > 1 ? warpgroup : 0, thread = (threadIdx.x - 128) % Tile::Map::kThreads;
-    Mainloop mainloop{control().operands, Tile::kTeams > 1 ? 0 : 64 * warpgroup};
+    Mainloop mainloop{control().stages, Tile::kTeams > 1 ? 0 : 64 * warpgroup};
     Epilogue epilogue{{}, control().inputs, thread};
     auto position = Queue::Position::for_consumer();
     if (team == 1) Multiplying::pass(team), Storing::pass(team);
     for (Work work; control().queue.template pop<true>(position, work);) {
       if ((position.index + 1) % Tile::kTeams == team) {
-        compute(schedule, work, team, mainloop, epilogue, Ports(arguments, Epilogue::site(work, thread), team)...);
+        compute(schedule, work, team, mainloop, epilogue, Operands(arguments, Epilogue::site(work, thread), team)...);
       } else {
         mainloop.stage.skip(work.steps);
         if constexpr (Epilogue::kHasLoads) epilogue.loads.skip(subtiles(schedule, work));
@@ -129,12 +129,12 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     Epilogue::drain();
   }
 
-  CUTLASS_DEVICE static void run(Dealing const& schedule, typename Loads::Arguments const& operands, typename Ports::Arguments const&... arguments) {
+  CUTLASS_DEVICE static void run(Dealing const& schedule, typename Loads::Arguments const& factors, typename Operands::Arguments const&... arguments) {
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    if (warp == 0) Loads::prefetch_maps(operands);
+    if (warp == 0) Loads::prefetch_maps(factors);
     if (warp == 1) control().inputs.init(Tile::kWarps);
     if (warp == 2) control().queue.pipeline.init(8 + 1 + Epilogue::kHasLoads);
-    if (warp == 3) control().operands.init(Tile::kWarps * Tile::kCluster);
+    if (warp == 3) control().stages.init(Tile::kWarps * Tile::kCluster);
     cutlass::arch::fence_barrier_init();
     if constexpr (Tile::kCluster > 1) cute::cluster_arrive_relaxed();
     __syncthreads();
@@ -144,7 +144,7 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
       if (warp == 2) deal(schedule);
       if constexpr (Tile::kCluster > 1) cute::cluster_wait();
       wait_for_predecessor();
-      if (warp == 0 && cute::elect_one_sync()) load_operands(operands);
+      if (warp == 0 && cute::elect_one_sync()) load_operands(factors);
       if constexpr (Epilogue::kHasLoads) {
         if (warp == 1 && cute::elect_one_sync()) load_inputs(schedule, arguments...);
       }

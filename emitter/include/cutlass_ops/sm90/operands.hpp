@@ -15,12 +15,12 @@ enum Boxes {
 
 // One operand's stage. It is a row of boxes along the contiguous axis, each of which has lines of kLine elements.
 // kSharing blocks each load a part of every box's lines, and send it to all of them.
-template <int kSize, bool kIsKMajor_, int kRows_, int kMembers, int kDepth, int kLine, int kSharing, Boxes kBoxes> struct Operand {
+template <int kSize, bool kIsKMajor_, int kRows_, int kBranches, int kDepth, int kLine, int kSharing, Boxes kBoxes> struct Operand {
   static constexpr bool kIsKMajor = kIsKMajor_;
-  static constexpr int kRows = kRows_;  // of one member
-  static constexpr int kLineBytes = kLine * kSize, kBytes = kMembers * kRows * kDepth * kSize;
-  static constexpr int kBoxBytes = (kIsKMajor ? kMembers * kRows : kDepth) * kLineBytes;
-  static constexpr int kKinds = kBoxes == kTailBoxes ? 3 : kBoxes == kShortLastBox ? 2 : 1, kMaps = kMembers * kKinds;
+  static constexpr int kRows = kRows_;  // of one branch
+  static constexpr int kLineBytes = kLine * kSize, kBytes = kBranches * kRows * kDepth * kSize;
+  static constexpr int kBoxBytes = (kIsKMajor ? kBranches * kRows : kDepth) * kLineBytes;
+  static constexpr int kKinds = kBoxes == kTailBoxes ? 3 : kBoxes == kShortLastBox ? 2 : 1, kMaps = kBranches * kKinds;
   static_assert((kIsKMajor ? kDepth : kRows) % kLine == 0 && (kIsKMajor ? kRows : kDepth) % (8 * kSharing) == 0);
 
   // In bytes, before the swizzle.
@@ -54,9 +54,9 @@ template <int kSize, bool kIsKMajor_, int kRows_, int kMembers, int kDepth, int 
       for (int along = 0; along < (kIsKMajor ? kDepth : kRows); along += kLine) {
         if (!kIsKMajor && along >= real) break;
         CUTLASS_PRAGMA_UNROLL
-        for (int member = 0; member < kMembers; ++member) {
-          char* target = stage + own * kLineBytes + (kIsKMajor ? offset(member * kRows, along) : offset(member * kRows + along, 0));
-          TensorMap const* from = map + member * kKinds;
+        for (int branch = 0; branch < kBranches; ++branch) {
+          char* target = stage + own * kLineBytes + (kIsKMajor ? offset(branch * kRows, along) : offset(branch * kRows + along, 0));
+          TensorMap const* from = map + branch * kKinds;
           int x = (kIsKMajor ? k : row) + along;
           auto copy = [&](auto... rest) {
             if constexpr (kSharing == 1) cute::SM90_TMA_LOAD::copy(from, barrier, hint, target, x, rest...);

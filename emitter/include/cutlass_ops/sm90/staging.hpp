@@ -1,6 +1,6 @@
 // The epilogue's nodes for matrices that pass through shared memory by TMA, a subtile at a time.
 #pragma once
-#include "cutlass_ops/epilogue/ports.hpp"
+#include "cutlass_ops/epilogue/operands.hpp"
 #include "cutlass_ops/sm90/tile.hpp"
 
 namespace cutlass_ops::sm90 {

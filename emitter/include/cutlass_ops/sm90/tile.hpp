@@ -8,7 +8,7 @@
 
 namespace cutlass_ops::sm90 {
 
-// Where a gated kernel has the two members of a pair: in the two halves of the tile's rows, in those of its
+// Where a gated kernel has the two branches of a pair: in the two halves of the tile's rows, in those of its
 // columns, or in adjacent columns.
 enum Pairs { kNoPairs, kPairedRows, kPairedColumns, kInterleaved };
 
