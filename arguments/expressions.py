@@ -1,15 +1,17 @@
-"""Python's arithmetic on a call's sizes and numbers, kept as expressions so that one trace serves every value."""
+"""Arithmetic on a call's sizes and numbers, kept as expressions, so that one trace or one export serves every value."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeVar
 
 from cutlass_ops.arguments.dtypes import Kind
-from cutlass_ops.arguments.errors import OperandError
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,13 @@ class Dim:
 
 
 @dataclass(frozen=True)
+class Variable:
+    """A size that is known only by its name: a dynamic one, or a number of the device."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Argument:
     """A Python number that each call passes."""
 
@@ -30,16 +39,27 @@ class Argument:
 
 
 class Arithmetic:
-    """One of `OPERATORS`, applied to other expressions."""
+    """One of `OPERATORS`, applied to other expressions. Equal ones are one object, so comparing never walks them."""
 
-    __slots__ = ("_hash", "_key", "args", "op", "terms")
+    __slots__ = ("__weakref__", "_hash", "_key", "args", "op", "terms")
+    _every: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Arithmetic]] = weakref.WeakValueDictionary()
+    op: str
+    args: tuple[Expression, ...]
+    terms: int
+    _key: tuple[Any, ...]
+    _hash: int
 
-    def __init__(self, op: str, *args: Expression) -> None:
-        self.op, self.args = op, args
-        self.terms: int = 1 + sum(arg.terms if isinstance(arg, Arithmetic) else 1 for arg in args)
+    def __new__(cls, op: str, *args: Expression) -> Arithmetic:
+        new = super().__new__(cls)
+        new.op, new.args = op, args
+        new.terms = 1 + sum(arg.terms if isinstance(arg, Arithmetic) else 1 for arg in args)
         # As text, since 1 equals 1.0 and 0.0 equals -0.0.
-        self._key = op, *(repr(arg) if isinstance(arg, bool | float) else arg for arg in args)
-        self._hash = hash(self._key)
+        new._key = op, *(repr(arg) if isinstance(arg, bool | float) else arg for arg in args)
+        new._hash = hash(new._key)
+        return cls._every.setdefault(new._key, new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Arithmetic, (self.op, *self.args)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Arithmetic) and self._hash == other._hash and self._key == other._key
@@ -48,7 +68,8 @@ class Arithmetic:
         return self._hash
 
 
-Expression = float | Dim | Argument | Arithmetic
+Symbol = Dim | Variable
+Expression = float | Symbol | Argument | Arithmetic
 Shape = tuple[Expression, ...]
 
 SYMBOLS = {
@@ -89,6 +110,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "bitwise_left_shift": operator.lshift,
     "bitwise_right_shift": operator.rshift,
     "int": int,
+    "ceil_div": lambda a, b: -(-a // b),
+    "bit_length": lambda a: max(a, 0).bit_length(),
+    "and": lambda a, b: bool(a and b),
+    "or": lambda a, b: bool(a or b),
+    "select": lambda condition, a, b: a if condition else b,
     "broadcast": lambda *extents: next((extent for extent in extents if extent != 1), 1),
     "is_packed": _is_packed,
 }
@@ -101,7 +127,7 @@ def evaluate(expression: Expression, operands: Mapping[str, Any]) -> Any:
         return OPERATORS[expression.op](*(evaluate(arg, operands) for arg in expression.args))
     if isinstance(expression, Dim):
         return getattr(operands[expression.operand], expression.field)[expression.index]
-    return operands[expression.name] if isinstance(expression, Argument) else expression
+    return operands[expression.name] if isinstance(expression, Argument | Variable) else expression
 
 
 def leaves(expression: Expression) -> Iterator[Any]:
@@ -116,9 +142,9 @@ def arguments_in(expression: Expression) -> list[Argument]:
     return [leaf for leaf in leaves(expression) if isinstance(leaf, Argument)]
 
 
-def _mapped(expression: Expression, change: Callable[[Any], Expression]) -> Expression:
+def mapped(expression: Expression, change: Callable[[Any], Expression]) -> Expression:
     if isinstance(expression, Arithmetic) and expression.op != "broadcast":
-        return Arithmetic(expression.op, *(_mapped(arg, change) for arg in expression.args))
+        return Arithmetic(expression.op, *(mapped(arg, change) for arg in expression.args))
     return change(expression)
 
 
@@ -127,40 +153,34 @@ def as_python(expression: Expression, names: Mapping[str, str] | None = None) ->
     if isinstance(expression, Dim):
         return f"{(names or {}).get(expression.operand, expression.operand)}.{expression.field}[{expression.index}]"
     if not isinstance(expression, Arithmetic):
-        return expression.name if isinstance(expression, Argument) else repr(expression)
+        return expression.name if isinstance(expression, Argument | Variable) else repr(expression)
     texts = [as_python(arg, names) for arg in expression.args]
     if expression.op in SYMBOLS:
         return f"({texts[0]} {SYMBOLS[expression.op]} {texts[1]})"
     return texts[0] if expression.op == "broadcast" else f"{expression.op}({', '.join(texts)})"
 
 
-@dataclass(frozen=True)
-class Computed:
-    """A number that the host works out from those of each call. Any sizes in it already have their values."""
+def folding(leaf: Callable[[Any], Value], node: Callable[..., Value]) -> Callable[[Expression], Value]:
+    """A function that visits each shared part once. `node` takes an `Arithmetic`, and the results for its arguments."""
+    done: dict[Arithmetic, Value] = {}
 
-    expression: Expression
-    where: str = field(default="", compare=False)
-    """The user's line."""
+    def fold(expression: Expression) -> Value:
+        if not isinstance(expression, Arithmetic):
+            return leaf(expression)
+        if expression not in done:
+            done[expression] = node(expression, *map(fold, expression.args))
+        return done[expression]
 
-    @staticmethod
-    def of(expression: Expression, operands: Mapping[str, Any], where: str = "") -> Computed:
-        """`operands` has the tensors, and any numbers that are the same in every call."""
+    return fold
 
-        def settled(leaf: Any) -> Expression:
-            return leaf if isinstance(leaf, Argument) and leaf.name not in operands else evaluate(leaf, operands)
 
-        return Computed(_mapped(expression, settled), where)
+def symbols_in(expressions: Iterable[Expression]) -> set[Symbol]:
+    found: set[Symbol] = set()
+    fold = folding(lambda leaf: found.add(leaf) if isinstance(leaf, Symbol) else None, lambda *_: None)
+    for expression in expressions:
+        fold(expression)
+    return found
 
-    def renamed(self, labels: Mapping[str, str]) -> Computed:
-        def rename(leaf: Any) -> Expression:
-            return Argument(labels[leaf.name], leaf.kind) if isinstance(leaf, Argument) else leaf
 
-        return Computed(_mapped(self.expression, rename), self.where)
-
-    def value(self, numbers: Mapping[str, Any]) -> Any:
-        try:
-            return evaluate(self.expression, numbers)
-        except (ArithmeticError, ValueError) as error:
-            given = "".join(f" {leaf.name} is {numbers[leaf.name]!r}." for leaf in set(arguments_in(self.expression)))
-            message = f"{as_python(self.expression)} has no value: {error}.{given}\n{self.where}"
-            raise OperandError(message.rstrip()) from None
+def mentions_strides(expression: Expression) -> bool:
+    return any(isinstance(symbol, Dim) and symbol.field == "strides" for symbol in symbols_in([expression]))

@@ -6,9 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from cutlass_ops.arguments.expressions import Computed
-from cutlass_ops.arguments.symbolic import may_hold
+from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.expressions import Argument, Expression, arguments_in, as_python, evaluate, mapped
+from cutlass_ops.arguments.symbolic import as_expression, may_hold
 from cutlass_ops.arguments.views import View
+
+Entry = tuple[int, Any, Any]
+"""A byte offset, the ctypes type that lies there, and its `Value` or `TensorMap`."""
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,43 @@ class Deferred:
     offset: int = 0
 
 
+@dataclass(frozen=True)
+class Computed:
+    """A number that the host works out from those of each call. Plain sizes in it have their values."""
+
+    expression: Expression
+    where: str = field(default="", compare=False)
+    """The user's line."""
+
+    @staticmethod
+    def of(expression: Expression, operands: Mapping[str, Any], where: str = "") -> Computed:
+        """`operands` has the tensors, and any numbers that are the same in every call."""
+
+        def settled(leaf: Any) -> Expression:
+            return (
+                leaf
+                if isinstance(leaf, Argument) and leaf.name not in operands
+                else as_expression(evaluate(leaf, operands))
+            )
+
+        return Computed(mapped(expression, settled), where)
+
+    def renamed(self, labels: Mapping[str, str]) -> Computed:
+        def rename(leaf: Any) -> Expression:
+            return Argument(labels[leaf.name], leaf.kind) if isinstance(leaf, Argument) else leaf
+
+        return Computed(mapped(self.expression, rename), self.where)
+
+    def value(self, numbers: Mapping[str, Any]) -> Any:
+        try:
+            return evaluate(self.expression, numbers)
+        except (ArithmeticError, ValueError) as error:
+            given = "".join(f" {leaf.name} is {numbers[leaf.name]!r}." for leaf in set(arguments_in(self.expression)))
+            message = f"{as_python(self.expression)} has no value: {error}.{given}\n{self.where}"
+            raise OperandError(message.rstrip()) from None
+
+
 Value = Deferred | Computed | float
-Entry = tuple[int, Any, Any]
-"""A byte offset, the ctypes type that lies there, and its `Value` or `TensorMap`."""
 
 
 @dataclass(frozen=True)

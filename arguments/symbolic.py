@@ -1,8 +1,8 @@
-"""Sizes that remember what is done with them. An export plans one call on these, and so learns how to plan any.
+"""The symbolic size: it passes for an int, has an example's value, and keeps an expression of what was done with it.
 
-A symbolic size has an example's value, and arithmetic on it builds a `Term`. Whenever code branches on one, or makes a
-plain int of it, the outcome becomes a requirement that the exported code checks. Planning is therefore right for an
-export without knowing of it. The functions below only keep the requirements few, and work on plain ints too.
+A dynamic size is one, and an export plans one call on them to learn how to plan any. Whenever code branches on one, or
+makes a plain int of it, the outcome becomes a requirement that the exported code checks. So code that is written for
+ints is right for an export too. The functions below only keep the requirements few.
 
 Two outcomes are never required: that two sizes differ, and that one is above 1. The branches for equal sizes and for
 extents of 1 must be shortcuts, with the other branch right for those too.
@@ -17,13 +17,14 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from cutlass_ops.arguments.terms import NEGATIONS, OPERATORS, Applied, Term, apply
+from cutlass_ops.arguments.expressions import Arithmetic, Expression, Variable, as_python, symbols_in
+from cutlass_ops.arguments.simplifying import NEGATIONS, simplified, total
 
-_requirements: ContextVar[list[Term] | None] = ContextVar("requirements", default=None)
+_requirements: ContextVar[list[Expression] | None] = ContextVar("requirements", default=None)
 
 
 @contextlib.contextmanager
-def recording(requirements: list[Term] | None) -> Iterator[None]:
+def recording(requirements: list[Expression] | None) -> Iterator[None]:
     token = _requirements.set(requirements)
     try:
         yield
@@ -36,18 +37,18 @@ def heuristic() -> contextlib._GeneratorContextManager[None]:
     return recording(None)
 
 
-def _require(term: Term) -> None:
+def _require(expression: Expression) -> None:
     if (requirements := _requirements.get()) is not None:
-        requirements.append(term)
+        requirements.append(expression)
 
 
-def symbolic(term: Term, value: int) -> Any:
+def symbolic(expression: Expression, value: int) -> Any:
     """It passes for an int."""
-    return term if isinstance(term, int) else Symbolic(term, value)
+    return expression if isinstance(expression, int) else Symbolic(expression, value)
 
 
-def term_of(size: Any) -> Term:
-    return size.term if isinstance(size, Symbolic) else int(size)
+def as_expression(size: Any) -> Expression:
+    return size.expression if isinstance(size, Symbolic) else int(size) if isinstance(size, int) else size
 
 
 def example(size: Any) -> int:
@@ -57,47 +58,53 @@ def example(size: Any) -> int:
 
 def combine(op: str, *sizes: Any) -> Any:
     """One of `OPERATORS`."""
-    value = OPERATORS[op](*map(example, sizes))
-    return symbolic(apply(op, *map(term_of, sizes)), value) if Symbolic in map(type, sizes) else value
+    value = total(op, *map(example, sizes))
+    return symbolic(simplified(op, *map(as_expression, sizes)), value) if Symbolic in map(type, sizes) else value
 
 
-def _binary(op: str, on_floats: str, *, is_reflected: bool = False) -> Callable[[Symbolic, Any], Any]:
+def _binary(op: str | None, name: str) -> Callable[[Symbolic, Any], Any]:
+    """Python's special method of this name. Without an `op`, or beside a float, it works on the plain value."""
+
     def method(self: Symbolic, other: Any) -> Any:
-        if isinstance(other, float) or (not op and isinstance(other, int | Symbolic)):
-            return getattr(float(self), on_floats)(float(other))
+        if isinstance(other, float):
+            return getattr(float(self), name)(other)
         if not isinstance(other, int | Symbolic):
             return NotImplemented
-        return combine(op, other, self) if is_reflected else combine(op, self, other)
+        if op is None or (op in ("and", "or") and {type(self.value), type(example(other))} != {bool}):
+            return getattr(int(self), name)(int(other))
+        return combine(op, other, self) if name.startswith("__r") else combine(op, self, other)
 
     return method
 
 
-def _both(op: str, name: str) -> tuple[Callable[[Symbolic, Any], Any], ...]:
-    return _binary(op, f"__{name}__"), _binary(op, f"__r{name}__", is_reflected=True)
+def _both(op: str | None, name: str) -> tuple[Callable[[Symbolic, Any], Any], ...]:
+    return _binary(op, f"__{name}__"), _binary(op, f"__r{name}__")
 
 
 class Symbolic:
     """Not a subclass of int, which Python's own functions would read without telling it."""
 
-    def __init__(self, term: Term, value: int) -> None:
-        self.term, self.value = term, value
+    def __init__(self, expression: Expression, value: int) -> None:
+        self.expression, self.value = expression, value
 
-    __add__, __radd__ = _both("+", "add")
-    __sub__, __rsub__ = _both("-", "sub")
-    __mul__, __rmul__ = _both("*", "mul")
-    __floordiv__, __rfloordiv__ = _both("floor_div", "floordiv")
-    __mod__, __rmod__ = _both("mod", "mod")
-    __lshift__, __rlshift__ = _both("<<", "lshift")
-    __and__, __rand__ = _both("&&", "and")
-    __or__, __ror__ = _both("||", "or")
-    __truediv__, __rtruediv__ = _both("", "truediv")
-    __pow__, __rpow__ = _both("", "pow")
-    __eq__, __ne__ = _binary("==", "__eq__"), _binary("!=", "__ne__")
-    __lt__, __le__ = _binary("<", "__lt__"), _binary("<=", "__le__")
-    __gt__, __ge__ = _binary(">", "__gt__"), _binary(">=", "__ge__")
+    __add__, __radd__ = _both("add", "add")
+    __sub__, __rsub__ = _both("sub", "sub")
+    __mul__, __rmul__ = _both("mul", "mul")
+    __floordiv__, __rfloordiv__ = _both("floor_divide", "floordiv")
+    __mod__, __rmod__ = _both("remainder", "mod")
+    __lshift__, __rlshift__ = _both("bitwise_left_shift", "lshift")
+    __and__, __rand__ = _both("and", "and")
+    __or__, __ror__ = _both("or", "or")
+    __rshift__, __rrshift__ = _both(None, "rshift")
+    __xor__, __rxor__ = _both(None, "xor")
+    __truediv__, __rtruediv__ = _both(None, "truediv")
+    __pow__, __rpow__ = _both(None, "pow")
+    __eq__, __ne__ = _binary("eq", "__eq__"), _binary("ne", "__ne__")
+    __lt__, __le__ = _binary("lt", "__lt__"), _binary("le", "__le__")
+    __gt__, __ge__ = _binary("gt", "__gt__"), _binary("ge", "__ge__")
 
     def __neg__(self) -> Any:
-        return combine("-", 0, self)
+        return combine("sub", 0, self)
 
     def __abs__(self) -> Any:
         return combine("abs", self)
@@ -112,33 +119,47 @@ class Symbolic:
         return combine("bit_length", self)
 
     def __bool__(self) -> bool:
-        term = self.term
-        op, args = (term.op, term.args) if isinstance(term, Applied) else ("", ())
+        whole = self.expression
+        op, args = (whole.op, whole.args) if isinstance(whole, Arithmetic) else ("", ())
         if op not in NEGATIONS:
-            op, args = ("==", (term, 1)) if op in ("&&", "||") else ("!=", (term, 0))
+            op, args = ("eq", (whole, 1)) if op in ("and", "or") else ("ne", (whole, 0))
         op = op if self.value else NEGATIONS[op]
-        if op != "!=" and (op, args[1]) != (">", 1):
-            _require(apply(op, *args))
+        if op != "ne" and (op, args[1]) != ("gt", 1):
+            _require(simplified(op, *args))
         return bool(self.value)
 
     def __index__(self) -> int:
-        _require(apply("==", self.term, self.value))
+        _require(simplified("eq", self.expression, self.value))
         return int(self.value)
 
     def __hash__(self) -> int:
         return hash(self.value)
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(as_python(self.expression) if is_dynamic(self) else self.value)
+
+
+def dynamic_size(name: str, value: int) -> Any:
+    """One that is known only when the kernel runs. `value` stands in for it until then."""
+    return Symbolic(Variable(name), value)
+
+
+def is_dynamic(size: Any) -> bool:
+    """Whether it depends on a dynamic size."""
+    return isinstance(size, Symbolic) and any(isinstance(each, Variable) for each in symbols_in([size.expression]))
 
 
 def smallest(*sizes: int) -> int:
     """`min`, without requiring the example's order."""
-    return functools.reduce(functools.partial(combine, "min"), sizes) if Symbolic in map(type, sizes) else min(sizes)
+    return (
+        functools.reduce(functools.partial(combine, "minimum"), sizes) if Symbolic in map(type, sizes) else min(sizes)
+    )
 
 
 def largest(*sizes: int) -> int:
-    return functools.reduce(functools.partial(combine, "max"), sizes) if Symbolic in map(type, sizes) else max(sizes)
+    return (
+        functools.reduce(functools.partial(combine, "maximum"), sizes) if Symbolic in map(type, sizes) else max(sizes)
+    )
 
 
 def select(condition: bool, if_true: int, if_false: int) -> int:
@@ -164,5 +185,13 @@ def common_divisor(limit: int, *sizes: int) -> int:
         return math.gcd(limit, *sizes)
     divisor = math.gcd(limit, *map(example, sizes))
     for size in sizes:
-        _require(term_of(size % divisor == 0))
+        _require(as_expression(size % divisor == 0))
     return divisor
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor) if type(value) is type(divisor) is int else combine("ceil_div", value, divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple

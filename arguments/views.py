@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.arguments.symbolic import Symbolic, common_divisor, largest, smallest
+from cutlass_ops.arguments.symbolic import Symbolic, common_divisor, example, largest, smallest
 
 Layout = Literal["row", "column"]
 Part = Literal["first", "second", "even", "odd"]
@@ -36,27 +36,6 @@ def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(largest(extent, 1) for extent in shape[i + 1 :]) for i in range(len(shape)))
 
 
-class Dynamic(int):
-    """A stand-in value for a named size that is only known when the kernel runs."""
-
-    name: str
-
-    def __new__(cls, value: int, name: str) -> Any:
-        if isinstance(value, Symbolic):  # It stands for any size already.
-            return value
-        size = super().__new__(cls, value)
-        size.name = name
-        return size
-
-    def __repr__(self) -> str:
-        return repr(self.name)
-
-
-def doubled(extent: int) -> int:
-    """A dynamic one stays so."""
-    return Dynamic(2 * extent, f"2 * {extent.name}") if isinstance(extent, Dynamic) else 2 * extent
-
-
 @dataclass(frozen=True)
 class View:
     """Elements at `offset + sum(index * strides)` in `buffer`. It holds no address."""
@@ -76,6 +55,13 @@ class View:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def example(self) -> View:
+        """With plain numbers for any symbolic sizes."""
+        if Symbolic not in map(type, (*self.shape, *self.strides, self.offset)):
+            return self
+        shape, strides = tuple(map(example, self.shape)), tuple(map(example, self.strides))
+        return View(self.buffer, self.dtype, shape, strides, example(self.offset), self.base_alignment)
 
     def arranged(self, dims: Sequence[int | None]) -> View:
         """The given axes in the given order; None makes an axis of extent 1."""

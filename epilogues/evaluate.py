@@ -9,8 +9,9 @@ import numpy as np
 
 from cutlass_ops.arguments.dtypes import F64, DType, rounded
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.arguments.expressions import Computed, as_python
+from cutlass_ops.arguments.expressions import as_python
 from cutlass_ops.arguments.expressions import evaluate as evaluate_size
+from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.epilogues.epilogue import Epilogue, Load, Output
 from cutlass_ops.epilogues.fitting import buffer_shape, value_shape
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange, Cast, Constant, Convert, Node, Scalar, pruned

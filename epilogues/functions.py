@@ -15,7 +15,7 @@ from cutlass_ops.arguments.expressions import Expression
 from cutlass_ops.epilogues.applying import apply, check_fits, converted, filler, promoted, torch_of
 from cutlass_ops.epilogues.graph import Arange, Arrange
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
-from cutlass_ops.epilogues.recording import Recording, dynamic_size
+from cutlass_ops.epilogues.recording import Recording, dynamic_size_in
 from cutlass_ops.epilogues.values import Number, Traced, as_number, as_scalar, computed, is_traced, kind_of
 
 
@@ -126,7 +126,7 @@ def pow(x: Any, exponent: Any) -> Any:
     base, passed = promoted(x, power)
     if base.element is BOOL:
         return apply("logical_or", base, apply("logical_not", passed))
-    is_known = type(power) is not Number or dynamic_size(power.expression, x.recording.operands) is None
+    is_known = type(power) is not Number or dynamic_size_in(power.expression, x.recording.operands) is None
     if _is_whole(base) and is_known and power < 0:
         raise EpilogueError("PyTorch does not raise integers to a negative power. Convert them with `.float()`.")
     if _is_whole(base):

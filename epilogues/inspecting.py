@@ -8,7 +8,8 @@ from typing import Any
 from cutlass_ops.arguments.dtypes import as_dtype
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.specs import TensorSpec
-from cutlass_ops.arguments.views import Dynamic, packed
+from cutlass_ops.arguments.symbolic import dynamic_size
+from cutlass_ops.arguments.views import packed
 from cutlass_ops.epilogues.epilogue import Epilogue
 from cutlass_ops.epilogues.graph import ACCUMULATOR
 from cutlass_ops.epilogues.signatures import EpilogueFunction
@@ -23,7 +24,7 @@ def operand_like(name: str, example: Any) -> Operand:
         return NumberOperand(kind_of(number), number)
     if not hasattr(example, "shape"):
         raise OperandError(f"{name} is a {type(example).__name__}. Pass a tensor, a TensorSpec or a number.")
-    shape = [Dynamic(2, extent) if isinstance(extent, str) else extent for extent in example.shape]
+    shape = [dynamic_size(extent, 2) if isinstance(extent, str) else extent for extent in example.shape]
     view = packed(name, as_dtype(example.dtype, f"{name}'s dtype"), shape)
     return TensorOperand(view, None if isinstance(example, TensorSpec) else type(example))
 

@@ -11,7 +11,8 @@ from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError
 from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression, Shape, evaluate, leaves
 from cutlass_ops.arguments.limits import MAX_NODES, MAX_OPERATIONS
 from cutlass_ops.arguments.specs import TensorSpec
-from cutlass_ops.arguments.views import Dynamic
+from cutlass_ops.arguments.symbolic import is_dynamic
+from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.diagnostics import Line, current_line
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Builder, Op, Requirement
 from cutlass_ops.epilogues.operations import Operation
@@ -30,10 +31,10 @@ def jit_recording(what: str) -> Recording:
     return recording
 
 
-def dynamic_size(expression: Expression, operands: Mapping[str, Any]) -> Dynamic | None:
+def dynamic_size_in(expression: Expression, operands: Mapping[str, Any]) -> Any:
     """One that the expression depends on, if there is any."""
     extents = (evaluate(leaf, operands) for leaf in leaves(expression) if isinstance(leaf, Dim))
-    return next((extent for extent in extents if isinstance(extent, Dynamic)), None)
+    return next((extent for extent in extents if is_dynamic(extent)), None)
 
 
 def _mentions_accumulator(size: Expression) -> bool:
@@ -125,11 +126,16 @@ class Recording(Builder):
             message = "An extent of {left} does not broadcast to a shape with {right} there. It must be that, or 1."
             self.require(Arithmetic("broadcast", size, target), target, message, OperandError)
 
+    def example(self, expression: Expression) -> Any:
+        """Its value in this call, which ties the trace to nothing."""
+        plain = {name: each.example() if isinstance(each, View) else each for name, each in self.operands.items()}
+        return evaluate(expression, plain)
+
     def force(self, expression: Expression) -> Any:
         """An expression's present value. The trace is then valid for that value alone."""
-        if (size := dynamic_size(expression, self.operands)) is not None:
+        if (size := dynamic_size_in(expression, self.operands)) is not None:
             raise EpilogueError(
-                f"The size {size.name!r} is dynamic, so it has no value to branch on or to turn into a Python number."
+                f"The size {size!r} is dynamic, so it has no value to branch on or to turn into a Python number."
                 " Keep it symbolic (`x.shape[-1] // 2`, `x / x.shape[-1] ** 0.5`), or give it a fixed value in the"
                 " TensorSpec."
             )
@@ -138,7 +144,7 @@ class Recording(Builder):
 
     def is_packed(self, condition: Expression, is_seen: bool = False) -> bool:
         """`is_seen` says that the function gets the answer itself."""
-        return (self.guards if is_seen else self.layouts).setdefault(condition, evaluate(condition, self.operands))
+        return (self.guards if is_seen else self.layouts).setdefault(condition, self.example(condition))
 
     def default_float(self) -> DType:
         """The type of a float that is made of integers, or of Python's numbers."""

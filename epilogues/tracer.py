@@ -22,7 +22,7 @@ from cutlass_ops.epilogues.checks import Check
 from cutlass_ops.epilogues.diagnostics import definition_of, line_of, located
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange, Constant, Graph, Input, Product, Scalar, pruned
 from cutlass_ops.epilogues.memory import Memory, packed_strides
-from cutlass_ops.epilogues.recording import RECORDING, Recording, dynamic_size
+from cutlass_ops.epilogues.recording import RECORDING, Recording, dynamic_size_in
 from cutlass_ops.epilogues.values import Number, Traced, is_traced
 from cutlass_ops.epilogues.watching import Watch
 
@@ -121,7 +121,7 @@ class Trace:
         values = invocation.values | {name: spec.view(name, {}) for name, spec in self.made.items()}
         try:
             return (sizes_only or self.aliases in (None, invocation.aliases)) and all(
-                dynamic_size(guard, values) is None and is_same(evaluate(guard, values), value)
+                dynamic_size_in(guard, values) is None and is_same(evaluate(guard, values), value)
                 for guard, value in self.guards.items()
                 if not (sizes_only and arguments_in(guard))
             )

@@ -23,12 +23,11 @@ from cutlass_ops.arguments.expressions import (
     Shape,
     arguments_in,
     as_python,
-    evaluate,
 )
 from cutlass_ops.arguments.limits import MAX_SIZE_TERMS
 from cutlass_ops.epilogues.graph import Arrange, Expand, Half, Op
 from cutlass_ops.epilogues.memory import Memory, Step, Steps, extended
-from cutlass_ops.epilogues.recording import Recording, dynamic_size
+from cutlass_ops.epilogues.recording import Recording, dynamic_size_in
 
 _BINARY = {
     "add": "add",
@@ -130,7 +129,7 @@ class Number(StandIn):
                 " and pass it."
             )
         self._recording, self.expression = recording, expression
-        example = evaluate(expression, recording.operands)
+        example = recording.example(expression)
         self._type: type = bool if type(example) is bool else float if type(example) is float else int
 
     @property  # type: ignore[misc]
@@ -187,7 +186,7 @@ class Number(StandIn):
 
     def __format__(self, spec: str) -> str:
         recording = self._recording
-        has_value = not recording.is_finished and dynamic_size(self.expression, recording.operands) is None
+        has_value = not recording.is_finished and dynamic_size_in(self.expression, recording.operands) is None
         return format(self.forced(), spec) if has_value else as_python(self.expression)
 
     def __repr__(self) -> str:
@@ -228,7 +227,7 @@ def computed(op: str, *args: Any) -> Any:
     if op in _COMPARISONS and expressions[0] == expressions[1] and kind_of(scalars[0]) != "float":
         return OPERATORS[op](0, 0)
     is_whole_power = op == "pow" and all(isinstance(scalar, int) for scalar in scalars)
-    if is_whole_power and type(scalars[1]) is Number and dynamic_size(expressions[1], recording.operands) is None:
+    if is_whole_power and type(scalars[1]) is Number and dynamic_size_in(expressions[1], recording.operands) is None:
         recording.force(Arithmetic("lt", expressions[1], 0))  # That decides whether the power is a float.
     return Number(recording, Arithmetic(op, *expressions))
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from cutlass_ops.arguments.dtypes import BF16, F16
-from cutlass_ops.arguments.symbolic import heuristic
-from cutlass_ops.arguments.views import Dynamic
+from cutlass_ops.arguments.symbolic import heuristic, is_dynamic
 from cutlass_ops.planning.hardware import HOPPER, Gpu
 from cutlass_ops.planning.problem import GemmProblem
 from cutlass_ops.planning.repacking import layout_of
@@ -13,7 +12,7 @@ from cutlass_ops.planning.tma import tma_objection
 
 
 def _may(condition: bool, *extents: int) -> bool:
-    return bool(condition) or any(isinstance(extent, Dynamic) for extent in extents)
+    return bool(condition) or any(is_dynamic(extent) for extent in extents)
 
 
 @heuristic()

@@ -10,11 +10,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from cutlass_ops.arguments.limits import MAX_LAUNCHES, check_limit
-from cutlass_ops.arguments.symbolic import example, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, example, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.problem import GemmProblem
-from cutlass_ops.planning.rounding import ceil_div
 
 Held = TypeVar("Held", GemmProblem, Fusion)
 

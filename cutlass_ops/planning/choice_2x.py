@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from cutlass_ops.arguments.gemm import MODE_BATCHED, MODE_GEMM
-from cutlass_ops.arguments.symbolic import example, heuristic, parts_within, select
+from cutlass_ops.arguments.symbolic import ceil_div, example, heuristic, parts_within, select
 from cutlass_ops.emitter.gemm_2x import Gemm2x
 from cutlass_ops.emitter.stream_k import StreamK2x
 from cutlass_ops.planning.batching import MAX_GRID_BATCHES
@@ -14,7 +14,6 @@ from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Config, GemmProblem
 from cutlass_ops.planning.repacking import layout_of
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor, main_output
 from cutlass_ops.planning.rules_2x import legal_kernels, resident_blocks
 from cutlass_ops.planning.stream_k import counting_objection, workspace_bytes

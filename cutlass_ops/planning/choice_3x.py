@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from cutlass_ops.arguments.sm90 import EVICT_FIRST, EVICT_NORMAL
-from cutlass_ops.arguments.symbolic import heuristic
+from cutlass_ops.arguments.symbolic import ceil_div, heuristic
 from cutlass_ops.emitter.family import BLOCKS
 from cutlass_ops.emitter.gemm_3x import HopperElastic, HopperGemm
 from cutlass_ops.planning import elastic
@@ -15,7 +15,6 @@ from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.menu_3x import MIN_ROWS, options
 from cutlass_ops.planning.problem import ANY_WIDTH, Config, GemmProblem
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.rules_3x import form_of, kernel_for, objection
 from cutlass_ops.planning.stream_k import counting_objection, workspace_bytes
 from cutlass_ops.planning.stripes import Columns, box_settings, stripe_settings

@@ -11,7 +11,7 @@ from cutlass_ops.arguments.conv import PARALLEL, SERIAL
 from cutlass_ops.arguments.divisors import divisor_settings
 from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
-from cutlass_ops.arguments.symbolic import example, heuristic, largest, parts_within
+from cutlass_ops.arguments.symbolic import ceil_div, example, heuristic, largest, parts_within
 from cutlass_ops.arguments.views import MAX_ALIGNMENT
 from cutlass_ops.emitter.conv import Conv2x, HopperConv, Iterators
 from cutlass_ops.emitter.gemm import GemmKernel
@@ -25,7 +25,6 @@ from cutlass_ops.planning.conv_problem import PIXELS, ConvProblem, even_stride
 from cutlass_ops.planning.hardware import HOPPER, Gpu
 from cutlass_ops.planning.menu_3x import k_step
 from cutlass_ops.planning.problem import Config, GemmProblem
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor
 from cutlass_ops.planning.stream_k import workspace_bytes
 from cutlass_ops.planning.stripes import Columns, stripe_settings

@@ -9,7 +9,7 @@ from typing import Literal
 
 from cutlass_ops.arguments.ports import PRODUCT_KINDS, Grouping, KernelOperand
 from cutlass_ops.arguments.sm90 import EVICT_NORMAL
-from cutlass_ops.arguments.symbolic import example
+from cutlass_ops.arguments.symbolic import ceil_div, example
 from cutlass_ops.emitter.family import BLOCKS
 from cutlass_ops.emitter.gemm import GemmKernel
 from cutlass_ops.emitter.grouped import Grouped2x, HopperGrouped
@@ -20,7 +20,6 @@ from cutlass_ops.planning.candidate import Candidate, first_candidate
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.menu_3x import k_step
 from cutlass_ops.planning.problem import Config, GemmProblem
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor
 from cutlass_ops.planning.timing_3x import wave_time
 from cutlass_ops.planning.tma import tma_visitor

@@ -8,14 +8,13 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.stock import DATA_PARALLEL, IN_ANY_ORDER, IN_ORDER, SPLIT_K, STREAM_K
-from cutlass_ops.arguments.symbolic import example, select
+from cutlass_ops.arguments.symbolic import ceil_div, example, select
 from cutlass_ops.emitter.stock import Stock3x, StockStreamK3x
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.candidate import Candidate
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.menu_3x import k_step
 from cutlass_ops.planning.problem import Config, GemmProblem
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.rules_3x import form_of, kernel_for, objection
 from cutlass_ops.planning.stream_k import counting_objection, workspace_bytes
 from cutlass_ops.planning.timing_3x import blocks_of, sharing_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cutlass_ops.arguments.symbolic import example, parts_within
+from cutlass_ops.arguments.symbolic import ceil_div, example, parts_within
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.batching import MAX_GRID_BATCHES, by_extent
 from cutlass_ops.planning.candidate import Candidate, refusal
@@ -18,7 +18,6 @@ from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Config, GemmProblem
 from cutlass_ops.planning.reduce import add_reduce
 from cutlass_ops.planning.repacking import add_copy, zero_empty_sums
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import kernel_workspace, reduction_workspace
 from cutlass_ops.planning.schedule import SCRATCH, Launch, Schedule
 from cutlass_ops.planning.timing_3x import blocks_of

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.limits import MAX_LAUNCHES, check_limit
-from cutlass_ops.arguments.symbolic import example, largest, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, example, largest, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.conv_problem import ConvProblem, Window
-from cutlass_ops.planning.rounding import ceil_div
 
 _MAX_BYTES = 2**31 - 1
 """CUTLASS 2.x computes offsets in int32."""

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from cutlass_ops.arguments.conv import LETTERS, stride_setting
 from cutlass_ops.arguments.ports import KernelOperand, pixels_of
 from cutlass_ops.arguments.sources import LaunchArguments
+from cutlass_ops.arguments.symbolic import round_up
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View, packed
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.planning.conv_problem import PIXELS, ConvProblem, even_stride, in_batches
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.problem import GemmProblem
-from cutlass_ops.planning.rounding import round_up
 from cutlass_ops.planning.routing import launch_arguments, operand_views
 
 _LAYOUTS: dict[str, tuple[Layout, Layout]] = {

@@ -10,7 +10,7 @@ from cutlass_ops.arguments.dtypes import F16, FP8, I8, I32, U8
 from cutlass_ops.arguments.grouped import remainder_of
 from cutlass_ops.arguments.ports import COLUMN, ROW, STARTS
 from cutlass_ops.arguments.sources import LaunchArguments, Stride
-from cutlass_ops.arguments.symbolic import common_divisor, example, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, common_divisor, example, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.family import BLOCKS
 from cutlass_ops.emitter.gemm import GemmKernel
@@ -28,7 +28,6 @@ from cutlass_ops.planning.repacking import (
     with_zero_operands,
     zero_empty_sums,
 )
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import gemm_arguments, reduction_workspace
 from cutlass_ops.planning.schedule import SCRATCH, Launch, Schedule
 from cutlass_ops.planning.tables import Tables

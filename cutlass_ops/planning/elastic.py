@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from cutlass_ops.arguments.symbolic import largest, select, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, largest, round_up, select, smallest
 from cutlass_ops.emitter.gemm_3x import HopperElastic
-from cutlass_ops.planning.rounding import ceil_div, round_up
 from cutlass_ops.planning.stripes import Columns
 
 _WIDEST = (64, 96, 128, 192, 256)

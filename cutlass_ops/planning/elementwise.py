@@ -8,7 +8,7 @@ from dataclasses import replace
 from cutlass_ops.arguments.divisors import divisor_settings
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.sources import LaunchArguments
-from cutlass_ops.arguments.symbolic import example, heuristic
+from cutlass_ops.arguments.symbolic import ceil_div, example, heuristic
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View
 from cutlass_ops.emitter.elementwise import SIDE, ElementwiseKernel, Pattern
 from cutlass_ops.emitter.family import BLOCKS
@@ -16,7 +16,6 @@ from cutlass_ops.epilogues.fitting import INDEX_BUFFER
 from cutlass_ops.planning.batching import merged_where_possible
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor, launch_arguments, operand_views
 from cutlass_ops.planning.schedule import Launch, Schedule
 

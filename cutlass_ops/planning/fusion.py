@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import F32, F64, I64, DType, arithmetic_type
-from cutlass_ops.arguments.expressions import Argument, Arithmetic, Computed, leaves
+from cutlass_ops.arguments.expressions import Argument, Symbol, leaves
 from cutlass_ops.arguments.limits import MAX_OPERANDS, check_limit
 from cutlass_ops.arguments.ports import SWITCHED, Reduction
-from cutlass_ops.arguments.sources import Deferred, Value
-from cutlass_ops.arguments.symbolic import Symbolic
+from cutlass_ops.arguments.sources import Computed, Deferred, Value
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.formula import Formula
 from cutlass_ops.epilogues.epilogue import PARTS, Epilogue, Load, Output, Pairing, fold
@@ -93,7 +92,7 @@ def _number(op: Scalar, known: Mapping[str, Any]) -> Value:
     computed = Computed.of(op.expression, known, str(op.line or ""))
     if isinstance(expression := computed.expression, Argument):
         return Deferred(expression.name)
-    varies = isinstance(expression, Arithmetic) and any(isinstance(x, Argument | Symbolic) for x in leaves(expression))
+    varies = any(isinstance(leaf, Argument | Symbol) for leaf in leaves(expression))
     return computed if varies else computed.value({})
 
 

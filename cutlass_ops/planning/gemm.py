@@ -8,7 +8,7 @@ from dataclasses import replace
 from cutlass_ops.arguments.dtypes import TF32
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.limits import MAX_EXTENT
-from cutlass_ops.arguments.views import Dynamic
+from cutlass_ops.arguments.symbolic import is_dynamic
 from cutlass_ops.emitter.family import Kernel
 from cutlass_ops.epilogues.epilogue import PARTS
 from cutlass_ops.planning import choice_2x, choice_3x, choice_stock
@@ -47,7 +47,7 @@ def add_product(schedule: Schedule, problem: GemmProblem, config: Config, gpu: G
     if 0 in (*problem.batch, problem.m, problem.n):
         zero_empty_sums(schedule, problem.fusion, gpu)
         return
-    is_dynamic = any(isinstance(extent, Dynamic) for extent in (*problem.a.shape, *problem.b.shape))
+    has_dynamic_size = any(is_dynamic(extent) for extent in (*problem.a.shape, *problem.b.shape))
     problem = collapse(problem, MAX_EXTENT)
     if problem.second_b:
         _add_with_two_weights(schedule, problem, config, gpu)
@@ -58,13 +58,13 @@ def add_product(schedule: Schedule, problem: GemmProblem, config: Config, gpu: G
     if config.api == 3 and problem.a.dtype is TF32 and layout_of(problem.a) == layout_of(problem.b) == "column":
         problem = replace(problem, b=k_major_copy(schedule, problem.b, gpu))
     if config.api != 2 and is_worth_aligning(problem, gpu):
-        aligned = Schedule() if is_dynamic else schedule
+        aligned = Schedule() if has_dynamic_size else schedule
         copied = replace(problem, a=k_major_copy(aligned, problem.a, gpu))
-        _add_readable(aligned, copied, config, gpu, is_dynamic)
-        if not is_dynamic:
+        _add_readable(aligned, copied, config, gpu, has_dynamic_size)
+        if not has_dynamic_size:
             return
         schedule.spares += aligned.selectable()
-    _add_readable(schedule, problem, config, gpu, is_dynamic)
+    _add_readable(schedule, problem, config, gpu, has_dynamic_size)
 
 
 def _add_with_two_weights(schedule: Schedule, problem: GemmProblem, config: Config, gpu: Gpu) -> None:
@@ -81,13 +81,13 @@ def _add_with_two_weights(schedule: Schedule, problem: GemmProblem, config: Conf
         add_product(schedule, product, config, gpu)
 
 
-def _add_readable(schedule: Schedule, problem: GemmProblem, config: Config, gpu: Gpu, is_dynamic: bool) -> None:
+def _add_readable(schedule: Schedule, problem: GemmProblem, config: Config, gpu: Gpu, has_dynamic_size: bool) -> None:
     if config.slices > 1:
         _add_slices(schedule, problem, config, gpu)
         return
     found = _first_candidate(problem, config, gpu)
     if isinstance(found, Candidate) and found.kernel.api == 3:
-        if is_dynamic:
+        if has_dynamic_size:
             schedule.spares += _kernels_for_slices(problem, config, gpu)
         elif slicing := best_slicing(problem, config, found, gpu):
             _add_slices(schedule, problem, slicing, gpu)
@@ -156,7 +156,7 @@ def _add_slices(schedule: Schedule, problem: GemmProblem, config: Config, gpu: G
 def _kernels_for_slices(problem: GemmProblem, config: Config, gpu: Gpu) -> list[Kernel]:
     """What the same problem may launch at other sizes, where parallel split-K is faster."""
     other = Schedule()
-    for option in possible_slicings(problem, config, gpu, is_dynamic=True):
+    for option in possible_slicings(problem, config, gpu, has_dynamic_size=True):
         with contextlib.suppress(UnsupportedError):
             _add_slices(other, problem, option, gpu)
     return [launch.kernel for launch in other.launches]

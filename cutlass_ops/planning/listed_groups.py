@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cutlass_ops.arguments.symbolic import example, largest
+from cutlass_ops.arguments.symbolic import example, largest, round_up
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View, packed
 from cutlass_ops.emitter.copy import Copy
 from cutlass_ops.epilogues.fitting import INDEX_BUFFER
@@ -21,7 +21,6 @@ from cutlass_ops.planning.repacking import (
     with_zero_operands,
     zero_empty_sums,
 )
-from cutlass_ops.planning.rounding import round_up
 from cutlass_ops.planning.routing import gemm_arguments, reduction_workspace
 from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.tables import Tables

@@ -12,8 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cutlass_ops.arguments.dtypes import FP8
-from cutlass_ops.arguments.symbolic import example
-from cutlass_ops.arguments.views import Dynamic
+from cutlass_ops.arguments.symbolic import example, is_dynamic
 from cutlass_ops.emitter.gemm_3x import HopperElastic, HopperGemm, HopperStreamK
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.problem import ANY_WIDTH, Config, GemmProblem
@@ -48,7 +47,7 @@ def k_step(problem: GemmProblem) -> int:
 
 
 def _may_be(extent: int, least: int = 0, most: float = math.inf) -> bool:
-    return isinstance(extent, Dynamic) or least <= example(extent) <= most
+    return is_dynamic(extent) or least <= example(extent) <= most
 
 
 def _has_steps(problem: GemmProblem, steps: int) -> bool:
@@ -73,7 +72,7 @@ def _short_tile(problem: GemmProblem, n: int) -> Tile:
 
 def _suits_widest_tile(problem: GemmProblem) -> bool:
     """The product is long, and its epilogue leaves shared memory for four stages."""
-    if isinstance(problem.k, Dynamic) or example(problem.k) < _STEPS_TO_COOPERATE * k_step(problem):
+    if is_dynamic(problem.k) or example(problem.k) < _STEPS_TO_COOPERATE * k_step(problem):
         return False
     return sum(all(map(example, view.strides[-2:])) for view in problem.fusion.views) <= 1  # No matrix but the result.
 
@@ -146,7 +145,7 @@ def _may_stream(problem: GemmProblem, form: Form, config: Config) -> bool:
 def _whole_tiles(problem: GemmProblem, form: Form, config: Config) -> list[Option]:
     elastic_tiles = _gated_tiles if form.pairs else _elastic_tiles
     tiles = list(elastic_tiles(problem) if _is_elastic(problem, form, config) else _fixed_tiles(form))
-    if isinstance(problem.n, Dynamic) or isinstance(problem.k, Dynamic):  # That is many layers.
+    if is_dynamic(problem.n) or is_dynamic(problem.k):  # That is many layers.
         return tiles
     return tiles[: _MAX_KERNELS - 2 * may_slice(problem, config) - _may_stream(problem, form, config)]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cutlass_ops.arguments.dtypes import DType
-from cutlass_ops.arguments.views import View, doubled
+from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning.fusion import Fusion
 
@@ -63,11 +63,11 @@ class GemmProblem:
 
     @property
     def m(self) -> int:
-        return doubled(self.a.shape[-2]) if self.second_a else self.a.shape[-2]
+        return 2 * self.a.shape[-2] if self.second_a else self.a.shape[-2]
 
     @property
     def n(self) -> int:
-        return doubled(self.b.shape[-2]) if self.second_b else self.b.shape[-2]
+        return 2 * self.b.shape[-2] if self.second_b else self.b.shape[-2]
 
     @property
     def outputs(self) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from cutlass_ops.arguments.symbolic import example
+from cutlass_ops.arguments.symbolic import ceil_div, example
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.family import BLOCKS
 from cutlass_ops.emitter.reduce import REDUCE_TILE, ReduceSplitK
@@ -13,7 +13,6 @@ from cutlass_ops.planning.batching import MAX_GRID_BATCHES, slices
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.repacking import layout_of, zero_empty_sums
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.routing import direct_visitor, launch_arguments, reduction_workspace
 from cutlass_ops.planning.schedule import Launch, Schedule
 from cutlass_ops.planning.timing_3x import reduce_time

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import F16, FP8, I8, DType
 from cutlass_ops.arguments.sources import LaunchArguments
-from cutlass_ops.arguments.symbolic import heuristic, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, heuristic, round_up, smallest
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View
 from cutlass_ops.emitter.copy import COPY_TILE, Copy
 from cutlass_ops.emitter.family import BLOCKS
@@ -14,7 +14,6 @@ from cutlass_ops.planning.batching import slices
 from cutlass_ops.planning.fusion import Fusion
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import GemmProblem
-from cutlass_ops.planning.rounding import ceil_div, round_up
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Launch, Schedule
 
 _MAX_BLOCKS = 2**20

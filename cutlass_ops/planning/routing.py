@@ -19,12 +19,12 @@ from cutlass_ops.arguments.ports import (
 )
 from cutlass_ops.arguments.sm90 import second_of
 from cutlass_ops.arguments.sources import LaunchArguments
+from cutlass_ops.arguments.symbolic import ceil_div
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.epilogues.fitting import INDEX_BUFFER
 from cutlass_ops.planning.fusion import Fusion, FusionInput, FusionOutput
 from cutlass_ops.planning.problem import GemmProblem
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.schedule import SCRATCH, ZEROED, Schedule
 
 _LOADS: dict[tuple[bool, bool], OperandKind] = {

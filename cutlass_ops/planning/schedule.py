@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.sources import LaunchArguments
+from cutlass_ops.arguments.symbolic import round_up
 from cutlass_ops.arguments.views import View, packed
 from cutlass_ops.emitter.family import Kernel
-from cutlass_ops.planning.rounding import round_up
 
 ZEROED, SCRATCH = "<zeroed>", "<scratch>"
 """The workspace's two parts. The first is cleared before the first launch."""

@@ -59,14 +59,16 @@ def sliced(schedule: Schedule, problem: GemmProblem, slices: int) -> Slices:
     return Slices(product(0, count, length), last, has_rest, partials)
 
 
-def possible_slicings(problem: GemmProblem, config: Config, gpu: Gpu, *, is_dynamic: bool = False) -> Iterator[Config]:
+def possible_slicings(
+    problem: GemmProblem, config: Config, gpu: Gpu, *, has_dynamic_size: bool = False
+) -> Iterator[Config]:
     """As many slices as fill the GPU, and as many as also divide K."""
     if not may_slice(problem, config) or isinstance(form := form_of(problem, gpu), str):
         return
     option = for_slicing(problem, form, config)
     assert option.tile is not None
     seen = replace(problem, a=problem.b, b=problem.a) if option.swaps else problem
-    most = gpu.sm_count // (2 if is_dynamic else blocks_of(option.tile, seen))
+    most = gpu.sm_count // (2 if has_dynamic_size else blocks_of(option.tile, seen))
     most = int(min(most, max(problem.k // (_MIN_STEPS * option.tile.k), 2)))
     even = next((n for n in range(most, 1, -1) if problem.k == n * _length(problem.k, n)), most)
     yield from (replace(option, slices=n) for n in dict.fromkeys((even, most)) if n > 1)

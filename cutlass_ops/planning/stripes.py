@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from cutlass_ops.arguments.divisors import divisor_settings
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M
-from cutlass_ops.arguments.symbolic import select, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, select, smallest
 from cutlass_ops.emitter.family import BLOCKS
 from cutlass_ops.emitter.gemm_3x import HopperGemm
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.rounding import ceil_div
 
 Order = tuple[int, int]
 """The swizzle, which is the most clusters across a stripe, and the raster order, which is its direction."""

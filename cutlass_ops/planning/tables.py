@@ -10,11 +10,11 @@ from cutlass_ops.arguments.dtypes import I64
 from cutlass_ops.arguments.mirror import Table, ctype_of, tables_of
 from cutlass_ops.arguments.packing import Fields
 from cutlass_ops.arguments.sources import Entry, LaunchArguments
+from cutlass_ops.arguments.symbolic import ceil_div, round_up
 from cutlass_ops.arguments.tensor_maps import Encoded
 from cutlass_ops.emitter.family import BLOCKS, Kernel
 from cutlass_ops.emitter.grouped import Upload
 from cutlass_ops.planning.hardware import Gpu
-from cutlass_ops.planning.rounding import ceil_div, round_up
 from cutlass_ops.planning.schedule import SCRATCH, Launch, Schedule
 
 _MAP_WORDS = ctypes.sizeof(Encoded) // I64.bytes

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.ports import TMA_KINDS
-from cutlass_ops.arguments.symbolic import example
+from cutlass_ops.arguments.symbolic import ceil_div, example, round_up
 from cutlass_ops.emitter.gemm import GemmKernel
 from cutlass_ops.emitter.gemm_3x import HopperElastic, HopperGemm
 from cutlass_ops.emitter.tile import Tile
 from cutlass_ops.planning import elastic
 from cutlass_ops.planning.hardware import Gpu
 from cutlass_ops.planning.problem import Config, GemmProblem
-from cutlass_ops.planning.rounding import ceil_div, round_up
 from cutlass_ops.planning.stream_k import Sharing
 from cutlass_ops.planning.stripes import Order
 

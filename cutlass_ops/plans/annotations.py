@@ -13,7 +13,8 @@ from cutlass_ops.arguments.dtypes import DType, as_dtype
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression
 from cutlass_ops.arguments.specs import TensorSpec
-from cutlass_ops.arguments.views import Dynamic, View
+from cutlass_ops.arguments.symbolic import Symbolic, dynamic_size, is_dynamic
+from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.named_sizes import NamedSize, dynamic
 
 Extent = int | NamedSize | None
@@ -149,7 +150,7 @@ def check_call(
         shape = list(view.shape)
         for axis, size in enumerate(wanted.shape):
             if isinstance(size, NamedSize) and size.is_dynamic:
-                shape[axis] = Dynamic(shape[axis], size.name)
+                shape[axis] = shape[axis] if isinstance(shape[axis], Symbolic) else dynamic_size(size.name, shape[axis])
                 whole = Dim(name, axis)
                 sizes.setdefault(
                     size.name, whole if size.factor == 1 else Arithmetic("floor_divide", whole, size.factor)
@@ -157,7 +158,7 @@ def check_call(
         marked[name] = replace(view, shape=tuple(shape), dtype=wanted.dtype or view.dtype)
     constants = {size.name for wanted in types.values() for size in wanted.names if not size.is_dynamic}
     for name in sorted(constants & known.keys()):
-        if isinstance(known[name][0], Dynamic):
+        if is_dynamic(known[name][0]):
             raise OperandError(f"{name} is `const`, but {known[name][1]} leaves it dynamic. Give it a number.")
         sizes[name] = int(known[name][0])
     return marked, sizes

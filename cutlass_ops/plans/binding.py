@@ -10,7 +10,8 @@ import numpy as np
 
 from cutlass_ops.arguments.dtypes import BF16, BOOL, I32, I64, DType
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.arguments.expressions import Computed, arguments_in
+from cutlass_ops.arguments.expressions import arguments_in
+from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.arguments.views import Layout, View, dense, packed
 from cutlass_ops.epilogues.epilogue import Epilogue, Output
 from cutlass_ops.epilogues.evaluate import evaluate

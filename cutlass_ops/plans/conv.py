@@ -130,7 +130,7 @@ class Conv2d(EpiloguePlan):
         if geometry.output_shape is None:
             return None
         shape = [operands.dynamic.get(size, size) if isinstance(size, str) else size for size in geometry.output_shape]
-        if len(shape) != 4 or not all(isinstance(size, int) for size in shape):
+        if len(shape) != 4 or any(isinstance(size, str) for size in shape):
             raise OperandError(f"output_shape is {geometry.output_shape}, but must be four sizes.")
         return tuple(shape[dim] for dim in self._to_last)  # type: ignore[misc]
 

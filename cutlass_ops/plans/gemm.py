@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.arguments.views import doubled
 from cutlass_ops.planning.gemm import schedule_gemm
 from cutlass_ops.plans.bound import Bound, ByLabel
 from cutlass_ops.plans.epilogue_plan import EpiloguePlan
@@ -88,7 +87,7 @@ class Gemm(EpiloguePlan):
         for view in (first, second):
             options.check_declared(view, "B")
         binding = self._bind_epilogue(
-            operands, ("A", *_WEIGHTS), accumulator_type(a, first, options), (*batch, m, doubled(n))
+            operands, ("A", *_WEIGHTS), accumulator_type(a, first, options), (*batch, m, 2 * n)
         )
         if binding.fusion.pairing != "halves":
             raise OperandError(

@@ -8,8 +8,7 @@ from functools import partial
 from typing import Any
 
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
-from cutlass_ops.arguments.expressions import Computed
-from cutlass_ops.arguments.sources import Deferred
+from cutlass_ops.arguments.sources import Computed, Deferred
 from cutlass_ops.arguments.views import View
 from cutlass_ops.planning.listed_groups import schedule_listed
 from cutlass_ops.planning.problem import GemmProblem

@@ -9,7 +9,8 @@ from typing import Any
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.limits import check_rank
 from cutlass_ops.arguments.specs import TensorSpec
-from cutlass_ops.arguments.views import Dynamic, View
+from cutlass_ops.arguments.symbolic import dynamic_size, example
+from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.tracer import Fixed, NumberOperand, Operand, TensorOperand
 from cutlass_ops.frameworks.library import HOST, Described
 from cutlass_ops.frameworks.pointers import DeviceArray
@@ -135,7 +136,8 @@ def stand_ins(objects: Mapping[str, Any], given: Mapping[str, int] | None = None
             width = wide.shape[-1] if wide and wide.shape else None
             # A name that first appears as a later operand's last axis can only be the gated half of N.
             is_half = label not in ("A", "B") and spec.shape[-1:] == (name,) and width in sizes
-            sizes.setdefault(name, Dynamic(sizes[str(width)] // 2 if is_half else 512 * (2 * len(sizes) + 1), name))
+            value = example(sizes[str(width)]) // 2 if is_half else 512 * (2 * len(sizes) + 1)
+            sizes.setdefault(name, dynamic_size(name, value))
     return sizes
 
 

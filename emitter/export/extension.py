@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Mapping
 from typing import Any
 
-from cutlass_ops.emitter.export.expressions import as_python
+from cutlass_ops.emitter.export.expressions import python_printer
 from cutlass_ops.emitter.export.filling import fill
 from cutlass_ops.emitter.export.library import library_files, readme_values
 from cutlass_ops.emitter.export.project import Project, ProjectTensor
@@ -17,7 +17,7 @@ _CTYPES: dict[Any, str] = {ctypes.c_int64: "c_int64"}
 
 def _allocation(project: Project, tensor: ProjectTensor, variables: Mapping[str, str]) -> str:
     view, shape = tensor.view, project.shapes[tensor.label]
-    sizes = "output_shape" if shape is None else f"[{', '.join(map(as_python(variables), shape))}]"
+    sizes = "output_shape" if shape is None else f"[{', '.join(map(python_printer(variables), shape))}]"
     order = sorted(range(view.rank), key=lambda axis: (-view.strides[axis], view.shape[axis] <= 1))
     like = variables[project.tensors[0].label]
     return f"torch.empty_permuted({sizes}, {order}, dtype=torch.{view.dtype.storage}, device={like}.device)"

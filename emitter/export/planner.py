@@ -8,43 +8,34 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from cutlass_ops.arguments.expressions import Argument, Arithmetic, Expression, leaves, mentions_strides
 from cutlass_ops.arguments.mirror import cpp_members, ctype_of
-from cutlass_ops.arguments.terms import Term, mentions_strides
+from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.emitter.cpp import SCALARS, identifier
-from cutlass_ops.emitter.export.expressions import CppTerms, as_python
+from cutlass_ops.emitter.export.expressions import CppSizes, python_printer
 from cutlass_ops.emitter.export.filling import fill
-from cutlass_ops.emitter.export.project import (
-    Address,
-    Assignment,
-    Given,
-    Mapped,
-    Project,
-    ProjectTensor,
-    Step,
-    Variant,
-    Worked,
-)
+from cutlass_ops.emitter.export.project import Address, Assignment, Mapped, Project, ProjectTensor, Step, Variant
 
 _WIDTH, _LONGEST_REASON = 120, 300
 
 
-def _terms(variant: Variant) -> Iterator[Term]:
+def _sizes(variant: Variant) -> Iterator[Expression]:
     yield from (*variant.requirements, *variant.workspace.values())
     for step in variant.steps:
         yield from (step.blocks, step.is_needed)
         for value in (assignment.value for assignment in step.assignments):
-            if isinstance(value, Worked):
+            if isinstance(value, Computed):
                 yield from _sizes_in(value)
             elif isinstance(value, Mapped):
                 yield from (value.address.offset, *(size for sizes in value.sizes for size in sizes))
-            elif not isinstance(value, Given):
+            elif not isinstance(value, Argument):
                 yield value.offset if isinstance(value, Address) else value
     for condition, _ in variant.conditions:
         yield from _sizes_in(condition)
 
 
-def _sizes_in(number: Worked) -> list[Term]:
-    return [leaf for leaf in number.leaves if not isinstance(leaf, Given | float)]
+def _sizes_in(number: Computed) -> list[Expression]:
+    return [leaf for leaf in leaves(number.expression) if not isinstance(leaf, Argument | float)]
 
 
 def _field_names(step: Step) -> dict[int, str]:
@@ -66,7 +57,7 @@ class _Writer:
         for label, member in members.items():
             self.locals[label] = identifier("out" if label in outputs else "in", member, self.locals.values())
 
-    def _assignment(self, assignment: Assignment, spell: CppTerms, buffers: Mapping[str, str]) -> str:
+    def _assignment(self, assignment: Assignment, spell: CppSizes, buffers: Mapping[str, str]) -> str:
         at, value = assignment.at, assignment.value
         if isinstance(value, Address):
             return f"point({at}, {buffers[value.buffer]}" + (f", {spell(value.offset)})" if value.offset else ")")
@@ -74,27 +65,27 @@ class _Writer:
             lists = ", ".join("{" + ", ".join(map(spell, sizes)) + "}" for sizes in value.sizes)
             address = f"{buffers[value.address.buffer]}, {spell(value.address.offset)}"
             return f"map({at}, {address}, {value.element}, {value.swizzle}, {lists})"
-        if isinstance(value, Given):
-            return f"number<{_type(assignment.ctype)}>({at}, {list(self._project.numbers).index(value.label)})"
-        if isinstance(value, Worked):
+        if isinstance(value, Argument):
+            return f"number<{_type(assignment.ctype)}>({at}, {list(self._project.numbers).index(value.name)})"
+        if isinstance(value, Computed):
             return f"worked<{_type(assignment.ctype)}>({at}, {self._function(value, spell)})"
         return f"set<{_type(assignment.ctype)}>({at}, {spell(value)})"
 
-    def _number(self, value: Any, spell: CppTerms) -> str:
+    def _number(self, value: Any, spell: CppSizes) -> str:
         """As a `Number` of export/number.hpp."""
-        if isinstance(value, Worked):
+        if isinstance(value, Arithmetic):
             return f"python::{value.op}_({', '.join(self._number(arg, spell) for arg in value.args)})"
-        if isinstance(value, Given):
-            is_float = self._project.numbers[value.label] in (ctypes.c_float, ctypes.c_double)
-            return f"{'real' if is_float else 'whole'}(numbers[{list(self._project.numbers).index(value.label)}])"
+        if isinstance(value, Argument):
+            is_float = self._project.numbers[value.name] in (ctypes.c_float, ctypes.c_double)
+            return f"{'real' if is_float else 'whole'}(numbers[{list(self._project.numbers).index(value.name)}])"
         if isinstance(value, float):
             return f"real({value!r})".replace("inf", "INFINITY").replace("nan", "NAN")
         return f"whole({spell(value)})"
 
-    def _function(self, value: Worked, spell: CppTerms) -> str:
-        return f"[=]([[maybe_unused]] long double const* numbers) {{ return {self._number(value, spell)}; }}"
+    def _function(self, value: Computed, spell: CppSizes) -> str:
+        return f"[=]([[maybe_unused]] long double const* numbers) {{ return {self._number(value.expression, spell)}; }}"
 
-    def _step(self, step: Step, spell: CppTerms, buffers: Mapping[str, str]) -> list[str]:
+    def _step(self, step: Step, spell: CppSizes, buffers: Mapping[str, str]) -> list[str]:
         fields, blocks = _field_names(step), f", {spell(step.blocks)}" if step.blocks else ""
         return [
             "  {" if step.is_needed == 1 else f"  if ({spell(step.is_needed)}) {{",
@@ -112,10 +103,13 @@ class _Writer:
             for slot, tensor in enumerate(self._project.tensors)
         ]
         lines.append("  [[maybe_unused]] Size const sm_count = plan.sm_count, device = plan.device;")
-        spell, read = CppTerms(_terms(variant), self.locals, lines), as_python(self._members)
-        for term in variant.requirements:
-            status = "kUnsupportedStrides" if mentions_strides(term) else "kUnsupportedShape"
-            check, reason = f"  require({spell(term)}, {status},", f'"it needs {read(term)[:_LONGEST_REASON]}");'
+        spell, read = CppSizes(_sizes(variant), self.locals, lines), python_printer(self._members)
+        for requirement in variant.requirements:
+            status = "kUnsupportedStrides" if mentions_strides(requirement) else "kUnsupportedShape"
+            check, reason = (
+                f"  require({spell(requirement)}, {status},",
+                f'"it needs {read(requirement)[:_LONGEST_REASON]}");',
+            )
             lines += [f"{check} {reason}"] if len(check + reason) < _WIDTH else [check, f"          {reason}"]
         buffers = self.locals | dict(zip(variant.workspace, ("plan.zeroed", "plan.scratch"), strict=True))
         for part, size in variant.workspace.items():
@@ -147,7 +141,7 @@ def planner_source(project: Project, members: Mapping[str, str]) -> str:
     if pairs := [f"{{{slot(output)}, {slot(other)}}}" for output, other in project.in_place]:
         describing.append(f"made.in_place = {{{', '.join(pairs)}}};")
     for symbols, extent in project.sums:
-        axes = ", ".join(f"{{{slot(symbol.owner)}, {symbol.axis}}}" for symbol in symbols)
+        axes = ", ".join(f"{{{slot(symbol.operand)}, {symbol.index}}}" for symbol in symbols)
         describing.append(f"made.plan.sum_zeros_if_empty({{{axes}}}, {extent});")
     return fill(
         "library.cpp",

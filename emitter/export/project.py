@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass_ops.arguments.terms import Symbol, Term
+from cutlass_ops.arguments.expressions import Dim, Expression
+from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.family import Kernel
 
@@ -16,27 +17,7 @@ class Address:
     """So many bytes into an operand, or into a part of the workspace."""
 
     buffer: str
-    offset: Term
-
-
-@dataclass(frozen=True)
-class Given:
-    """The value of a number that each run supplies."""
-
-    label: str
-
-
-@dataclass(frozen=True)
-class Worked:
-    """A number that each run works out from those that it is given, and from sizes."""
-
-    op: str
-    """One of the `OPERATORS` of expressions.py."""
-    args: tuple[Worked | Given | Term | float, ...]
-
-    @property
-    def leaves(self) -> list[Given | Term | float]:
-        return [leaf for arg in self.args for leaf in (arg.leaves if isinstance(arg, Worked) else [arg])]
+    offset: Expression
 
 
 @dataclass(frozen=True)
@@ -46,7 +27,7 @@ class Mapped:
     address: Address
     element: int
     swizzle: int
-    sizes: tuple[tuple[Term, ...], ...]
+    sizes: tuple[tuple[Expression, ...], ...]
     """A `TensorMap`'s extents, strides, box, steps and two corners."""
 
 
@@ -54,15 +35,16 @@ class Mapped:
 class Assignment:
     at: int
     ctype: Any
-    value: Term | Address | Given | Worked | Mapped
+    value: Expression | Address | Computed | Mapped
+    """A size, which is known once the shapes are; a number that each run is given, or works out; or memory."""
 
 
 @dataclass(frozen=True)
 class Step:
     kernel: Kernel
     assignments: tuple[Assignment, ...]
-    blocks: Term
-    is_needed: Term
+    blocks: Expression
+    is_needed: Expression
 
 
 @dataclass(frozen=True)
@@ -70,11 +52,11 @@ class Variant:
     """The launches for all calls that meet these requirements."""
 
     purpose: str
-    requirements: tuple[Term, ...]
+    requirements: tuple[Expression, ...]
     steps: tuple[Step, ...]
-    workspace: Mapping[str, Term]
+    workspace: Mapping[str, Expression]
     """By the names of its two parts, the zeroed one first."""
-    conditions: tuple[tuple[Worked, str], ...] = ()
+    conditions: tuple[tuple[Computed, str], ...] = ()
     """What each run's numbers must meet, because the function branched on them. Each comes with its text."""
 
 
@@ -119,9 +101,9 @@ class Project:
     in_place: Sequence[tuple[str, str]]
     switched_off: Sequence[str]
     """The operands that a beta of 0 leaves unread."""
-    sums: Sequence[tuple[Sequence[Symbol], int]]
+    sums: Sequence[tuple[Sequence[Dim], int]]
     """Extents that are only summed over, with one that can stand in for 0."""
-    shapes: Mapping[str, Sequence[Term] | None]
+    shapes: Mapping[str, Sequence[Expression] | None]
     """Of each allocated output, or None if the other operands do not decide it."""
     results: Any
     """What `run` returns, with labels for tensors."""

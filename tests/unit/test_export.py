@@ -8,13 +8,13 @@ import torch
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec
-from cutlass_ops.arguments.expressions import Computed
+from cutlass_ops.arguments.expressions import Argument
 from cutlass_ops.arguments.mirror import placed_fields
 from cutlass_ops.arguments.packing import Fields
-from cutlass_ops.arguments.sources import Deferred
-from cutlass_ops.arguments.terms import substituter
+from cutlass_ops.arguments.simplifying import substituter
+from cutlass_ops.arguments.sources import Computed, Deferred
 from cutlass_ops.emitter.export.names import member_names
-from cutlass_ops.emitter.export.project import Address, Given, Mapped, Worked
+from cutlass_ops.emitter.export.project import Address, Mapped
 from cutlass_ops.plans.export.exporting import describe
 from cutlass_ops.plans.export.folder import MANIFEST
 from cutlass_ops.plans.export.generalising import DEVICE, SM_COUNT, values_of
@@ -53,9 +53,9 @@ def assert_plans_as_run_does(project, spec):
                 sizes = tuple(tuple(map(value, sizes)) for sizes in each.sizes)
                 address = Deferred(each.address.buffer, value(each.address.offset))
                 assert expected.is_unused or (expected.address, *expected[2:]) == (address, *sizes)
-            elif isinstance(each, Given):
-                assert expected in (Deferred(each.label), True)
-            elif isinstance(each, Worked):  # tests/compile runs its C++.
+            elif isinstance(each, Argument):
+                assert expected in (Deferred(each.name), True)
+            elif isinstance(each, Computed):  # tests/compile runs its C++.
                 assert isinstance(expected, Computed | float)
             elif at not in kept:
                 assert value(each) == expected, (launch.kernel.name, at)
@@ -151,8 +151,8 @@ def test_an_empty_call_is_refused(tmp_path):
             program.export(tmp_path, "nothing")
 
 
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+def contents(folding):
+    return {str(path.relative_to(folding)): path.read_bytes() for path in folding.rglob("*") if path.is_file()}
 
 
 def test_an_export_replaces_only_its_own_unedited_files(tmp_path):

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec, Tile
+from cutlass_ops.arguments.symbolic import ceil_div
 from cutlass_ops.emitter.source import host_source
 from cutlass_ops.planning.elastic import with_tail
-from cutlass_ops.planning.rounding import ceil_div
 from cutlass_ops.planning.stripes import Columns
 from cutlass_ops.plans.operands import read_operands
 

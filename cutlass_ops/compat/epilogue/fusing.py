@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any
 
 import cutlass_ops as ops
-from cutlass_ops.arguments.expressions import Computed, Expression
+from cutlass_ops.arguments.expressions import Expression
+from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.compat.epilogue.nodes import Permuted, Reduced, Reshaped
 from cutlass_ops.compat.epilogue.shapes import Shapes, reduced_shape, same_but_for_leading_ones
 from cutlass_ops.compat.layouts import Layout, Route, Shape, Step, follow, prepended

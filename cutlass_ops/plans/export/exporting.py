@@ -11,12 +11,14 @@ from typing import Any
 
 from cutlass_ops.arguments.dtypes import Kind
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
-from cutlass_ops.arguments.terms import Symbol, Term, substituter, symbols_in
+from cutlass_ops.arguments.expressions import Argument, Arithmetic, Dim, Expression, leaves, symbols_in
+from cutlass_ops.arguments.simplifying import substituter
+from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.export.cmake import cmake_files
 from cutlass_ops.emitter.export.extension import extension_files
 from cutlass_ops.emitter.export.names import check_name, check_package_name, member_names
-from cutlass_ops.emitter.export.project import Given, Project, ProjectTensor, Variant, Worked
+from cutlass_ops.emitter.export.project import Project, ProjectTensor, Variant
 from cutlass_ops.plans.export.folder import write_project
 from cutlass_ops.plans.export.generalising import General, switched_off
 from cutlass_ops.plans.export.sample import resized, sample_of, shrunk
@@ -40,7 +42,9 @@ def _reading_c(spec: CallSpec) -> CallSpec:
 
 
 def _is_same_in_floats(value: Any) -> bool:
-    return not isinstance(value, Worked) or (value.op in _SAME_IN_FLOATS and all(map(_is_same_in_floats, value.args)))
+    return not isinstance(value, Arithmetic) or (
+        value.op in _SAME_IN_FLOATS and all(map(_is_same_in_floats, value.args))
+    )
 
 
 def _number_types(spec: CallSpec, variant: Variant) -> dict[str, Any]:
@@ -48,11 +52,13 @@ def _number_types(spec: CallSpec, variant: Variant) -> dict[str, Any]:
     numbers, types = spec.operands.numbers, dict[str, list[Any]]()
     uses = [(each.value, each.ctype) for step in variant.steps for each in step.assignments]
     for value, ctype in (*uses, *((condition, ctypes.c_bool) for condition, _ in variant.conditions)):
-        for leaf in value.leaves if isinstance(value, Worked) else [value]:
-            if isinstance(leaf, Given):
-                is_real = ctype in (ctypes.c_float, ctypes.c_double) and _is_same_in_floats(value)
-                own = ctypes.c_double if is_real else _PYTHONS[numbers[leaf.label].kind]
-                types.setdefault(leaf.label, []).append(ctype if leaf is value else own)
+        for leaf in leaves(value.expression) if isinstance(value, Computed) else [value]:
+            if isinstance(leaf, Argument):
+                is_real = ctype in (ctypes.c_float, ctypes.c_double) and _is_same_in_floats(
+                    getattr(value, "expression", value)
+                )
+                own = ctypes.c_double if is_real else _PYTHONS[numbers[leaf.name].kind]
+                types.setdefault(leaf.name, []).append(ctype if leaf is value else own)
     return {label: _widest(types[label], numbers[label].kind) for label in numbers if label in types}
 
 
@@ -62,11 +68,13 @@ def _widest(types: Sequence[Any], kind: Kind) -> Any:
     return ctypes.c_double if kind == "float" and len(set(types) - {ctypes.c_bool}) > 1 else widest
 
 
-def _shapes(general: General, allocated: Sequence[View]) -> dict[str, Sequence[Term] | None]:
-    resolve, shapes = substituter(general.known), dict[str, Sequence[Term] | None]()
+def _shapes(general: General, allocated: Sequence[View]) -> dict[str, Sequence[Expression] | None]:
+    resolve, shapes = substituter(general.known), dict[str, Sequence[Expression] | None]()
     for view in allocated:
-        shape = [resolve(Symbol(view.buffer, "shape", axis)) for axis in range(view.rank)]
-        shapes[view.buffer] = None if view.buffer in {symbol.owner for symbol in symbols_in(shape)} else shape
+        shape = [resolve(Dim(view.buffer, axis)) for axis in range(view.rank)]
+        shapes[view.buffer] = (
+            None if view.buffer in {each.operand for each in symbols_in(shape) if isinstance(each, Dim)} else shape
+        )
     return shapes
 
 
@@ -104,7 +112,7 @@ def describe(spec: CallSpec, name: str) -> tuple[Project, CallSpec, Mapping[str,
         variants=[*(each.variant for each in empty_problems(spec, general)), *variants],
         in_place=_in_place(spec),
         switched_off=switched_off(spec),
-        sums=[(axes, small[axes[0].owner].shape[axes[0].axis]) for axes in summed_axes(general, views)],
+        sums=[(axes, small[axes[0].operand].shape[axes[0].index]) for axes in summed_axes(general, views)],
         shapes=_shapes(general, allocated),
         results=bound.results({label: label for label in views}),
     )

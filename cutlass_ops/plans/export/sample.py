@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from cutlass_ops.arguments.terms import Symbol, substituter
+from cutlass_ops.arguments.expressions import Dim
+from cutlass_ops.arguments.simplifying import substituter
 from cutlass_ops.arguments.views import View, dense
 from cutlass_ops.emitter.export.project import Sample, Variant
 from cutlass_ops.plans.export.generalising import DEVICE, SM_COUNT, General, values_of
@@ -26,11 +27,11 @@ def resized(view: View, shape: tuple[int, ...]) -> View:
 
 def shrunk(views: Mapping[str, View], general: General, variants: Sequence[Variant], sm_count: int) -> dict[str, View]:
     """Each free extent in turn becomes the least that some variant takes."""
-    best, chosen = dict(views), dict[Symbol, int]()
+    best, chosen = dict(views), dict[Dim, int]()
     for free in free_extents(general, views):
-        view = views[free.owner]
-        is_side = view.rank < 4 and free.axis >= view.rank - 2
-        for size in (size for size in (_SIDES if is_side else _OTHER_EXTENTS) if size < view.shape[free.axis]):
+        view = views[free.operand]
+        is_side = view.rank < 4 and free.index >= view.rank - 2
+        for size in (size for size in (_SIDES if is_side else _OTHER_EXTENTS) if size < view.shape[free.index]):
             shapes = shapes_for(general, views, {**chosen, free: size})
             if any(extent < 0 for shape in shapes.values() for extent in shape):
                 continue
