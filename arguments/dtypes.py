@@ -1,8 +1,10 @@
-"""Element types, and the spellings that users give them."""
+"""Element types: their table, the spellings that users give them, and PyTorch's rules for the type of a result."""
 
 from __future__ import annotations
 
 import enum
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,6 +14,11 @@ import numpy as np
 from cutlass_ops.arguments.errors import OperandError
 
 Kind = Literal["bool", "int", "float"]
+
+KINDS: tuple[Kind, ...] = ("bool", "int", "float")
+
+NUMBER, WITHOUT_AXES, WITH_AXES = range(3)
+"""How much say an operand has: a Python number, a tensor of shape (), or any other tensor."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,6 +31,11 @@ class DType:
     """As `cutlass_library.DataType` spells it."""
     kind: Kind
     numpy: np.dtype[Any]
+    cpp: str
+    """Its type in a kernel that is built on CUTLASS's headers. The others know it by `short`."""
+    dlpack: int
+    """Its `DLDataTypeCode`."""
+    aliases: tuple[str, ...] = ()
 
     @property
     def bytes(self) -> int:
@@ -41,36 +53,26 @@ class DType:
         return as_dtype, (self.name,)
 
 
-BOOL = DType("bool", "bool", "bool", np.dtype(np.bool_))
-U8 = DType("uint8", "u8", "int", np.dtype(np.uint8))
-I8 = DType("int8", "s8", "int", np.dtype(np.int8))
-I16 = DType("int16", "s16", "int", np.dtype(np.int16))
-I32 = DType("int32", "s32", "int", np.dtype(np.int32))
-I64 = DType("int64", "s64", "int", np.dtype(np.int64))
-E4M3 = DType("float8_e4m3fn", "e4m3", "float", np.dtype(ml_dtypes.float8_e4m3fn))
-E5M2 = DType("float8_e5m2", "e5m2", "float", np.dtype(ml_dtypes.float8_e5m2))
-F16 = DType("float16", "f16", "float", np.dtype(np.float16))
-BF16 = DType("bfloat16", "bf16", "float", np.dtype(ml_dtypes.bfloat16))
-F32 = DType("float32", "f32", "float", np.dtype(np.float32))
-TF32 = DType("tfloat32", "tf32", "float", np.dtype(np.float32))
-F64 = DType("float64", "f64", "float", np.dtype(np.float64))
+BOOL = DType("bool", "bool", "bool", np.dtype(np.bool_), "bool", 6)
+U8 = DType("uint8", "u8", "int", np.dtype(np.uint8), "uint8_t", 1)
+I8 = DType("int8", "s8", "int", np.dtype(np.int8), "int8_t", 0, ("i8",))
+I16 = DType("int16", "s16", "int", np.dtype(np.int16), "int16_t", 0, ("i16",))
+I32 = DType("int32", "s32", "int", np.dtype(np.int32), "int32_t", 0, ("i32",))
+I64 = DType("int64", "s64", "int", np.dtype(np.int64), "int64_t", 0, ("i64",))
+E4M3 = DType(
+    "float8_e4m3fn", "e4m3", "float", np.dtype(ml_dtypes.float8_e4m3fn), "cutlass::float_e4m3_t", 10, ("float8_e4m3",)
+)
+E5M2 = DType("float8_e5m2", "e5m2", "float", np.dtype(ml_dtypes.float8_e5m2), "cutlass::float_e5m2_t", 12)
+F16 = DType("float16", "f16", "float", np.dtype(np.float16), "cutlass::half_t", 2, ("half", "fp16"))
+BF16 = DType("bfloat16", "bf16", "float", np.dtype(ml_dtypes.bfloat16), "cutlass::bfloat16_t", 4)
+F32 = DType("float32", "f32", "float", np.dtype(np.float32), "float", 2, ("float", "fp32"))
+TF32 = DType("tfloat32", "tf32", "float", np.dtype(np.float32), "float", 2)
+F64 = DType("float64", "f64", "float", np.dtype(np.float64), "double", 2, ("double", "fp64"))
 
 DTYPES = (BOOL, U8, I8, I16, I32, I64, E4M3, E5M2, F16, BF16, F32, TF32, F64)
 FP8 = (E4M3, E5M2)
 
-_BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.short)} | {
-    "i8": I8,
-    "i16": I16,
-    "i32": I32,
-    "i64": I64,
-    "float8_e4m3": E4M3,
-    "half": F16,
-    "fp16": F16,
-    "float": F32,
-    "fp32": F32,
-    "double": F64,
-    "fp64": F64,
-}
+_BY_NAME = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.short, *dtype.aliases)}
 
 
 def arithmetic_type(kind: Kind, real: DType) -> DType:
@@ -116,3 +118,35 @@ def as_dtype(value: Any, what: str = "dtype") -> DType:
         names = ", ".join(dtype.name for dtype in DTYPES)
         raise OperandError(f"{what} is {value!r}, which is not a supported type. Use one of: {names}.")
     return found
+
+
+def promoted_type(a: DType, b: DType) -> DType:
+    """As `torch.promote_types`. That refuses fp8, which here gives way to any wider float."""
+    if a.kind != b.kind:
+        return max(a, b, key=lambda dtype: KINDS.index(dtype.kind))
+    if a is b or a.bytes != b.bytes:
+        return max(a, b, key=lambda dtype: dtype.bytes)
+    return I16 if a.kind == "int" else BF16 if a in FP8 else F32
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether two types are of one kind, and the first has every value of the second."""
+    return wide.kind == narrow.kind and promoted_type(wide, narrow) is wide
+
+
+def result_type(operands: Iterable[tuple[int, DType]]) -> DType:
+    """From each operand's say and type. One with less say counts only if it is of a higher kind."""
+    groups: dict[int, list[DType]] = {}
+    for say, dtype in operands:
+        groups.setdefault(say, []).append(dtype)
+    result = BOOL
+    for say in sorted(groups, reverse=True):
+        dtype = functools.reduce(promoted_type, groups[say])
+        if KINDS.index(dtype.kind) > KINDS.index(result.kind):
+            result = dtype
+    return result
+
+
+def computable(dtype: DType) -> DType:
+    """PyTorch has no arithmetic on fp8. Here it gives bf16, so that nothing saturates unasked."""
+    return BF16 if dtype in FP8 else dtype

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass_ops.arguments.sources import Pointer, Source
-from cutlass_ops.arguments.tensor_maps import Encoded
+from cutlass_ops.arguments.sources import Encoded, Pointer, Source
 from cutlass_ops.arguments.tuples import CuteTuple, Empty, cute_tuple, is_empty, leaf_name
 
 _PADDING = "_padding_"

@@ -12,8 +12,7 @@ from typing import Any
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.expressions import arguments_in, as_python
 from cutlass_ops.arguments.mirror import Member, ctype_of, placed_fields
-from cutlass_ops.arguments.sources import Computed, Deferred, Entries, Entry, LaunchArguments
-from cutlass_ops.arguments.tensor_maps import Encoded, TensorMap
+from cutlass_ops.arguments.sources import Computed, Deferred, Encoded, Entries, Entry, LaunchArguments, TensorMap
 from cutlass_ops.arguments.tuples import check_range
 
 _FORMATS: dict[Any, str] = {

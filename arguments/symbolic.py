@@ -24,17 +24,12 @@ _requirements: ContextVar[list[Expression] | None] = ContextVar("requirements", 
 
 
 @contextlib.contextmanager
-def recording(requirements: list[Expression] | None) -> Iterator[None]:
+def recording(requirements: list[Expression]) -> Iterator[None]:
     token = _requirements.set(requirements)
     try:
         yield
     finally:
         _requirements.reset(token)
-
-
-def heuristic() -> contextlib._GeneratorContextManager[None]:
-    """For a decision on which only speed depends. An export keeps the example's for every size."""
-    return recording(None)
 
 
 def _require(expression: Expression) -> None:

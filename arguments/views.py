@@ -1,15 +1,17 @@
-"""Strided windows on named buffers: all that planning knows about a tensor."""
+"""Strided windows on named buffers, which are all that lowering knows of a tensor, and `TensorSpec`, the public one."""
 
 from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.dtypes import DType, as_dtype
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.limits import check_rank
 from cutlass_ops.arguments.symbolic import Symbolic, common_divisor, example, largest, smallest
 
 Layout = Literal["row", "column"]
@@ -125,3 +127,80 @@ def dense(buffer: str, dtype: DType, shape: Sequence[int], ranks: Sequence[int])
     return packed(buffer, dtype, [shape[dim] for dim in order]).arranged(
         [order.index(dim) for dim in range(len(shape))]
     )
+
+
+def layouts_of(view: View) -> list[Layout]:
+    """Those that a kernel can read the matrix in. Both fit where an extent is 1."""
+    if any(stride < 0 and extent > 1 for stride, extent in zip(view.strides, view.shape, strict=True)):
+        return []
+    return [layout for layout in ("row", "column") if view.has_layout(layout)]
+
+
+def layout_of(view: View) -> Layout | None:
+    """The best of them, if there is any."""
+    if len(layouts := layouts_of(view)) < 2:
+        return layouts[0] if layouts else None
+    return max(layouts, key=view.example().alignment)  # Only speed depends on it.
+
+
+def readable_layout(view: View) -> Layout:
+    """For a matrix that is known to have one."""
+    layout = layout_of(view)
+    assert layout is not None, view
+    return layout
+
+
+def read_sizes(values: Any, what: str, *, negative: bool = False) -> tuple[Any, ...]:
+    """A tuple of ints and names from what the user gave as a shape or as strides."""
+    try:
+        if isinstance(values, str):
+            raise TypeError
+        sizes = tuple(v if isinstance(v, str) else operator.index(v) for v in values)
+    except TypeError:
+        raise OperandError(f"{what} is {values!r}. Give a sequence of integers.") from None
+    if not negative and any(isinstance(v, int) and v < 0 for v in sizes):
+        raise OperandError(f"{what} is {sizes}, but an extent cannot be negative.")
+    return sizes
+
+
+@dataclass(frozen=True, init=False)
+class TensorSpec:
+    """A tensor without data.
+
+    Strides count elements and default to packed row-major. A string in `shape` or `strides` names
+    a dynamic size, which is assumed to keep 16-byte alignment. `alignment` is the address's, in bytes.
+    """
+
+    shape: tuple[int | str, ...]
+    dtype: DType
+    strides: tuple[int | str, ...] | None
+    alignment: int
+
+    def __init__(
+        self, shape: Sequence[int | str], dtype: Any, strides: Sequence[int | str] | None = None, alignment: int = 16
+    ) -> None:
+        extents, element = read_sizes(shape, "shape"), as_dtype(dtype)
+        check_rank(len(extents), "a tensor")
+        steps = None if strides is None else read_sizes(strides, "strides", negative=True)
+        if steps is not None and len(steps) != len(extents):
+            raise OperandError(f"strides {steps} do not have one entry for each axis of shape {extents}.")
+        if not isinstance(alignment, int) or alignment < element.bytes or alignment & (alignment - 1):
+            raise OperandError(
+                f"alignment is {alignment!r}, but must be a power of two of at least {element.bytes} bytes"
+                f" for {element}."
+            )
+        for name, value in (("shape", extents), ("dtype", element), ("strides", steps), ("alignment", alignment)):
+            object.__setattr__(self, name, value)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The dynamic sizes that it mentions."""
+        return tuple(size for size in (*self.shape, *(self.strides or ())) if isinstance(size, str))
+
+    def view(self, buffer: str, sizes: Mapping[str, int]) -> View:
+        def resolve(values: Sequence[int | str]) -> tuple[int, ...]:
+            return tuple(sizes[value] if isinstance(value, str) else value for value in values)
+
+        shape = resolve(self.shape)
+        strides = packed_strides(shape) if self.strides is None else resolve(self.strides)
+        return View(buffer, self.dtype, shape, strides, base_alignment=min(self.alignment, MAX_ALIGNMENT))

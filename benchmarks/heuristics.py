@@ -15,7 +15,7 @@ from benchmarks.layers import Shape
 from benchmarks.measuring import measured
 from benchmarks.results import Row
 from benchmarks.suites import SUITES, Suite
-from cutlass_ops.arguments.gemm import RASTER_ALONG_M, RASTER_ALONG_N
+from cutlass_ops.arguments.cutlass_structs import RASTER_ALONG_M, RASTER_ALONG_N
 
 _MAX_SUGGESTIONS = 64
 

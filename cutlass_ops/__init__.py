@@ -5,6 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from cutlass_ops import activation, arguments, epilogues
 from cutlass_ops.activation import swiglu
+from cutlass_ops.api.annotations import StridedTensor, Tensor, const, dynamic, ptr
+from cutlass_ops.api.conv import Conv2d
+from cutlass_ops.api.elementwise import Elementwise
+from cutlass_ops.api.gemm import Gemm, Reduce
+from cutlass_ops.api.grouped import GroupedGemm, per_group
+from cutlass_ops.api.jit import jit, make_tensor, use_tile
+from cutlass_ops.api.program import Kernel, Program, par_compile
 from cutlass_ops.arguments.errors import (
     CompileError,
     DeviceError,
@@ -14,19 +21,9 @@ from cutlass_ops.arguments.errors import (
     ToolchainError,
     UnsupportedError,
 )
-from cutlass_ops.arguments.specs import TensorSpec
-from cutlass_ops.emitter.tile import Tile
-from cutlass_ops.epilogues.named_sizes import const, dynamic
+from cutlass_ops.arguments.views import TensorSpec
+from cutlass_ops.emitter.kernels import Tile
 from cutlass_ops.frameworks.pointers import from_pointer
-from cutlass_ops.plans.annotations import StridedTensor, Tensor, ptr
-from cutlass_ops.plans.conv import Conv2d
-from cutlass_ops.plans.elementwise import Elementwise
-from cutlass_ops.plans.gemm import Gemm
-from cutlass_ops.plans.grouped import GroupedGemm
-from cutlass_ops.plans.grouping import per_group
-from cutlass_ops.plans.jit import jit, make_tensor, use_tile
-from cutlass_ops.plans.program import Kernel, Program, par_compile
-from cutlass_ops.plans.reduce import Reduce
 
 if TYPE_CHECKING:
     from cutlass_ops import nn as nn

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from cutlass_ops import epilogues
+from cutlass_ops.api.elementwise import Elementwise
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.plans.elementwise import Elementwise
 
 __all__ = [
     "fatrelu_and_mul",

@@ -10,25 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_ops.arguments import dtypes
 from cutlass_ops.arguments.dtypes import F64, DType, Kind
 from cutlass_ops.arguments.views import Layout
 
-ELEMENTS: dict[DType, str] = {
-    dtypes.BOOL: "bool",
-    dtypes.U8: "uint8_t",
-    dtypes.I8: "int8_t",
-    dtypes.I16: "int16_t",
-    dtypes.I32: "int32_t",
-    dtypes.I64: "int64_t",
-    dtypes.E4M3: "cutlass::float_e4m3_t",
-    dtypes.E5M2: "cutlass::float_e5m2_t",
-    dtypes.F16: "cutlass::half_t",
-    dtypes.BF16: "cutlass::bfloat16_t",
-    dtypes.F32: "float",
-    dtypes.TF32: "float",
-    dtypes.F64: "double",
-}
 SCALARS: dict[Any, str] = {
     ctypes.c_bool: "bool",
     ctypes.c_int32: "int32_t",

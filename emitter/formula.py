@@ -9,24 +9,15 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from cutlass_ops.arguments import dtypes
-from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.dtypes import DType, holds
 from cutlass_ops.arguments.locks import cached_property
-from cutlass_ops.arguments.ports import KernelOperand
+from cutlass_ops.arguments.operands import KernelOperand
 from cutlass_ops.emitter.cpp import literal, value_type
 from cutlass_ops.epilogues.graph import Cast, Constant, Input, Node, reachable
 from cutlass_ops.epilogues.operations import Operation
-from cutlass_ops.epilogues.promotion import holds
 
 _MAX_INLINED_COST = 400
 """A kernel has dozens of copies of an inlined formula, so a longer one would take minutes to compile. It is called."""
-_INTEGERS = {
-    dtypes.U8: "unsigned char",
-    dtypes.I8: "signed char",
-    dtypes.I16: "short",
-    dtypes.I32: "int",
-    dtypes.I64: "long long",
-}
 
 
 @dataclass(frozen=True)
@@ -47,9 +38,15 @@ class Formula:
         return sum(op.fast_cost if self.is_fast and op.fast else op.cost for op in operations)
 
 
+def _integer_type(dtype: DType) -> str:
+    """Without `<cstdint>`, which a small kernel does not include."""
+    name = {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.bytes]
+    return f"unsigned {name}" if dtype.numpy.kind == "u" else "signed char" if dtype.bytes == 1 else name
+
+
 def _cast(text: str, dtype: DType) -> str:
     if dtype.kind == "int":
-        return f"cutlass_ops::to_integer<{_INTEGERS[dtype]}>({text})"
+        return f"cutlass_ops::to_integer<{_integer_type(dtype)}>({text})"
     if dtype.kind == "bool":
         return f"{text} != 0"
     return (
@@ -98,7 +95,7 @@ def _expression(formula: Formula, node: Node, arguments: list[str]) -> str:
     if isinstance(op, Operation):
         form = op.integer if dtype.kind == "int" else op.fast if formula.is_fast else None
         text = _filled(form or op.cuda, arguments)
-    return f"static_cast<{_INTEGERS[dtype]}>({text})" if dtype.kind == "int" and dtype.bytes < 8 else text
+    return f"static_cast<{_integer_type(dtype)}>({text})" if dtype.kind == "int" and dtype.bytes < 8 else text
 
 
 def definition(formula: Formula, inputs: tuple[KernelOperand, ...], outputs: tuple[KernelOperand, ...]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cutlass_ops.arguments.mirror import Struct, alignment_of, cpp_members, ctype_of, struct, tables_of
 from cutlass_ops.emitter.cpp import SCALARS, boolean, template
-from cutlass_ops.emitter.family import DirectKernel, Kernel
+from cutlass_ops.emitter.kernels import DirectKernel, Kernel
 
 
 def _unit(kernel: Kernel, headers: tuple[str, ...], body: str, namespace: str = "kernel") -> str:

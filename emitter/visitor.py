@@ -1,12 +1,14 @@
-"""An epilogue visitor: the operands through which values come and go, and the formula between them."""
+"""An epilogue visitor as C++: the operands through which values come and go, and the formula between them."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cutlass_ops.arguments.locks import cached_property
-from cutlass_ops.arguments.ports import KernelOperand
-from cutlass_ops.emitter.cpp import ELEMENTS, template, value_type
+from cutlass_ops.arguments.operands import KernelOperand
+from cutlass_ops.emitter.cpp import template, value_type
 from cutlass_ops.emitter.formula import Formula, declaration, definition
 
 _STOCK_OPS = {"accumulator": "Accumulator", "C": "FromC", "D": "IntoD<{element}>"}
@@ -25,12 +27,14 @@ _OUTPUT_NODES = {
     "to_scalar": "ReduceToScalar<TileMap, {reduction}, {element}, {partial}>",
 }
 
+_BRANCHES = {"accumulator": 0, "left": 0, "right": 1}
+
 
 def node_type(operand: KernelOperand, text: str | None = None) -> str:
     """`text` is for a node that only one family has."""
     text = text or (_INPUT_NODES | _OUTPUT_NODES)[operand.kind]
     return (f"{operand.grouping.capitalize()}<{text}>" if operand.grouping else text).format(
-        element=ELEMENTS[operand.dtype],
+        element=operand.dtype.cpp,
         reduction=(operand.reduction or "").capitalize(),
         partial=value_type(operand.partial.kind, operand.partial),
     )
@@ -81,3 +85,75 @@ struct Formula {{
 
     def definition(self) -> str:
         return definition(self.formula, self.inputs, self.outputs)
+
+
+class Team(NamedTuple):
+    """The threads that finish one tile of outputs."""
+
+    rows: int
+    columns: int
+    warps: int
+    per_block: int = 1
+
+
+class Staged(NamedTuple):
+    """A node whose matrix TMA moves."""
+
+    node: str
+    bytes: int
+
+
+def storage_bytes(operand: KernelOperand, team: Team) -> int:
+    """Of a node that is not staged."""
+    if operand.reduction:
+        length = {"to_row": team.columns, "to_column": team.rows}.get(operand.kind, 1)
+        return team.warps * length * operand.partial.bytes + 16
+    value_bytes = 8 if operand.dtype.kind == "int" else max(operand.dtype.bytes, 4)
+    return {"row": team.columns, "column": team.rows}.get(operand.kind, 0) * value_bytes
+
+
+class Placement:
+    """Where our own kernels keep each operand in shared memory.
+
+    The staged buffers come first, as they are whole KiB and must start on one.
+    """
+
+    def __init__(self, visitor: Visitor, team: Team, staged: Mapping[str, Staged]) -> None:
+        self._visitor, self._staged, self.bytes = visitor, staged, 0
+        self._places: dict[str, tuple[int, int, int]] = {}
+        for operand in sorted(visitor.operands, key=lambda operand: operand.name not in staged):
+            if size := staged[operand.name].bytes if operand.name in staged else storage_bytes(operand, team):
+                copies = (
+                    team.per_block if operand.kind in ("row", "column") else 1
+                )  # A team fills these before its turn.
+                self._places[operand.name] = self.bytes, size, copies
+                self.bytes += size * copies
+
+    def _type(self, operand: KernelOperand, start: int) -> str:
+        if operand.kind in _BRANCHES:
+            return f"Input<Accumulator<TileMap, {_BRANCHES[operand.kind]}>>"
+        node = node_type(operand, self._staged[operand.name].node if operand.name in self._staged else None)
+        offset, size, copies = self._places.get(operand.name, (0, 0, 1))
+        place = [start + offset, size, *[copies] * (copies > 1)] if size else []
+        return template("Input" if operand in self._visitor.inputs else "Output", [node, *place])
+
+    def aliases(self, start: int) -> str:
+        """Declares each operand's type, as `alias_of` names it, for storage from byte `start` on."""
+        return "\n".join(
+            f"using {alias_of(operand)} = {self._type(operand, start)};" for operand in self._visitor.operands
+        )
+
+
+def alias_of(operand: KernelOperand) -> str:
+    return operand.name.title().replace("_", "")
+
+
+def members_of(visitor: Visitor) -> str:
+    """Those of `Arguments`."""
+    return "".join(f"  {alias_of(operand)}::Arguments {operand.name};\n" for operand in visitor.operands)
+
+
+def running(visitor: Visitor, *members: str) -> str:
+    """The body of a kernel whose `Arguments` have these members before its operands."""
+    passed = (f"arguments.{name}" for name in (*members, *(operand.name for operand in visitor.operands)))
+    return f"Kernel::run({', '.join(passed)});"

@@ -9,13 +9,25 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from cutlass_ops.arguments.dtypes import BOOL, F32, F64, FP8, I64, DType, rounded
+from cutlass_ops.arguments.dtypes import (
+    BOOL,
+    F32,
+    F64,
+    FP8,
+    I64,
+    NUMBER,
+    WITH_AXES,
+    WITHOUT_AXES,
+    DType,
+    computable,
+    result_type,
+    rounded,
+)
 from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.arguments.expressions import OPERATORS, arguments_in
 from cutlass_ops.epilogues.diagnostics import current_line
 from cutlass_ops.epilogues.graph import Cast, Constant, Convert, Scalar
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
-from cutlass_ops.epilogues.promotion import NUMBER, WITH_AXES, WITHOUT_AXES, computable, result_type
 from cutlass_ops.epilogues.recording import Recording
 from cutlass_ops.epilogues.values import Number, Traced, as_number, as_scalar, computed, is_traced, kind_of
 

@@ -1,4 +1,4 @@
-"""Draws an epilogue as SVG, top to bottom, without needing Graphviz."""
+"""Draws a graph of boxes as SVG, top to bottom, without needing Graphviz."""
 
 from __future__ import annotations
 
@@ -6,16 +6,11 @@ import html
 from collections import defaultdict
 from dataclasses import dataclass
 
-from cutlass_ops.epilogues.epilogue import Epilogue
-from cutlass_ops.epilogues.graph import Constant
-from cutlass_ops.epilogues.printing import label, output_suffix
-
 _HEIGHT, _ROW, _GAP, _LETTER = 26, 58, 18, 7.4
-_OPERAND, _CONSTANT, _OPERATION, _OUTPUT = "#dbeafe", "#f3f4f6", "#ffffff", "#dcfce7"
 
 
 @dataclass
-class _Box:
+class Box:
     text: str
     inputs: tuple[int, ...]
     fill: str
@@ -31,7 +26,7 @@ class _Box:
         return _GAP + self.level * _ROW
 
 
-def _arrange(boxes: list[_Box]) -> None:
+def _arrange(boxes: list[Box]) -> None:
     """Puts each box one level above its first user, and near the middle of its users."""
     users = defaultdict(list)
     for box in boxes:
@@ -51,18 +46,7 @@ def _arrange(boxes: list[_Box]) -> None:
             edge = box.x + box.width / 2
 
 
-def as_svg(epilogue: Epilogue) -> str:
-    boxes = [
-        _Box(
-            label(n, epilogue),
-            n.inputs,
-            _OPERATION if n.inputs else _CONSTANT if isinstance(n.op, Constant) else _OPERAND,
-        )
-        for n in epilogue.nodes
-    ]
-    for output in epilogue.outputs:
-        suffix = output_suffix(output, epilogue.rank)
-        boxes.append(_Box(f"{output.name}: {suffix[1:]}" if suffix else output.name, (output.node,), _OUTPUT))
+def as_svg(boxes: list[Box]) -> str:
     _arrange(boxes)
     shapes = []
     for box in boxes:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from cutlass_ops.arguments.dtypes import holds
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression
 from cutlass_ops.arguments.limits import MAX_COPIED_NODES
@@ -31,7 +32,6 @@ from cutlass_ops.epilogues.graph import (
     Requirement,
 )
 from cutlass_ops.epilogues.operations import OPERATIONS
-from cutlass_ops.epilogues.promotion import holds
 from cutlass_ops.epilogues.shaping import SLICES
 
 Axes = tuple[Axis, ...]

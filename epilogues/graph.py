@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import EpilogueError, Error
 from cutlass_ops.arguments.expressions import Expression, Shape
-from cutlass_ops.arguments.ports import Reduction
+from cutlass_ops.arguments.operands import Reduction
 from cutlass_ops.arguments.views import Part
 from cutlass_ops.epilogues.diagnostics import Line
 

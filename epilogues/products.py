@@ -5,14 +5,13 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from cutlass_ops.arguments.dtypes import F64, I32, DType
+from cutlass_ops.arguments.dtypes import F64, I32, DType, computable, promoted_type
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.expressions import Expression
 from cutlass_ops.arguments.geometry import read_geometry
 from cutlass_ops.epilogues import shaping
 from cutlass_ops.epilogues.applying import apply, as_traced, converted
 from cutlass_ops.epilogues.graph import Product
-from cutlass_ops.epilogues.promotion import computable, promoted
 from cutlass_ops.epilogues.values import Traced, as_number, expression_of, number
 
 CHANNELS_FIRST = (0, 3, 1, 2)
@@ -21,7 +20,7 @@ CHANNELS_FIRST = (0, 3, 1, 2)
 
 def _product_type(a: Traced, b: Traced) -> DType:
     """PyTorch's. It has no products of int8 or of fp8, whose types are those that a plan gives."""
-    dtype = computable(promoted(a.element, b.element))
+    dtype = computable(promoted_type(a.element, b.element))
     if dtype.kind != "float":
         return I32
     return dtype if dtype is F64 else a.recording.autocast_type() or dtype

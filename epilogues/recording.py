@@ -1,23 +1,25 @@
-"""The state of one trace: the nodes so far, and what they assume about the call."""
+"""The state of one trace: the nodes so far, what they assume about the call, and which values share memory."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from cutlass_ops.arguments.dtypes import F32, DType, as_dtype
 from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError
 from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression, Shape, evaluate, leaves
 from cutlass_ops.arguments.limits import MAX_NODES, MAX_OPERATIONS
-from cutlass_ops.arguments.specs import TensorSpec
 from cutlass_ops.arguments.symbolic import is_dynamic
-from cutlass_ops.arguments.views import View
+from cutlass_ops.arguments.views import COMPLEMENTS, TensorSpec, View
 from cutlass_ops.epilogues.diagnostics import Line, current_line
-from cutlass_ops.epilogues.graph import ACCUMULATOR, Builder, Op, Requirement
+from cutlass_ops.epilogues.graph import ACCUMULATOR, Arrange, Builder, Expand, Half, Op, Requirement
 from cutlass_ops.epilogues.operations import Operation
 
 RECORDING: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+_REPEATED = "This changes in place a value that was expanded from {right} to {left}. `clone` it first."
 
 
 def is_tracing() -> bool:
@@ -45,13 +47,26 @@ def _extents_in(size: Expression) -> Shape:
     return size.args if isinstance(size, Arithmetic) and size.op == "broadcast" else (size,)
 
 
+class Vocabulary(Protocol):
+    """What each name does to traced values. spellings.py is the one."""
+
+    def call(self, spelling: str, *args: Any, **kwargs: Any) -> Any: ...
+
+    def attribute(self, value: Any, name: str) -> Any: ...
+
+
 class Recording(Builder):
     def __init__(
-        self, operands: Mapping[str, Any], torch: Any = None, named_sizes: Mapping[str, Expression] | None = None
+        self,
+        operands: Mapping[str, Any],
+        vocabulary: Vocabulary,
+        torch: Any = None,
+        named_sizes: Mapping[str, Expression] | None = None,
     ) -> None:
         super().__init__()
         self.operands = dict(operands)
         """This call's views and numbers."""
+        self.vocabulary = vocabulary
         self.torch = torch
         """The module, if the function is to see its tensors and dtypes in place of NumPy's."""
         self.named_sizes = named_sizes
@@ -161,3 +176,102 @@ class Recording(Builder):
             return None
         self.settings.add("get_autocast_dtype")
         return as_dtype(self.torch.get_autocast_dtype("cuda"))
+
+
+class Step(NamedTuple):
+    op: Arrange | Half | Expand
+    shape: Shape
+    """Of its result."""
+
+
+Steps = tuple[Step, ...]
+"""What leads from the whole of a memory to one view of it."""
+
+
+def extended(steps: Steps, step: Step, rank: int) -> Steps:
+    """With one more step, and with successive arrangements as one. `rank` is the memory's."""
+    op, last = step.op, steps[-1].op if steps else None
+    if isinstance(op, Arrange) and isinstance(last, Arrange):
+        op, steps = Arrange(tuple(None if dim is None else last.dims[dim] for dim in op.dims)), steps[:-1]
+    is_identity = isinstance(op, Arrange) and op.dims == tuple(range(len(steps[-1].shape) if steps else rank))
+    return steps if is_identity else (*steps, Step(op, step.shape))
+
+
+def _are_disjoint(a: Steps, b: Steps) -> bool:
+    left, right = next(((x.op, y.op) for x, y in zip(a, b, strict=False) if x.op != y.op), (None, None))
+    return isinstance(left, Half) and right == Half(left.dim, COMPLEMENTS[left.part])
+
+
+def product_of(sizes: Iterable[Expression]) -> Expression:
+    factors = [size for size in sizes if size != 1] or [1]
+    return functools.reduce(functools.partial(Arithmetic, "mul"), factors)
+
+
+def packed_stride_sizes(shape: Shape) -> Shape:
+    return tuple(product_of(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+class Memory:
+    """What values that would share memory have in common, so that a change in place reaches all of them."""
+
+    def __init__(self, recording: Recording, node: int, strides: Shape | None = None, parameter: str = "") -> None:
+        self._recording, self._strides, self.parameter = recording, strides, parameter
+        self.shape = recording.nodes[node].shape
+        self._contents: dict[Steps, int] = {(): node}
+        """The whole, and any halves that were written after it."""
+        self.version = 0
+        self.doubles: list[Memory] = []
+        """Those that on real tensors may or may not be this very memory."""
+        self._is_lost = False
+
+    def note_use(self) -> None:
+        if self.parameter:
+            self._recording.uses[self.parameter] = len(self._recording.written)
+
+    def read(self, steps: Steps) -> int:
+        holder = max((region for region in self._contents if steps[: len(region)] == region), key=len)
+        if self._is_lost or not all(r == steps[: len(r)] or _are_disjoint(r, steps) for r in self._contents):
+            raise EpilogueError(
+                "This value was changed in place through another view of it, which cannot be fused. Write that"
+                " step as `y = y + z` in place of `y += z`."
+            )
+        node = self._contents[holder]
+        for op, shape in steps[len(holder) :]:
+            node = self._recording.add(op, (node,), shape, self._recording.nodes[node].dtype)
+        return node
+
+    def write(self, steps: Steps, node: int) -> None:
+        """`node` has the view's shape and type."""
+        recording = self._recording
+        self.note_use()
+        while steps and not isinstance(op := steps[-1].op, Half):
+            shape, steps, before = steps[-1].shape, steps[:-1], steps[-2].shape if len(steps) > 1 else self.shape
+            dims = op.dims if isinstance(op, Arrange) else (*[None] * (len(shape) - len(before)), *range(len(before)))
+            for size, dim in zip(shape, dims, strict=True):
+                recording.require(size, 1 if dim is None else before[dim], _REPEATED)
+            inverse = tuple(dims.index(dim) if dim in dims else None for dim in range(len(before)))
+            node = recording.add(Arrange(inverse), (node,), before, recording.nodes[node].dtype)
+        self._contents = {r: held for r, held in self._contents.items() if r[: len(steps)] != steps} | {steps: node}
+        self.version += 1
+        for double in self.doubles:
+            double._is_lost, double.version = True, double.version + 1
+        recording.has_mutation = True
+        if self.parameter and self.parameter not in recording.written:
+            recording.written.append(self.parameter)
+
+    def is_packed(self, steps: Steps) -> Expression | None:
+        """Whether a view is contiguous, or None if that depends on how PyTorch lays out a computed value."""
+        if (strides := self._strides) is None:
+            return None
+        shape = self.shape
+        for op, after in steps:
+            if isinstance(op, Arrange):
+                strides = tuple(0 if dim is None else strides[dim] for dim in op.dims)
+            elif isinstance(op, Expand):
+                kept = zip(strides, shape, after[len(after) - len(shape) :], strict=True)
+                added = (0,) * (len(after) - len(shape))
+                strides = (*added, *(Arithmetic("mul", s, Arithmetic("eq", a, b)) for s, a, b in kept))
+            elif op.part in ("even", "odd"):
+                strides = (*strides[: op.dim], Arithmetic("mul", strides[op.dim], 2), *strides[op.dim + 1 :])
+            shape = after
+        return Arithmetic("is_packed", *shape, *strides)

@@ -10,7 +10,7 @@ from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.arguments.expressions import Arithmetic, Expression
 from cutlass_ops.arguments.views import Part
 from cutlass_ops.epilogues.graph import Arrange, Expand, Half
-from cutlass_ops.epilogues.memory import Memory, packed_strides
+from cutlass_ops.epilogues.recording import Memory, packed_stride_sizes
 from cutlass_ops.epilogues.values import Traced, as_scalar, expression_of, kind_of
 
 SLICES = (
@@ -130,7 +130,7 @@ def expand(x: Traced, *sizes: Any, size: Any = None) -> Traced:
 
 
 def clone(x: Traced, memory_format: Any = None) -> Traced:
-    strides = packed_strides(x.sizes) if str(memory_format) == "torch.contiguous_format" else None
+    strides = packed_stride_sizes(x.sizes) if str(memory_format) == "torch.contiguous_format" else None
     return Traced.of(x.recording, x.node, Memory(x.recording, x.node, strides))
 
 

@@ -13,7 +13,7 @@ import ml_dtypes
 
 from cutlass_ops.arguments import dtypes
 from cutlass_ops.arguments.errors import EpilogueError
-from cutlass_ops.epilogues import functions, products, results, shaping
+from cutlass_ops.epilogues import functions, products, shaping, tensors
 from cutlass_ops.epilogues.applying import (
     apply,
     as_traced,
@@ -23,9 +23,82 @@ from cutlass_ops.epilogues.applying import (
     exactly,
     recording_of,
 )
-from cutlass_ops.epilogues.creation import CREATORS
 from cutlass_ops.epilogues.evaluate import constant_value
-from cutlass_ops.epilogues.values import Traced, as_scalar, is_stand_in, is_traced, resolved
+from cutlass_ops.epilogues.tensors import CREATORS, FACTORIES
+from cutlass_ops.epilogues.values import (
+    Traced,
+    as_scalar,
+    holds_stand_in,
+    is_stand_in,
+    is_traced,
+    resolved,
+    spelling_of,
+)
+
+_ALIASES = {
+    alias: name
+    for name, aliases in {
+        "sub": "subtract",
+        "mul": "multiply",
+        "div": "divide true_divide",
+        "pow": "power",
+        "neg": "negative",
+        "abs": "absolute fabs",
+        "sign": "sgn",
+        "round": "rint around",
+        "trunc": "fix",
+        "lt": "less",
+        "le": "less_equal",
+        "gt": "greater",
+        "ge": "greater_equal",
+        "eq": "numpy.equal",
+        "ne": "not_equal",
+        "bitwise_not": "invert",
+        "bitwise_left_shift": "left_shift",
+        "bitwise_right_shift": "right_shift",
+        "clamp": "clip",
+        "sigmoid": "expit",
+        "threshold": "_threshold",
+        "amax": "numpy.max",
+        "amin": "numpy.min",
+        "swapaxes": "swapdims",
+        "movedim": "moveaxis",
+        "unsqueeze": "expand_dims",
+        "reshape": "view",
+        "view_as": "reshape_as",
+        "chunk": "tensor_split",
+        "expand": "broadcast_to",
+        "clone": "copy numpy.positive",
+        "dim": "ndimension numpy.ndim",
+        "numel": "nelement numpy.size",
+        "size": "numpy.shape",
+    }.items()
+    for alias in aliases.split()
+}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "a_min": "min", "a_max": "max", "k": "diagonal"}
+_CHANGES_NO_DATA = frozenset(("t", "transpose", "swapaxes", "unsqueeze", "squeeze", "detach"))
+_F32_UNDER_AUTOCAST = frozenset(
+    ("exp", "expm1", "log", "log2", "log10", "log1p", "pow", "square", "reciprocal", "rdiv", "rsqrt", "softplus", "sum")
+)
+_JOINS_ELEMENTS = """softmax log_softmax softmin layer_norm rms_norm group_norm batch_norm normalize norm logsumexp var
+    std prod cumsum cumprod argmax argmin sort topk any all cross_entropy scaled_dot_product_attention"""
+_MOVES_ELEMENTS = """cat concat concatenate stack hstack vstack flatten unflatten flip roll repeat repeat_interleave
+    tile pad gather scatter index_select embedding narrow select unbind take diagonal"""
+_REMEDIES = {
+    **dict.fromkeys(
+        _JOINS_ELEMENTS.split(),
+        "It needs many elements at once, and a kernel sees one. Apply it before the call or after it. An epilogue can"
+        " return a `sum`, `mean`, `amax` or `amin` for that.",
+    ),
+    **dict.fromkeys(
+        _MOVES_ELEMENTS.split(),
+        "It moves elements to other places. Apply it to an operand before the call, or to the result after it.",
+    ),
+}
+
+_READS_DATA = frozenset(
+    ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__contains__")
+) | {"equal", "allclose", "is_nonzero", "nonzero", "unique", "masked_select", "__dlpack__"}
 
 
 def _is_device(value: Any) -> bool:
@@ -41,7 +114,7 @@ def _to(x: Traced, *targets: Any, copy: Any = False, **named: Any) -> Traced:
     flags = [target for target in targets if type(target) is bool]  # By position: `non_blocking`, and then `copy`.
     given = (*targets, named.get("dtype"), named.get("device"))
     wanted = [each for each in given if each is not None and type(each) is not bool and not _is_device(each)]
-    result = results.cast(x, wanted[0]) if wanted else x
+    result = tensors.cast(x, wanted[0]) if wanted else x
     if copy or flags[1:] == [True]:
         return shaping.clone(result, named.get("memory_format"))
     return shaping.contiguous(result, named["memory_format"]) if "memory_format" in named else result
@@ -95,10 +168,10 @@ def _result_type(*args: Any) -> Any:
 
 _ON_TRACED: dict[str, Callable[..., Any]] = {
     "getitem": shaping.getitem,
-    "setitem": results.setitem,
-    "copy_": results.assign,
-    "fill_": results.assign,
-    "zero_": lambda x: results.assign(x, 0),
+    "setitem": tensors.setitem,
+    "copy_": tensors.assign,
+    "fill_": tensors.assign,
+    "zero_": lambda x: tensors.assign(x, 0),
     "permute": shaping.permute,
     "transpose": shaping.transpose,
     "swapaxes": shaping.swapaxes,
@@ -125,22 +198,22 @@ _ON_TRACED: dict[str, Callable[..., Any]] = {
     "dropout": _dropout,
     "to": _to,
     "astype": functools.partial(_to, copy=True),
-    "type": lambda x, dtype, non_blocking=False: results.cast(x, dtype),
-    "type_as": lambda x, other: results.cast(x, as_traced(other)),
+    "type": lambda x, dtype, non_blocking=False: tensors.cast(x, dtype),
+    "type_as": lambda x, other: tensors.cast(x, as_traced(other)),
     "item": _item,
     "size": _size,
     "dim": lambda x: x.ndim,
     "numel": lambda x: math.prod(x.shape),
-    "element_size": lambda x: results.read_dtype(x).bytes,
-    "is_floating_point": lambda x: results.read_dtype(x).kind == "float",
+    "element_size": lambda x: tensors.read_dtype(x).bytes,
+    "is_floating_point": lambda x: tensors.read_dtype(x).kind == "float",
     "is_complex": lambda x: False,
-    "sum": functools.partial(results.reduce, "sum"),
-    "amax": functools.partial(results.reduce, "max"),
-    "amin": functools.partial(results.reduce, "min"),
-    "mean": results.mean,
+    "sum": functools.partial(tensors.reduce, "sum"),
+    "amax": functools.partial(tensors.reduce, "max"),
+    "amin": functools.partial(tensors.reduce, "min"),
+    "mean": tensors.mean,
     **{name: function for name, function in CREATORS.items() if name.startswith("new_") or name.endswith("_like")},
     **{
-        name: functools.partial(results.cast, dtype=dtype)
+        name: functools.partial(tensors.cast, dtype=dtype)
         for name, dtype in {
             **{"half": dtypes.F16, "bfloat16": dtypes.BF16, "float": dtypes.F32, "double": dtypes.F64},
             **{"bool": dtypes.BOOL, "byte": dtypes.U8, "char": dtypes.I8, "short": dtypes.I16},
@@ -157,56 +230,14 @@ _NAMES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("matmul", "mm", "bmm"), products.matmul),
     **{function.__name__: function for function in (products.linear, products.addmm, products.conv2d)},
     **dict.fromkeys(("dot", "einsum", "tensordot", "baddbmm", "mv", "inner"), products.refuse),
-    "max": functools.partial(results.extremum, "max"),
-    "min": functools.partial(results.extremum, "min"),
+    "max": functools.partial(tensors.extremum, "max"),
+    "min": functools.partial(tensors.extremum, "min"),
     "clamp_min": lambda x, min: functions.clamp(x, min=min),
     "clamp_max": lambda x, max: functions.clamp(x, max=max),
     "rsub": lambda x, other, *, alpha=None: functions.sub(other, x, alpha=alpha),
     "rdiv": lambda x, other: functions.div(other, x),
     "result_type": _result_type,
 }
-
-_ALIASES = {
-    alias: name
-    for name, aliases in {
-        "sub": "subtract",
-        "mul": "multiply",
-        "div": "divide true_divide",
-        "pow": "power",
-        "neg": "negative",
-        "abs": "absolute fabs",
-        "sign": "sgn",
-        "round": "rint around",
-        "trunc": "fix",
-        "lt": "less",
-        "le": "less_equal",
-        "gt": "greater",
-        "ge": "greater_equal",
-        "eq": "numpy.equal",
-        "ne": "not_equal",
-        "bitwise_not": "invert",
-        "bitwise_left_shift": "left_shift",
-        "bitwise_right_shift": "right_shift",
-        "clamp": "clip",
-        "sigmoid": "expit",
-        "threshold": "_threshold",
-        "amax": "numpy.max",
-        "amin": "numpy.min",
-        "swapaxes": "swapdims",
-        "movedim": "moveaxis",
-        "unsqueeze": "expand_dims",
-        "reshape": "view",
-        "view_as": "reshape_as",
-        "chunk": "tensor_split",
-        "expand": "broadcast_to",
-        "clone": "copy numpy.positive",
-        "dim": "ndimension numpy.ndim",
-        "numel": "nelement numpy.size",
-        "size": "numpy.shape",
-    }.items()
-    for alias in aliases.split()
-}
-_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "a_min": "min", "a_max": "max", "k": "diagonal"}
 _PROPERTIES: dict[str, Callable[[Traced], Any]] = {
     "T": _NAMES["t"],
     "mT": _NAMES["matrix_transpose"],
@@ -214,25 +245,6 @@ _PROPERTIES: dict[str, Callable[[Traced], Any]] = {
     "itemsize": _NAMES["element_size"],
     "device": _device,
     "is_cuda": lambda x: True,
-}
-_CHANGES_NO_DATA = frozenset(("t", "transpose", "swapaxes", "unsqueeze", "squeeze", "detach"))
-_F32_UNDER_AUTOCAST = frozenset(
-    ("exp", "expm1", "log", "log2", "log10", "log1p", "pow", "square", "reciprocal", "rdiv", "rsqrt", "softplus", "sum")
-)
-_JOINS_ELEMENTS = """softmax log_softmax softmin layer_norm rms_norm group_norm batch_norm normalize norm logsumexp var
-    std prod cumsum cumprod argmax argmin sort topk any all cross_entropy scaled_dot_product_attention"""
-_MOVES_ELEMENTS = """cat concat concatenate stack hstack vstack flatten unflatten flip roll repeat repeat_interleave
-    tile pad gather scatter index_select embedding narrow select unbind take diagonal"""
-_REMEDIES = {
-    **dict.fromkeys(
-        _JOINS_ELEMENTS.split(),
-        "It needs many elements at once, and a kernel sees one. Apply it before the call or after it. An epilogue can"
-        " return a `sum`, `mean`, `amax` or `amin` for that.",
-    ),
-    **dict.fromkeys(
-        _MOVES_ELEMENTS.split(),
-        "It moves elements to other places. Apply it to an operand before the call, or to the result after it.",
-    ),
 }
 
 
@@ -293,7 +305,7 @@ def call(spelling: str, *args: Any, **kwargs: Any) -> Any:
             raise EpilogueError(f"`{spelling}` cannot be fused with these arguments: {error}.") from None
     if in_place:
         target, result = as_traced(args[0]), function(*args, **kwargs)
-        return target if result is target else results.update(target, result)
+        return target if result is target else tensors.update(target, result)
     if name in _F32_UNDER_AUTOCAST and kwargs.get("dtype") is None and recording_of(*args) is not None:
         args = _under_autocast(args)
     return function(*args, **kwargs)
@@ -308,3 +320,21 @@ def attribute(value: Traced, name: str) -> Any:
     if _resolve(name) is None and _resolve(name.removesuffix("_")) is None:
         raise _unknown(name, may_be_a_typo=True)
     return functools.partial(call, name, value)
+
+
+@functools.cache
+def interception(torch: Any) -> Any:
+    """A class of context managers, to hold while the function runs. It also sees torch's calls without a stand-in."""
+
+    class Interception(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            name, kwargs = spelling_of(function), kwargs or {}
+            is_table = name in ("tensor", "as_tensor") and not (args and as_scalar(args[0]) is not None)
+            if holds_stand_in((*args, *kwargs.values())) or (name in FACTORIES and not is_table):
+                return call(name, *args, **kwargs)
+            writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+            if (writes or name in _READS_DATA) and args and isinstance(args[0], torch.Tensor):
+                raise captured(args[0])
+            return function(*args, **kwargs)
+
+    return Interception

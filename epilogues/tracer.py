@@ -15,14 +15,13 @@ from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError
 from cutlass_ops.arguments.expressions import Argument, Dim, Expression, arguments_in, evaluate, leaves
 from cutlass_ops.arguments.limits import MAX_OPERANDS, MAX_VARIANTS, check_limit, check_outputs
 from cutlass_ops.arguments.locks import Lock
-from cutlass_ops.arguments.specs import TensorSpec
-from cutlass_ops.arguments.views import View
+from cutlass_ops.arguments.views import TensorSpec, View
+from cutlass_ops.epilogues import spellings
 from cutlass_ops.epilogues.applying import as_operand, common_type, converted
 from cutlass_ops.epilogues.checks import Check
 from cutlass_ops.epilogues.diagnostics import definition_of, line_of, located
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange, Constant, Graph, Input, Product, Scalar, pruned
-from cutlass_ops.epilogues.memory import Memory, packed_strides
-from cutlass_ops.epilogues.recording import RECORDING, Recording, dynamic_size_in
+from cutlass_ops.epilogues.recording import RECORDING, Memory, Recording, dynamic_size_in, packed_stride_sizes
 from cutlass_ops.epilogues.values import Number, Traced, is_traced
 from cutlass_ops.epilogues.watching import Watch
 
@@ -149,7 +148,7 @@ def tensor_stand_in(recording: Recording, view: View, axes: tuple[int, ...] | No
     shape, recording.operands[name] = tuple(Dim(name, dim) for dim in dims), view
     node = recording.add(Product(axes) if name == ACCUMULATOR else Input(name), (), shape, view.dtype.storage)
     if name == ACCUMULATOR:
-        memory = Memory(recording, node, packed_strides(shape) if axes is None else None)
+        memory = Memory(recording, node, packed_stride_sizes(shape) if axes is None else None)
     else:
         memory = Memory(recording, node, tuple(Dim(name, dim, "strides") for dim in dims), name)
     recording.tensors[name] = Traced.of(recording, node, memory)
@@ -244,7 +243,7 @@ class Tracer(Generic[Result]):
         for line, names in watch.type_tests.items():
             if names & {"Tensor", "Parameter", "ndarray"}:
                 raise EpilogueError(located("A traced value has a class of its own. Test it with `isinstance`.", line))
-        recording = Recording(invocation.values, torch, invocation.named_sizes)
+        recording = Recording(invocation.values, spellings, torch, invocation.named_sizes)
         recording.device = max((o.device for o in operands.values() if isinstance(o, TensorOperand)), default=0)
         # Asked before the function runs, which may itself switch autocast off for a while.
         asked = {name: functools.partial(getattr(torch, name), *args) for name, args in _SETTINGS.items() if torch}
@@ -291,9 +290,7 @@ class Tracer(Generic[Result]):
             if torch is None:
                 yield
             else:
-                from cutlass_ops.epilogues.torch_values import interception
-
-                with interception(torch)():
+                with spellings.interception(torch)():
                     yield
         except Exception as error:
             cause = "" if isinstance(error, Error) else f"Tracing {self.name} failed with {type(error).__name__}: "

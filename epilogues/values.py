@@ -6,10 +6,11 @@ They only route: an operator, a method, a torch function or a NumPy function bec
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,7 @@ from cutlass_ops.arguments.expressions import (
 )
 from cutlass_ops.arguments.limits import MAX_SIZE_TERMS
 from cutlass_ops.epilogues.graph import Arrange, Expand, Half, Op
-from cutlass_ops.epilogues.memory import Memory, Step, Steps, extended
-from cutlass_ops.epilogues.recording import Recording, dynamic_size_in
+from cutlass_ops.epilogues.recording import Memory, Recording, Step, Steps, dynamic_size_in, extended, jit_recording
 
 _BINARY = {
     "add": "add",
@@ -47,10 +47,18 @@ _COMPARISONS = {name: name for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 _UNARY = {"neg": "neg", "abs": "abs", "invert": "bitwise_not"}
 
 
-def _call(name: str, *args: Any, **kwargs: Any) -> Any:
-    from cutlass_ops.epilogues.spellings import call
+def _stand_ins(values: Iterable[Any]) -> Iterator[StandIn]:
+    for value in values:
+        yield from _stand_ins(value) if type(value) in (tuple, list) else [value] * is_stand_in(value)
 
-    return call(name, *args, **kwargs)
+
+def holds_stand_in(values: Iterable[Any]) -> bool:
+    return any(True for _ in _stand_ins(values))
+
+
+def _call(name: str, *args: Any, **kwargs: Any) -> Any:
+    recordings = (each._recording for each in _stand_ins((*args, *kwargs.values())))
+    return (next(recordings, None) or jit_recording("A named size")).vocabulary.call(name, *args, **kwargs)
 
 
 def spelling_of(function: Any) -> str:
@@ -262,9 +270,7 @@ class Traced(StandIn):
             value = object.__new__(Traced)
             value._type = np.ndarray
         else:
-            from cutlass_ops.epilogues.torch_values import new_tensor
-
-            value = new_tensor(recording.torch)
+            value = _new_tensor(recording.torch)
             value._type = recording.torch.Tensor
         value._recording, value._memory, value._steps = recording, memory or Memory(recording, node), steps
         value._node, value._seen = node, value._memory.version
@@ -338,11 +344,9 @@ class Traced(StandIn):
         self._node, self._seen = node, self._memory.version
 
     def __getattr__(self, name: str) -> Any:
-        from cutlass_ops.epilogues.spellings import attribute
-
         if name.startswith("_"):
             raise AttributeError(name)
-        return attribute(self, name)
+        return self._recording.vocabulary.attribute(self, name)
 
     def __bool__(self) -> bool:
         advice = (
@@ -420,3 +424,23 @@ for _special, _name in _BINARY.items():
         setattr(Traced, f"__r{_special}__", _on_tensors(_name, is_reflected=True))
 for _special in ("getitem", "setitem", "matmul", "round"):
     setattr(Traced, f"__{_special}__", _on_tensors(_special))
+
+
+@functools.cache
+def _tensor_class(torch: Any) -> Any:
+    """PyTorch's C++ reads the memory of whatever passes `isinstance`, so a stand-in has to be a real tensor."""
+
+    def dispatch(cls: type, function: Any, *_: Any, **__: Any) -> Any:
+        raise EpilogueError(f"`{function}` needs a real tensor. Write it with the operations in docs/epilogues.md.")
+
+    def rerouted(name: str) -> property:
+        return property(lambda self: self._recording.vocabulary.attribute(self, name))
+
+    public = [name for name in dir(torch.Tensor) if not name.startswith("_") and not hasattr(Traced, name)]
+    members = {"__torch_dispatch__": classmethod(dispatch), **{name: rerouted(name) for name in public}}
+    return type(torch.Tensor)("Tensor", (Traced, torch.Tensor), members)
+
+
+def _new_tensor(torch: Any) -> Traced:
+    with torch._C.DisableTorchFunction():
+        return torch.Tensor._make_wrapper_subclass(_tensor_class(torch), (), device="meta")

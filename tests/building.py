@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from cutlass_ops.compiler.headers import library_headers
-from cutlass_ops.emitter.export.names import member_names
+from cutlass_ops.compiler.toolchain import library_headers
+from cutlass_ops.export.project import member_names
 
 needs_nvcc = pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
 

@@ -15,6 +15,6 @@ os.environ.setdefault("CUTLASS_OPS_CACHE_DIR", str(Path(__file__).parent.parent 
 @pytest.fixture
 def tuning_cache(monkeypatch):
     """It shares the usual cache's kernels, and keeps its records to itself. Short lists are cut to three."""
-    monkeypatch.setattr("cutlass_ops.planning.shortlist._MAX_KERNELS", 3)
+    monkeypatch.setattr("cutlass_ops.tuning.shortlist._MAX_KERNELS", 3)
     with own_tuning_records():
         yield Cache.current()

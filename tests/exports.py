@@ -7,7 +7,6 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops.arguments.sources import Setting
-from cutlass_ops.plans.jit import Jit
 
 F16, BF16, F32, E4M3 = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
 _STRIPES = [
@@ -206,7 +205,7 @@ def larger_sizes(case):
 
 
 def called(plan, operands):
-    return (plan if isinstance(plan, Jit) else plan.run)(**operands)
+    return getattr(plan, "run", plan)(**operands)
 
 
 def on_host(*shape, dtype=F16):

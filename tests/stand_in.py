@@ -17,11 +17,11 @@ from typing import NamedTuple
 import pytest
 from cuda.bindings import driver as real
 
+from cutlass_ops.api import call
+from cutlass_ops.api.plan import Plan
 from cutlass_ops.arguments.packing import Template
-from cutlass_ops.emitter.family import fields_of
-from cutlass_ops.plans import calls
-from cutlass_ops.plans.plan import Plan
-from cutlass_ops.runtime import direct, driver, loading, memory, tensor_maps
+from cutlass_ops.emitter.kernels import fields_of
+from cutlass_ops.runtime import driver, launching, loading, memory
 
 CONTEXT, WORKSPACE, SM_COUNT, MODEL = 77, 1 << 46, 132, "Stand-in"
 INVALID_VALUE = 1
@@ -187,9 +187,9 @@ class Bindings:
 
 
 def _forget_the_driver():
-    for function in (driver.device, loading._driver_table, direct._function, tensor_maps._function):
+    for function in (driver.device, loading._driver_table, driver.c_function):
         function.cache_clear()
-    calls._recent.clear()
+    call._recent.clear()
     Plan._forget_all_calls()
 
 
@@ -213,6 +213,6 @@ def packed(launch, values):
     """A launch's arguments, for addresses and numbers by their names. The stand-in must be installed."""
     slots, encoder = (
         {name: slot for slot, name in enumerate(values)},
-        functools.partial(tensor_maps.encoder, driver.device(0)),
+        functools.partial(launching.encoder, driver.device(0)),
     )
     return Template(fields_of(launch.kernel), launch.arguments, slots, encoder).pack(list(values.values()))

@@ -6,76 +6,25 @@ import torch
 import torch.nn.functional as F
 
 from cutlass_ops import epilogues
+from cutlass_ops.epilogues.operations import OPERATIONS
 
 SPECIAL_VALUES = [
     *(0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -2.5, 2.0, -2.0, 3.0, -3.0, 6.0, 20.0, 21.0, -20.0),
     *(100.0, -100.0, 1e-3, 1e4, math.inf, -math.inf, math.nan),
 ]
 
-_UNARY = (
-    *(
-        "abs",
-        "neg",
-        "sign",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sqrt",
-        "rsqrt",
-        "erf",
-        "tanh",
-    ),
-    *(
-        "sin",
-        "cos",
-        "round",
-        "floor",
-        "ceil",
-        "trunc",
-        "sigmoid",
-        "reciprocal",
-        "square",
-        "isnan",
-        "isinf",
-        "isfinite",
-    ),
-    *("logical_not", "relu", "tril", "triu"),
+NAMED_ACTIVATIONS = (
+    *("elu", "gelu", "gelu_fast", "gelu_new", "gelu_quick", "gelu_tanh", "hardsigmoid", "hardswish", "hardtanh"),
+    *("leaky_relu", "mish", "relu", "relu6", "sigmoid", "silu", "softplus", "tanh", "threshold"),
 )
-_ACTIVATIONS = (
-    "silu",
-    "gelu",
-    "hardswish",
-    "hardsigmoid",
-    "hardtanh",
-    "relu6",
-    "softplus",
-    "elu",
-    "mish",
-    "leaky_relu",
-)
-_BINARY = (
-    *(
-        "add",
-        "sub",
-        "mul",
-        "maximum",
-        "minimum",
-        "remainder",
-        "fmod",
-        "floor_divide",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "eq",
-        "ne",
-    ),
-    *("logical_and", "logical_or", "logical_xor"),
-)
+"""Those that docs/api.md lists for `activation`."""
+_OF_FLOATS = {name: each.arity for name, each in OPERATIONS.items() if each.typing == "float" and hasattr(torch, name)}
+"""A new row of the table is tested without a line here."""
+_UNARY = "abs neg sign reciprocal square isnan isinf isfinite logical_not relu tril triu".split()  # noqa: SIM905
+_UNARY += [name for name, arity in _OF_FLOATS.items() if arity == 1]
+_ACTIVATIONS = "silu gelu hardswish hardsigmoid hardtanh relu6 softplus elu mish leaky_relu".split()  # noqa: SIM905
+_BINARY = "add sub mul maximum minimum remainder fmod floor_divide lt le gt ge eq ne".split()  # noqa: SIM905
+_BINARY += ["logical_and", "logical_or", "logical_xor"]
 
 
 def _of_x(function):
@@ -85,7 +34,10 @@ def _of_x(function):
 FLOAT_CASES = {
     **{name: _of_x(getattr(torch, name)) for name in _UNARY},
     **{name: _of_x(getattr(F, name)) for name in _ACTIVATIONS},
-    **{name: getattr(torch, name) for name in (*_BINARY, "div", "pow")},
+    **{
+        name: getattr(torch, name)
+        for name in (*_BINARY, "pow", *(name for name, arity in _OF_FLOATS.items() if arity == 2))
+    },
     **{f"power {p}": (lambda x, y, p=p: x**p) for p in (2, 3, 4, 0.5, -0.5, -1, -2, 1.5)},
     "two to the": lambda x, y: 2**x,
     "gelu_tanh": lambda x, y: F.gelu(x, approximate="tanh"),

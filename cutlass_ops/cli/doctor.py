@@ -9,15 +9,15 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+from cutlass_ops.api.options import buildable
 from cutlass_ops.arguments.errors import CompileError, DeviceError, Error, ToolchainError
 from cutlass_ops.cli.caching import amount
-from cutlass_ops.compiler import pool, tools
+from cutlass_ops.compiler import pool, toolchain
+from cutlass_ops.compiler.build import load_library
 from cutlass_ops.compiler.cache import Cache, size_limit
-from cutlass_ops.compiler.headers import OWN_HEADERS, library_headers
-from cutlass_ops.compiler.host_library import load_library
 from cutlass_ops.compiler.jobs import DeviceJob, HostJob
-from cutlass_ops.planning.hardware import HOPPER
-from cutlass_ops.plans.options import buildable
+from cutlass_ops.compiler.toolchain import OWN_HEADERS, library_headers
+from cutlass_ops.emitter.kernels import HOPPER
 from cutlass_ops.runtime import driver
 
 _PACKAGES = {"cuda.bindings.driver": "cuda-bindings", "scipy.special": "scipy"}
@@ -37,14 +37,14 @@ def _gpu() -> str:
 
 def _nvrtc() -> str:
     pool.compile_afresh(DeviceJob("a test kernel", "__global__ void test() {}", OWN_HEADERS, "sm_80"))
-    return str(tools.nvrtc_version())
+    return str(toolchain.nvrtc_version())
 
 
 def _linker() -> str:
-    if not tools.can_link():
+    if not toolchain.can_link():
         raise ToolchainError(
             "It is missing or older than NVRTC, so each new formula compiles a whole kernel. Run `pip install"
-            f" 'nvidia-nvjitlink>={tools.nvrtc_version() or 13},<14'`."
+            f" 'nvidia-nvjitlink>={toolchain.nvrtc_version() or 13},<14'`."
         )
     return "fits NVRTC"
 
@@ -75,7 +75,7 @@ def _host_compiler() -> str:
     cxx = os.environ.get("CXX", "")
     source = '#include <string_view>\n#include <vector>\nstd::vector<std::string_view> test{"C++17"};'
     load_library(pool.compile_afresh(HostJob("a test library", source, OWN_HEADERS, cxx)))
-    return f"{' '.join(tools.host_compiler(cxx) or ())}, for 2.x and stock kernels only"
+    return f"{' '.join(toolchain.host_compiler(cxx) or ())}, for 2.x and stock kernels only"
 
 
 def _cache() -> str:

@@ -16,8 +16,15 @@ from cutlass_ops.arguments.errors import CompileError, Error, ToolchainError
 from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.compiler import guardian, nvrtc_worker
 from cutlass_ops.compiler.cache import PRODUCT_DIGITS, TOOL_DIGITS, Cache
-from cutlass_ops.compiler.headers import Headers, own_headers_digest
-from cutlass_ops.compiler.tools import NVJITLINK, NVRTC, host_compiler, library_of, nvrtc_version
+from cutlass_ops.compiler.toolchain import (
+    NVJITLINK,
+    NVRTC,
+    Headers,
+    host_compiler,
+    library_of,
+    nvrtc_version,
+    own_headers_digest,
+)
 
 _COMMON_FLAGS = ("-std=c++17", "-DNDEBUG", "-w")
 _FOR_LINKING = ("-dlto", "-rdc=true", "-DCUTLASS_OPS_LINKED")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from cutlass_ops.arguments.dtypes import DType
-from cutlass_ops.arguments.specs import TensorSpec
+from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.epilogues.checks import Check
 
 

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.dtypes import DTYPES, DType
 
 CUDA, NO_ORDERING = 2, -1
 """A device's type, and what a consumer passes in place of its stream."""
 _ON_GPU = (CUDA, 13)
 """The second is managed memory."""
-_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
-"""By a type's code, with its bits."""
+_NAMES = {(dtype.dlpack, 8 * dtype.bytes, 1): dtype.storage.name for dtype in DTYPES}
+"""By a type's code, bits and lanes."""
 _FLAGS_AT, _TENSOR_AT, _READ_ONLY = 24, 32, 1
 """In a `DLManagedTensorVersioned`"""
 
@@ -63,12 +63,10 @@ def read(producer: Any, stream: int) -> Imported:
     except TypeError:  # The protocol's way to tell a producer from before 1.0
         capsule = producer.__dlpack__(**ordering)
     tensor, flags = _opened(capsule)
-    is_known = tensor.code in _NAMES and tensor.lanes == 1
+    kind = tensor.code, tensor.bits, tensor.lanes
     return Imported(
         tensor.data + tensor.byte_offset,
-        _NAMES[tensor.code].format(tensor.bits)
-        if is_known
-        else f"DLPack's {tensor.code}, {tensor.bits}, {tensor.lanes}",
+        _NAMES.get(kind) or f"DLPack's type {kind}",
         tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else (),
         tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
         tensor.device_id if tensor.device_type in _ON_GPU else None,
@@ -82,6 +80,5 @@ def capsule_of(owner: Any, interface: dict[str, Any], dtype: DType, device: tupl
     holder = types.SimpleNamespace(owner=owner, __array_interface__=described | {"typestr": f"=u{dtype.bytes}"})
     tensor, _ = _opened(capsule := np.asarray(holder).__dlpack__())
     tensor.data, (tensor.device_type, tensor.device_id) = interface["data"][0], device
-    name = dtype.storage.name
-    tensor.code = next(code for code, form in _NAMES.items() if form.format(8 * dtype.bytes) == name)
+    tensor.code = dtype.dlpack
     return capsule

@@ -9,8 +9,7 @@ from typing import Any
 
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.arguments.specs import TensorSpec
-from cutlass_ops.arguments.views import View
+from cutlass_ops.arguments.views import TensorSpec, View
 from cutlass_ops.frameworks import dlpack
 from cutlass_ops.frameworks.library import Library
 from cutlass_ops.runtime import driver, memory

@@ -13,7 +13,7 @@ import numpy as np
 
 from cutlass_ops.arguments.dtypes import Kind
 from cutlass_ops.arguments.errors import OperandError
-from cutlass_ops.arguments.specs import TensorSpec
+from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.epilogues.tracer import Fixed
 from cutlass_ops.epilogues.values import as_number
 from cutlass_ops.frameworks.foreign import Foreign, Jax

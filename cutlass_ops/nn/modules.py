@@ -12,9 +12,8 @@ from torch.nn.modules import module as every_module
 
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.nn import migrations
-from cutlass_ops.nn.activations import IDENTITY, Activation, Given, in_torch, read_activation
-from cutlass_ops.nn.checks import is_dense
-from cutlass_ops.nn.functional import gated_mlp, linear
+from cutlass_ops.nn.functional import gated_mlp, is_dense, linear
+from cutlass_ops.pytorch.activations import IDENTITY, Activation, Given, in_torch, read_activation
 
 
 def _check(activation: Given, **sizes: Any) -> Activation:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -63,6 +64,15 @@ def call(function: str, *args: Any) -> Any:
 
 def entry_point(name: str) -> int:
     return int(call("cuGetProcAddress", name.encode(), 13000, 0))
+
+
+@functools.cache
+def c_function(name: str) -> Any:
+    """Without argument types, which cost time to check. Only work on a stream can block, and so releases the GIL."""
+    may_block = name in ("cuLaunchKernelEx", "cuMemsetD8Async")
+    function = (ctypes.CFUNCTYPE if may_block else ctypes.PYFUNCTYPE)(ctypes.c_int)(entry_point(name))
+    function.argtypes = None  # type: ignore[assignment]
+    return function
 
 
 @dataclass(frozen=True)

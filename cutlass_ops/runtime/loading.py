@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,9 @@ from cutlass_ops.arguments.errors import CompileError
 from cutlass_ops.arguments.limits import MAX_KERNELS, check_limit
 from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.compiler.build import Binary, build, jobs_for
-from cutlass_ops.emitter.family import BLOCKS, DirectKernel, Kernel
-from cutlass_ops.planning.hardware import as_arch
-from cutlass_ops.planning.schedule import Schedule
-from cutlass_ops.runtime.direct import DirectLaunch
+from cutlass_ops.emitter.kernels import BLOCKS, DirectKernel, Kernel, as_arch
 from cutlass_ops.runtime.driver import Device, bindings, call, entry_point, failure
+from cutlass_ops.runtime.launching import DirectLaunch
 
 _ENTRY_POINTS = (
     "cuCtxGetCurrent",
@@ -99,17 +97,15 @@ def _load(kernels: Sequence[Kernel], device: Device) -> list[LoadedKernel]:
     return [_loaded[key] for key in keys]
 
 
-def kernels_for(schedule: Schedule, device: Device) -> list[Kernel]:
+def for_device(kernels: Iterable[Kernel], device: Device) -> list[Kernel]:
     """The distinct ones. One that was chosen within an earlier GPU's limits is compiled for this one."""
-    distinct = dict.fromkeys(launch.kernel for launch in schedule.launches)
-    return [replace(kernel, arch=as_arch(f"sm_{device.capability}")) for kernel in distinct]
+    return [replace(kernel, arch=as_arch(f"sm_{device.capability}")) for kernel in dict.fromkeys(kernels)]
 
 
-def load_schedule(schedule: Schedule, device: Device) -> list[LoadedKernel]:
-    """The kernel of each launch."""
-    kernels, known = [launch.kernel for launch in schedule.launches], _described.setdefault(device.index, {})
+def load_kernels(kernels: Sequence[Kernel], device: Device) -> list[LoadedKernel]:
+    known = _described.setdefault(device.index, {})
     if os.environ.get("CUTLASS_PATH"):  # A checkout gets edited, so its kernels are looked up by their headers.
         known = {}
     if not all(kernel in known for kernel in kernels):
-        known |= zip(dict.fromkeys(kernels), _load(kernels_for(schedule, device), device), strict=True)
+        known |= zip(dict.fromkeys(kernels), _load(for_device(kernels, device), device), strict=True)
     return [known[kernel] for kernel in kernels]

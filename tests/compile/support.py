@@ -3,12 +3,12 @@ import os
 from dataclasses import dataclass
 
 from cutlass_ops.arguments.mirror import struct
-from cutlass_ops.arguments.ports import pointer
-from cutlass_ops.compiler.headers import library_headers
-from cutlass_ops.compiler.host_library import load_library
+from cutlass_ops.arguments.operands import pointer
+from cutlass_ops.compiler.build import load_library
 from cutlass_ops.compiler.jobs import HostJob
 from cutlass_ops.compiler.pool import run_jobs
-from cutlass_ops.emitter.family import Kernel
+from cutlass_ops.compiler.toolchain import library_headers
+from cutlass_ops.emitter.kernels import Kernel
 
 
 def host_library(source):

@@ -17,7 +17,7 @@ from cutlass_ops import TensorSpec, epilogues
 from cutlass_ops.compiler import pool
 from cutlass_ops.compiler.build import build, jobs_for
 from cutlass_ops.compiler.cache import FORMAT_VERSION, Cache
-from cutlass_ops.compiler.headers import library_headers
+from cutlass_ops.compiler.toolchain import library_headers
 from tests.compile.support import Smallest
 
 ROOT = Path(__file__).parents[2]

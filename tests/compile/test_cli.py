@@ -75,6 +75,6 @@ def test_doctor_names_any_fault_and_goes_on(monkeypatch, capsys):
 
 def test_a_host_library_loads_on_a_python_without_memfd_create(monkeypatch, capsys):
     monkeypatch.delattr("os.memfd_create", raising=False)
-    monkeypatch.setattr("cutlass_ops.compiler.host_library._loaded", {})
+    monkeypatch.setattr("cutlass_ops.compiler.build._loaded", {})
     main(["doctor", "--no-gpu"])
     assert "ok    host compiler" in capsys.readouterr().out

@@ -11,10 +11,10 @@ import cutlass_ops as ops
 from cutlass_ops import epilogues
 from cutlass_ops.arguments.expressions import MATH_FUNCTIONS
 from cutlass_ops.arguments.mirror import ctype_of, placed_fields
-from cutlass_ops.compiler.headers import library_headers
-from cutlass_ops.emitter.family import BLOCKS, DirectKernel
-from cutlass_ops.planning.schedule import SCRATCH, ZEROED
-from cutlass_ops.plans.export.exporting import describe
+from cutlass_ops.compiler.toolchain import library_headers
+from cutlass_ops.emitter.kernels import BLOCKS, DirectKernel
+from cutlass_ops.export.exporting import describe
+from cutlass_ops.families.schedule import SCRATCH, ZEROED
 from tests import building, stand_in
 from tests.building import Exported, as_members, run, with_outputs
 from tests.exports import CASES, KEPT_FROM_THE_EXAMPLE, larger_sizes, on_host

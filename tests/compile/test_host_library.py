@@ -8,11 +8,9 @@ import pytest
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec
 from cutlass_ops.arguments.mirror import ctype_of
-from cutlass_ops.compiler.build import build, jobs_for
-from cutlass_ops.compiler.host_library import agreed_facts
+from cutlass_ops.compiler.build import agreed_facts, build, jobs_for
 from cutlass_ops.emitter.source import host_source, layout_proof
-from cutlass_ops.planning.schedule import SCRATCH, ZEROED
-from cutlass_ops.plans.operands import read_operands
+from cutlass_ops.families.schedule import SCRATCH, ZEROED
 from cutlass_ops.runtime.loading import _ENTRY_POINTS, LAUNCH
 from tests import stand_in
 from tests.compile.support import host_library, numbers_from
@@ -33,7 +31,7 @@ LARGE = {
 
 
 def last_launch(plan, **operands):
-    launch = plan._bind(read_operands(*plan._gather(**operands))).schedule(plan._target(None)).launches[-1]
+    launch = plan.lower(**operands)._spec.schedule().launches[-1]
     with stand_in.installed():
         return launch.kernel, stand_in.packed(launch, VALUES | {"offsets": 0x70000, ZEROED: 0x80000, SCRATCH: 0x90000})
 

@@ -56,7 +56,18 @@ def test_groups(kind, channels, filters):
 @pytest.mark.parametrize("split_k", [3, ("parallel", 3)], ids=["serial", "parallel"])
 def test_split_k(kind, split_k):
     for geometry in geometries(20, (16, 136), (8, 136), groups=(1, 1, 2)):
-        assert ("reduce" in check_conv(fixed(kind, 2, split_k=split_k), kind, geometry)) or split_k == 3
+        ran = check_conv(fixed(kind, 2, split_k=split_k), kind, geometry)
+        assert ran == ({"conv_2x"} if split_k == 3 else {"conv_2x", "reduce"})
+    # Another order of the additions shows in the last bits.
+    geometry = Geometry(16, 136, 136, (12, 12), (3, 3))
+    A, B = (channels_last(normal(*shape)) for shape in geometry.shapes(kind)[:2])
+    split, whole = (
+        fixed(kind, 2, split_k=each, element_D="f32").run(
+            A, B, **geometry.keywords, output_shape=geometry.shapes(kind)[2]
+        )
+        for each in (split_k, 1)
+    )
+    assert not torch.equal(split, whole) and torch.allclose(split, whole, atol=1e-2)
 
 
 @each_kind

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_ops as ops
-from cutlass_ops.compiler import build
 from tests.gpu.conv_support import families, tensor
 from tests.gpu.support import DEVICE, Guarded, assert_matches, normal, product, quarters
 
@@ -17,11 +16,7 @@ M, N, K = ops.dynamic("M"), ops.const("N"), ops.const("K")
 @pytest.fixture
 def forbid_compiling(monkeypatch):
     """From when it is called, only the cache may supply kernels."""
-
-    def refuse(job, *args):
-        raise AssertionError(f"{job.name} was compiled")
-
-    return lambda: [monkeypatch.setattr(job, "command", refuse) for job in (build.DeviceJob, build.HostJob)]
+    return lambda: monkeypatch.setenv("CUTLASS_OPS_NO_COMPILE", "1")
 
 
 def test_a_gemm_into_a_buffer_with_its_tile_as_parameters():

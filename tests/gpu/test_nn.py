@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import cutlass_ops as ops
-from cutlass_ops.nn import operators
+import cutlass_ops.nn  # It registers the operators.
 from tests.gpu import support
 from tests.gpu.support import DEVICE, normal
 from tests.unit.test_nn import ACTIVATIONS, Llama, gated, in_torch
@@ -72,7 +72,11 @@ def test_gated_linear(bias):
 def test_every_derivative(activation):
     name, *settings = (activation,) if isinstance(activation, str) else activation
     x = (4 * normal(40, 24, dtype=F32)).requires_grad_()
-    check(lambda x: operators.activate(x, None, name, settings, False, True)[0], in_torch(activation), x)
+    check(
+        lambda x: torch.ops.cutlass_ops.activate.default(x, None, name, settings, False, True)[0],
+        in_torch(activation),
+        x,
+    )
 
 
 def test_gated_mlp_with_biases():
@@ -148,11 +152,14 @@ def test_operators_pass_opcheck():
     x, weight, bias, down, down_bias, wide = leaves((40, 16), (48, 16), (48,), (16, 24), (16,), (40, 48))
     backward = (x.detach(), down.detach(), wide.detach(), "silu", [], True, True, True)
     for operator, args in [
-        (operators.linear, (x, weight, bias, "gelu", [], False, True)),
-        (operators.activate, (wide, bias, "gelu", [], False, True)),
-        (operators.gated_mlp, (x, *leaves((24, 16), (24,), (24, 16), (24,)), down, down_bias, "silu", [], True, True)),
-        (operators.through_two_weights, (wide.detach(), *weight.detach().chunk(2))),
-        (operators.activation_backward, backward),
+        (torch.ops.cutlass_ops.linear.default, (x, weight, bias, "gelu", [], False, True)),
+        (torch.ops.cutlass_ops.activate.default, (wide, bias, "gelu", [], False, True)),
+        (
+            torch.ops.cutlass_ops.gated_mlp.default,
+            (x, *leaves((24, 16), (24,), (24, 16), (24,)), down, down_bias, "silu", [], True, True),
+        ),
+        (torch.ops.cutlass_ops.through_two_weights.default, (wide.detach(), *weight.detach().chunk(2))),
+        (torch.ops.cutlass_ops.activation_backward.default, backward),
     ]:
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 

@@ -1,16 +1,16 @@
 """Whole 3.x tiles cover the product once in every order, and with a tail of narrower ones."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
 import torch
 
 import cutlass_ops as ops
-from cutlass_ops.planning.shortlist import ORDERS
 from tests.exports import elastic
 from tests.gpu.marks import sweep
 from tests.gpu.support import E4M3, assert_matches, check, laid_out, product, quarters, require_hopper, stock
-from tests.gpu.test_menu import everything
+from tests.gpu.test_candidates import everything
 
 BF16 = torch.bfloat16
 
@@ -36,7 +36,7 @@ def test_every_order_adds_each_tile_once(tile, shape):
     *rows, n = shape
     A, B, C = quarters(*rows, 72), quarters(*rows[:-1], 72, n), quarters(*rows, n)
     expected = product(A, B) + C
-    for order in (*ORDERS, (3, 1), (5, 2), (100, 1), (100, 2)):
+    for order in (*itertools.product((1, 2, 4, 8), (1, 2)), (3, 1), (5, 2), (100, 1), (100, 2)):
         plan, D = ops.Gemm(tile=tile, scheduler="data_parallel"), C.clone()
         plan._options = replace(plan._options, config=replace(plan._options.config, order=order))
         assert_matches(plan.run(A, B, D, D, beta=1.0), expected)

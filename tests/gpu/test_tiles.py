@@ -99,7 +99,7 @@ def test_tiles_that_pad_a_gated_grid_do_nothing(pairing):
 
 
 def sample_of_2x_kernels():
-    """Seeded picks among types, alignments, layouts and tiles. The rules refuse some, which then skip."""
+    """Seeded picks among types, alignments, layouts and tiles. Two of them are tiles that exact f32 lacks."""
     generator = random.Random(0)
     f16, int8 = torch.float16, torch.int8
     types = [(t, t, tf32) for t, tf32 in ((BF16, 0), (torch.float32, 0), (torch.float32, 1), (torch.float64, 0))]
@@ -121,10 +121,14 @@ def test_sample_of_legal_2x_kernels(a, b, tf32, multiple, tile, layouts):
     m, n, k = 320 + multiple, 288 + multiple, 160 + multiple
     A, B = laid_out(quarters(m, k, dtype=a), layouts[0]), laid_out(quarters(k, n, dtype=b), layouts[1])
     operands = {"bias": quarters(n), "C": quarters(m, n), "scale": quarters(m, 1)}
-    try:
-        found = ops.Gemm(epilogue=mixture, api=2, tile=tile, allow_tf32=tf32).run(A, B, **operands)
-    except ops.UnsupportedError as error:
-        pytest.skip(str(error))
+    if torch.cuda.get_device_properties(0).shared_memory_per_block_optin < 160 * 1024:
+        pytest.skip("the largest tiles need 160 KiB of shared memory")
+    plan = ops.Gemm(epilogue=mixture, api=2, tile=tile, allow_tf32=tf32)
+    if a == torch.float32 and not tf32 and (tile.k != 8 or 256 in (tile.m, tile.n)):
+        with pytest.raises(ops.UnsupportedError, match="must be among"):
+            plan.run(A, B, **operands)
+        return
+    found = plan.run(A, B, **operands)
     expected = mixture(product(A, B).double(), **{name: value.double() for name, value in operands.items()})
     for name, value in found.items():
         assert_matches(value, expected[name])

@@ -10,7 +10,7 @@ import torch
 
 import cutlass_ops as ops
 from cutlass_ops.cli.main import main
-from cutlass_ops.plans.tuning import tuner
+from cutlass_ops.tuning import tuner
 from tests.gpu.support import assert_matches, launched, normal, product, quarters, require_hopper
 
 pytestmark = pytest.mark.usefixtures("tuning_cache")

@@ -1,5 +1,6 @@
 import ctypes
 import math
+import random
 from ctypes import c_float, c_int32, c_int64, c_void_p
 
 import ml_dtypes
@@ -12,6 +13,7 @@ import cutlass_ops as ops
 from cutlass_ops.arguments import cute_tuple
 from cutlass_ops.arguments.dtypes import BF16, E4M3, F16, F32, I8, as_dtype
 from cutlass_ops.arguments.mirror import Field, ctype_of, struct
+from cutlass_ops.arguments.operands import divisor_settings
 from cutlass_ops.arguments.packing import Fields, Template
 from cutlass_ops.arguments.sources import Deferred, LaunchArguments, Pointer, ScalarValue, Setting
 from cutlass_ops.arguments.views import View, as_layout
@@ -96,3 +98,22 @@ def test_packing_never_wraps_an_integer():
         template(n=2**31)
     with pytest.raises(ops.OperandError, match="count is 9223372036854775808"):
         template().pack([0, 0.0, 2**63])
+
+
+def test_division_by_multiplication_is_exact():
+    rng = random.Random(0)
+    for value in (
+        1,
+        2,
+        3,
+        7,
+        2**31 - 1,
+        2**32,
+        2**32 + 1,
+        *(rng.randrange(1, 2 ** rng.randint(2, 62)) for _ in range(200)),
+    ):
+        _, multiplier, shift = divisor_settings("any", value).values()
+        last = (2**63 - 1) // value * value
+        assert multiplier < 2**64
+        for n in (0, value - 1, value, last - 1, last, 2**63 - 1, rng.randrange(2**63)):
+            assert 2 * n * multiplier >> 64 + shift == n // value

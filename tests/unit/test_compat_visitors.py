@@ -8,7 +8,7 @@ import pytest
 import cutlass_ops as ops
 import cutlass_ops.compat as cutlass_cppgen
 from cutlass_ops.compat import LayoutType, Tensor, epilogue
-from cutlass_ops.compat.layouts import Layout
+from cutlass_ops.compat.tensors import Layout
 
 M, N = 8, 12
 RANDOM = np.random.default_rng(0)

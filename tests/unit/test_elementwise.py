@@ -1,7 +1,5 @@
 """`Elementwise`: its result types, its index arithmetic and its refusals."""
 
-import random
-
 import numpy as np
 import pytest
 import torch
@@ -9,28 +7,8 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec
-from cutlass_ops.arguments.divisors import divisor_settings
 
 X = TensorSpec((4, 6), "f16")
-
-
-def test_division_by_multiplication_is_exact():
-    rng = random.Random(0)
-    for value in (
-        1,
-        2,
-        3,
-        7,
-        2**31 - 1,
-        2**32,
-        2**32 + 1,
-        *(rng.randrange(1, 2 ** rng.randint(2, 62)) for _ in range(200)),
-    ):
-        _, multiplier, shift = divisor_settings("any", value).values()
-        last = (2**63 - 1) // value * value
-        assert multiplier < 2**64
-        for n in (0, value - 1, value, last - 1, last, 2**63 - 1, rng.randrange(2**63)):
-            assert 2 * n * multiplier >> 64 + shift == n // value
 
 
 @pytest.mark.parametrize(

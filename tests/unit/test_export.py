@@ -13,11 +13,9 @@ from cutlass_ops.arguments.mirror import placed_fields
 from cutlass_ops.arguments.packing import Fields
 from cutlass_ops.arguments.simplifying import substituter
 from cutlass_ops.arguments.sources import Computed, Deferred
-from cutlass_ops.emitter.export.names import member_names
-from cutlass_ops.emitter.export.project import Address, Mapped
-from cutlass_ops.plans.export.exporting import describe
-from cutlass_ops.plans.export.folder import MANIFEST
-from cutlass_ops.plans.export.generalising import DEVICE, SM_COUNT, values_of
+from cutlass_ops.export.exporting import MANIFEST, describe
+from cutlass_ops.export.project import Address, Mapped, member_names
+from cutlass_ops.export.variants import DEVICE, SM_COUNT, values_of
 from tests.exports import CASES, KEPT_FROM_THE_EXAMPLE, export, larger_sizes, on_host
 
 X, W = TensorSpec((256, 512), "f16"), TensorSpec((512, 384), "f16", (1, 512))

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops import TensorSpec
-from cutlass_ops.arguments import limits
 
 X = TensorSpec((64, 64), "f16")
 IMAGE, FILTER = TensorSpec((1, 400, 400, 8), "f16"), TensorSpec((8, 1, 1, 8), "f16")
@@ -54,7 +53,7 @@ PAST_A_LIMIT = {
     "operands without a product": (lambda: ops.Elementwise(lambda *xs: sum(xs)).lower(*[X] * 3000), "limit is 128"),
     "outputs": (lambda: returning(3000), "limit is 128"),
     "outputs without a product": (lambda: ops.Elementwise(lambda x: [x + i for i in range(999)]).lower(X), "999 out"),
-    "inputs and outputs together": (lambda: summing(limits.MAX_OPERANDS - 1), "129 inputs and outputs"),
+    "inputs and outputs together": (lambda: summing(127), "129 inputs and outputs"),
     "rank": (lambda: TensorSpec((1,) * 17, "f16"), "17 axes"),
     "an extent": (lambda: ops.Gemm().lower(TensorSpec((2**31, 64), "f16"), X), "no extent may pass"),
     "listed groups": (lambda: ops.GroupedGemm().lower([X] * 65537, [X] * 65537), "65537 groups"),
@@ -83,10 +82,10 @@ def test_past_a_limit_the_refusal_comes_early(case):
 
 
 def test_calls_at_the_limits_are_planned():
-    assert summing(limits.MAX_OPERANDS - 2).kernels and returning(limits.MAX_OPERANDS - 1).kernels
-    assert ops.Gemm(epilogue=chain(limits.MAX_OPERATIONS - 10)).lower(X, X).source
-    assert ops.Gemm(epilogue=counted_size(limits.MAX_SIZE_TERMS // 2 - 1)).lower(X, X).source
-    assert ops.Gemm().lower(TensorSpec((2,) * (limits.MAX_RANK - 2) + (64, 64), "f16"), X).kernels
+    assert summing(126).kernels and returning(127).kernels
+    assert ops.Gemm(epilogue=chain(9_990)).lower(X, X).source
+    assert ops.Gemm(epilogue=counted_size(127)).lower(X, X).source
+    assert ops.Gemm().lower(TensorSpec((2,) * 14 + (64, 64), "f16"), X).kernels
     assert ops.Gemm().lower(TensorSpec((2**31 - 2**14, 64), "f16"), X).kernels
 
 

@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_ops as ops
-from cutlass_ops.epilogues.stock import ACTIVATIONS as STOCK
-from cutlass_ops.nn import formulas
-from cutlass_ops.nn.activations import Activation
+from tests.either_device import DEVICE, launches  # noqa: F401
+from tests.vocabulary import NAMED_ACTIVATIONS
 
 ACTIVATIONS = [
-    *(name for name in STOCK if name != "threshold"),
+    *(name for name in NAMED_ACTIVATIONS if name != "threshold"),
     *[("threshold", 0.5, 2.0), ("leaky_relu", 0.2), ("elu", 0.5), ("hardtanh", -2.0, 3.0), ("softplus", 2.0, 5.0)],
 ]
 _TANH_FORM = functools.partial(F.gelu, approximate="tanh")
@@ -48,17 +47,16 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+@pytest.mark.usefixtures("launches")
 def test_the_gated_backward_epilogue_agrees_with_autograd(activation):
-    name, *settings = (activation,) if isinstance(activation, str) else activation
-    gate = torch.arange(-8, 8, 0.25, dtype=torch.float64).view(8, 8) + (2**-10 if name == "hardswish" else 0)
-    x = torch.cat([gate, torch.randn_like(gate)], 1).requires_grad_()  # With the kinks, where versions agree
-    gradient, weight = torch.randn(8, 4, dtype=torch.float64), torch.randn(4, 8, dtype=torch.float64)
-    (result := gated(x, in_torch(activation))).backward(gradient @ weight)
-    plan = formulas.backward_product(Activation(name, tuple(settings), True), True, True, False)
-    out = plan.reference(gradient, weight, saved=gate, up=x.detach()[:, 8:])
-    torch.testing.assert_close(out["result"], result)
-    torch.testing.assert_close(torch.cat([out[key] for key in formulas.PARTS], 1), x.grad)
-    torch.testing.assert_close(torch.cat([out[key] for key in formulas.SUMS]), x.grad.sum(0))
+    mlp = ops.nn.GatedMLP(8, 8, True, DEVICE, torch.float64, activation=activation)
+    torch.nn.init.eye_(mlp.gate_proj.weight), torch.nn.init.zeros_(mlp.gate_proj.bias)
+    x = torch.arange(-8, 8, 0.25, dtype=torch.float64, device=DEVICE).view(8, 8)  # With the kinks,
+    x = (x + (2**-10 if activation == "hardswish" else 0)).requires_grad_()  # where PyTorch's versions agree
+    found, expected = mlp(x), mlp.down_proj(in_torch(activation)(mlp.gate_proj(x)) * mlp.up_proj(x))
+    gradient, inputs = torch.randn_like(x), (x, *mlp.parameters())
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, gradient) for y in (found, expected)))
 
 
 @pytest.mark.parametrize("bias", [False, True])

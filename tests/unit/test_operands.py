@@ -173,7 +173,7 @@ def test_a_sum_of_int8_products_that_could_overflow_is_refused(lower):
 def test_an_architecture_is_known_if_nvrtc_lists_it(monkeypatch):
     with pytest.raises(ops.UnsupportedError, match="does not know sm_99"):
         ops.Gemm(arch="sm_99")
-    monkeypatch.setattr("cutlass_ops.compiler.tools._nvrtc_capabilities", lambda: (80, 107))
+    monkeypatch.setattr("cutlass_ops.compiler.toolchain._nvrtc_capabilities", lambda: (80, 107))
     assert [(each.api, each.arch) for each in ops.Gemm(arch="sm_107").lower(A, B).kernels] == [(2, "sm_107")]
 
 

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -9,11 +10,11 @@ import pytest
 from cutlass_ops.epilogues.functions import FUNCTIONS
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["arguments", "epilogues", "emitter", "planning", "compiler", "runtime", "frameworks", "plans"]
-LAYERS += ["nn", "compat", "cli"]
+LAYERS = ["arguments", "epilogues", "emitter", "compiler", "runtime", "frameworks", "families", "lowering"]
+LAYERS += ["tuning", "export", "api", "pytorch", "nn", "compat", "cli"]
 """From the bottom up. A module may import from its own layer and from those before it."""
 OUTSIDE = {
-    "torch": {"frameworks", "nn"},
+    "torch": {"frameworks", "pytorch", "nn"},
     "cupy": {"frameworks"},
     "cuda": {"runtime"},
     "subprocess": {"compiler"},
@@ -21,14 +22,17 @@ OUTSIDE = {
 }
 
 
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 def imports(layer):
-    for path in (ROOT / "cutlass_ops" / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert node.level == 0, f"{path} has a relative import"
-                yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
+    return ((path.name, name) for path in (ROOT / "cutlass_ops" / layer).rglob("*.py") for name in imported_by(path))
 
 
 def test_every_subpackage_is_a_layer():
@@ -40,11 +44,25 @@ def test_imports_point_only_downward(layer):
     for file, name in imports(layer):
         package, *rest = name.split(".")
         if name == "cutlass_ops":
-            assert LAYERS.index(layer) > LAYERS.index("plans"), f"{layer}/{file} imports the whole package"
+            assert LAYERS.index(layer) > LAYERS.index("nn"), f"{layer}/{file} imports the whole package"
         elif package == "cutlass_ops":
             assert rest[0] in LAYERS[: LAYERS.index(layer) + 1], f"{layer}/{file} imports {name}"
         assert layer in OUTSIDE.get(package, {layer}), f"{layer}/{file} imports {name}"
         assert name != "cuda.bindings.driver" or layer == "runtime", f"{layer}/{file} calls the driver"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Not even inside a function, or only for the type checker."""
+    paths = [
+        *ROOT.glob("cutlass_ops/*.py"),
+        *(p for name in LAYERS for p in (ROOT / "cutlass_ops" / name).rglob("*.py")),
+    ]
+    files = {".".join(p.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): p for p in paths}
+    needs = {module: set() for module in files}
+    for module, path in files.items():
+        for name in imported_by(path):
+            needs[module] |= {next((each for each in (name, name.rpartition(".")[0]) if each in files), name)}
+    graphlib.TopologicalSorter(needs).prepare()
 
 
 def test_importing_touches_no_gpu_no_torch_and_no_files(tmp_path):

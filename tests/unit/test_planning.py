@@ -12,9 +12,7 @@ import cutlass_ops as ops
 from cutlass_ops import TensorSpec, Tile
 from cutlass_ops.arguments.symbolic import ceil_div
 from cutlass_ops.emitter.source import host_source
-from cutlass_ops.planning.elastic import with_tail
-from cutlass_ops.planning.stripes import Columns
-from cutlass_ops.plans.operands import read_operands
+from cutlass_ops.families.sm90.tiling import Columns, with_tail
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
 
@@ -28,7 +26,7 @@ def generations(program):
 
 
 def launches(plan, **operands):
-    return plan._bind(read_operands(operands)).schedule(plan._target(None)).launches
+    return plan.lower(**operands)._spec.schedule().launches
 
 
 @pytest.mark.parametrize(

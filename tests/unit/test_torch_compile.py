@@ -11,7 +11,6 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import cutlass_ops as ops
-from cutlass_ops.plans.jit import Jit
 
 X = torch.ones(4)
 
@@ -21,7 +20,7 @@ def without_a_gpu(monkeypatch):
     def run(self, objects, stream, key, form):
         objects["result[0]"].copy_(self._reference(self._read(objects, form)))
 
-    monkeypatch.setattr(Jit, "_run", run)
+    monkeypatch.setattr(type(ops.jit(lambda x: x)), "_run", run)
     torch._dynamo.reset()
 
 

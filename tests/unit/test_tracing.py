@@ -13,9 +13,8 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from cutlass_ops import epilogues
 from cutlass_ops.epilogues.operations import OPERATIONS
-from cutlass_ops.epilogues.stock import ACTIVATIONS
 from tests.random_graphs import random_epilogue, random_operands
-from tests.vocabulary import FLOAT_CASES, INTEGER_CASES, SPECIAL_VALUES
+from tests.vocabulary import FLOAT_CASES, INTEGER_CASES, NAMED_ACTIVATIONS, SPECIAL_VALUES
 
 M, N = 6, 10
 
@@ -66,17 +65,18 @@ def test_our_functions_agree_on_traces_tensors_and_arrays(name):
     function = getattr(epilogues, name)
 
     def epilogue(x):
-        further = {"where": (x, 2.0), "clamp": (-1, 1), "threshold": (0.5, 3.0), "pow": (3,)}.get(name, ())
-        is_binary = name in ("maximum", "minimum", "logical_and", "logical_or", "logical_xor")
-        return x + function(x > 0 if name == "where" else x, *((0.25,) if is_binary else further))
+        further = {"where": (x, 2.0), "clamp": (-1, 1), "threshold": (0.5, 3.0), "pow": (3,)}
+        further |= {"lerp": (x * x, 0.3), "addcmul": (x, x), "masked_fill": (x > 0, 2.0)}
+        usual = (0.25,) * (OPERATIONS[name].arity - 1) if name in OPERATIONS else ()
+        return x + function(x > 0 if name == "where" else x, *further.get(name, usual))
 
     assert_same_as_on_tensors(epilogue)
     x = normal(M, N)
     np.testing.assert_allclose(epilogue(x.numpy()), epilogue(x).numpy(), rtol=1e-7)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_stock_formula(activation):
+@pytest.mark.parametrize("activation", NAMED_ACTIVATIONS)
+def test_default_epilogue(activation):
     settings = {"leaky_relu": (0.2,), "threshold": (0.5, 3.0)}.get(activation, ())
     A, B, C, bias = normal(M, 3), normal(3, N), normal(M, N), normal(N)
     found = ops.Gemm(activation=(activation, *settings)).reference(A, B, C, alpha=2, beta=0.5, bias=bias)

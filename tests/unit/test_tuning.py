@@ -10,8 +10,8 @@ import cutlass_ops as ops
 from cutlass_ops import TensorSpec
 from cutlass_ops.compiler import packs
 from cutlass_ops.compiler.cache import Cache
-from cutlass_ops.planning.shortlist import shortlist
-from cutlass_ops.plans.tuning import records
+from cutlass_ops.tuning import records
+from cutlass_ops.tuning.shortlist import shortlist
 from tests import machine, tuned_functions, tuned_setups
 from tests.exports import CASES, on_host
 
@@ -85,9 +85,9 @@ def test_a_record_serves_no_other_function(cache):
 
 def test_a_record_belongs_to_its_model_of_gpu(cache):
     spec = lowered()._spec
-    bound, h200 = spec.bind(), replace(spec.gpu, model="NVIDIA H200")
-    config = replace(bound.config, api=3, tile=TILE, scheduler="data_parallel", swaps=False, order=(2, 1))
-    records.keep(spec.plan._problem(spec.operands, bound, h200), h200, config, 5.0)
+    binding, h200 = spec.bind(), replace(spec.gpu, model="NVIDIA H200")
+    config = replace(binding.config, api=3, tile=TILE, scheduler="data_parallel", swaps=False, order=(2, 1))
+    records.keep(spec.plan._problem(spec.operands, binding, h200), h200, config, 5.0)
     assert json.loads(cache.read(STORED_KEY, "tuning")) == STORED
     assert replace(spec, gpu=h200).tuned().config == config
     assert replace(spec, gpu=replace(h200, model="NVIDIA H100 PCIe")).tuned().config is None
@@ -124,8 +124,8 @@ def test_a_record_with_more_stages_than_now_fit_keeps_its_tile(cache):
 
 
 def listed(program):
-    bound = program._spec.bind()
-    return shortlist(lambda config: bound.schedule(program._spec.gpu, config), bound.config), bound.config
+    binding = program._spec.bind()
+    return shortlist(lambda config: binding.schedule(program._spec.gpu, config), binding.config), binding.config
 
 
 @pytest.mark.parametrize("case", ["gemm_3x", "gemm_2x", "gated", "fp8", "offsets", "conv_3x", "dgrad", "stream_k_3x"])

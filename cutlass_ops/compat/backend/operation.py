@@ -11,7 +11,7 @@ from cutlass_ops.arguments.dtypes import as_dtype
 from cutlass_ops.compat.backend.library import TensorDescription, TileDescription
 from cutlass_ops.compat.backend.settings import Settings
 from cutlass_ops.compat.enums import LayoutType
-from cutlass_ops.compat.layouts import Layout
+from cutlass_ops.compat.tensors import Layout
 
 
 def main_kernel(program: ops.Program) -> ops.Kernel:

@@ -1,4 +1,7 @@
-"""Everything that a plan of this interface has been told, and the `cutlass_ops` plan that does it."""
+"""Everything that a plan of this interface has been told, and the call of a `cutlass_ops` plan that does it.
+
+The convolution packages that `emit.pytorch` has written import `Settings` from here, and `emit.module.run_function`.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from typing import Any
 
 import cutlass_ops as ops
 from cutlass_ops.compat.backend.gradients import detached, refusing_backward
+from cutlass_ops.compat.tensors import wait_for
 
 
 @dataclass(frozen=True)
@@ -85,3 +89,24 @@ class Call:
         if self.settings.is_tile_requested:
             warnings.warn(f"Another tile is used in place of {tile.label}. {reason}", stacklevel=1)
         return result
+
+
+class Arguments:
+    """A call that has been queued. It holds the operands, so that none is freed while another stream reads it."""
+
+    def __init__(self, call: Call, stream: Any, sync: bool, print_module: bool) -> None:
+        if print_module:
+            print(call.lower().source)
+        self._call, self.stream = call, stream
+        self.launch()
+        if sync:
+            self.sync()
+
+    def launch(self) -> None:
+        self._call.run(self.stream)
+
+    def sync(self) -> None:
+        """Waits for the device."""
+        first = self._call.arguments["A"]
+        for tensor in first[:1] if isinstance(first, list) else [first]:
+            wait_for(tensor)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass_ops as ops
-from cutlass_ops.compat.epilogue.nodes import Permuted, Reduced, Reshaped
+from cutlass_ops.compat.epilogue.fusing import Permuted, Reduced, Reshaped
 from cutlass_ops.compat.tensors import is_number, is_torch
 from cutlass_ops.epilogues.applying import common_type, converted
 from cutlass_ops.epilogues.values import Number, is_traced

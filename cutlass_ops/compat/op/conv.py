@@ -8,10 +8,9 @@ from numbers import Integral
 from typing import Any
 
 import cutlass_ops as ops
-from cutlass_ops.compat.backend.arguments import Arguments
 from cutlass_ops.compat.backend.library import TensorDescription
 from cutlass_ops.compat.backend.operation import Operation, spec_of
-from cutlass_ops.compat.backend.settings import Call
+from cutlass_ops.compat.backend.settings import Arguments, Call
 from cutlass_ops.compat.enums import ConvKind, IteratorAlgorithm, LayoutType, SplitKMode, member
 from cutlass_ops.compat.op.op import OperationBase
 from cutlass_ops.compat.shape import Conv2DProblemSize

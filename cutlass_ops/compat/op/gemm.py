@@ -10,14 +10,12 @@ import numpy as np
 
 import cutlass_ops as ops
 from cutlass_ops.arguments.dtypes import as_dtype
-from cutlass_ops.compat.backend.arguments import Arguments
 from cutlass_ops.compat.backend.library import TensorDescription
 from cutlass_ops.compat.backend.operation import spec_of
-from cutlass_ops.compat.backend.settings import Call, Settings
+from cutlass_ops.compat.backend.settings import Arguments, Call, Settings
 from cutlass_ops.compat.enums import LayoutType
 from cutlass_ops.compat.epilogue.visitor import Visitor
-from cutlass_ops.compat.op.declarations import read_layout
-from cutlass_ops.compat.op.op import OperationBase
+from cutlass_ops.compat.op.op import OperationBase, read_layout
 from cutlass_ops.compat.tensors import as_scalar, as_tensor, layout_of
 
 _TYPICAL_SIDE, _TYPICAL_DEPTH = 4096, 1024

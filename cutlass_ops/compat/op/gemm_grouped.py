@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import cutlass_ops as ops
-from cutlass_ops.compat.backend.arguments import Arguments
 from cutlass_ops.compat.backend.library import TensorDescription
-from cutlass_ops.compat.backend.settings import Call
+from cutlass_ops.compat.backend.settings import Arguments, Call
 from cutlass_ops.compat.op.gemm import MatrixPlan
 
 

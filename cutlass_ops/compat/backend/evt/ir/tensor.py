@@ -7,8 +7,7 @@ from typing import Any
 
 import cutlass_ops as ops
 from cutlass_ops.compat.enums import LayoutType, data_type
-from cutlass_ops.compat.layouts import Layout
-from cutlass_ops.compat.tensors import as_tensor, is_number, layout_of
+from cutlass_ops.compat.tensors import Layout, as_tensor, is_number, layout_of
 
 
 class Tensor:

@@ -1,0 +1,166 @@
+"""The launches of one call, in order, with their arguments and the workspace that they share."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from cutlass_ops.arguments.dtypes import I32, U8, DType
+from cutlass_ops.arguments.limits import MAX_LAUNCHES, check_limit
+from cutlass_ops.arguments.operands import (
+    PROGRESS,
+    WORKSPACE,
+    counters_of,
+    group_of,
+    partials_of,
+    pitch_of,
+    second_of,
+)
+from cutlass_ops.arguments.sources import LaunchArguments
+from cutlass_ops.arguments.symbolic import ceil_div, example, round_up, smallest
+from cutlass_ops.arguments.views import View, packed
+from cutlass_ops.emitter.kernels import GemmKernel, Kernel
+from cutlass_ops.emitter.visitor import Visitor
+from cutlass_ops.families.fusion import Fusion, operand_views
+from cutlass_ops.families.problem import GemmProblem
+
+ZEROED, SCRATCH = "<zeroed>", "<scratch>"
+"""The workspace's two parts. The first is cleared before the first launch."""
+
+_GRANULE = 256
+
+MAX_GRID_BATCHES = 65535
+"""The limit of a grid's y and z."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    arguments: LaunchArguments
+    is_needed: bool = True
+    """In an export, this may depend on the sizes."""
+
+
+@dataclass
+class Schedule:
+    launches: list[Launch] = field(default_factory=list)
+    workspace: dict[str, int] = field(default_factory=lambda: {ZEROED: 0, SCRATCH: 0})
+    """Bytes in each part."""
+    alternatives: list[Kernel] = field(default_factory=list)
+    """The kernels that it may launch at other sizes."""
+    time: float = 0
+    """In nanoseconds, as far as the kernels have a model of it. It ranks the configs of one call."""
+    takes_empty_groups: bool = False
+    """Whether the same launches would do if any extent were 0."""
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [launch.kernel for launch in self.launches]
+
+    def reserve(self, part: str, dtype: DType, shape: Sequence[int]) -> View:
+        start = self.workspace[part]
+        self.workspace[part] += round_up(math.prod(shape) * dtype.bytes, _GRANULE)
+        return replace(packed(part, dtype, shape), offset=start // dtype.bytes)
+
+    def reserve_matrices(self, dtype: DType, shape: Sequence[int]) -> View:
+        """For results that a later kernel reads. Rows are padded, so that they cost it no alignment."""
+        return self.reserve(SCRATCH, dtype, (*shape[:-1], round_up(shape[-1], 8))).narrowed(-1, 0, shape[-1])
+
+
+def batch_parts(batch: tuple[int, ...], most: int) -> Iterator[tuple[int, Callable[[View], View]]]:
+    """For each launch: the number of its first batch, and what cuts its (batch, rows, columns) out of a view."""
+    launches = example(math.prod(batch[:-1]) * ceil_div(batch[-1], most))
+    check_limit(launches, MAX_LAUNCHES, "launches, as its batch axes do not merge", "Make the operands contiguous.")
+    for count, outer in enumerate(itertools.product(*map(range, batch[:-1]))):
+        for start in (index * most for index in range(ceil_div(batch[-1], most))):
+
+            def cut(view: View, outer: tuple[int, ...] = outer, start: int = start) -> View:
+                for dim, index in enumerate(outer):
+                    view = view.narrowed(dim, index, 1)
+                return view.narrowed(-3, start, smallest(most, batch[-1] - start)).arranged([-3, -2, -1])
+
+            yield count * batch[-1] + start, cut
+
+
+def reduction_workspace(
+    schedule: Schedule,
+    fusion: Fusion,
+    visitor: Visitor,
+    tile: tuple[int, int],
+    tiles_n: int | None = None,
+    *,
+    is_stacked: bool = False,
+) -> LaunchArguments:
+    """What the reductions' operands need, for all of a problem's launches together.
+
+    `tiles_n` is for tiles that are narrowed. With `is_stacked` the batches are groups that share one matrix's
+    rows, and each adds at most one stripe.
+    """
+    settings: dict[str, int] = {}
+    views = {}
+    reducing = {operand.name for operand in visitor.outputs if operand.reduction}
+    for output in fusion.outputs:
+        if output.name in reducing:
+            batches = math.prod(output.view.shape[:-2])
+            tiles = [ceil_div(extent, step) for extent, step in zip(output.view.shape[-2:], tile, strict=True)]
+            tiles[1] = tiles[1] if tiles_n is None else tiles_n
+            kept = [axis for axis in (0, 1) if not output.reduced[1 + axis]]
+            group = batches if output.reduced[0] else 1
+            each, length = (tiles[kept[0]], tile[kept[0]]) if kept else (1, 1)
+            stripes = each + batches if is_stacked else batches // group * each
+            parts = group * math.prod(tiles) // each
+            settings |= {group_of(output.name): group, pitch_of(output.name): 1 if is_stacked else each}
+            views[partials_of(output.name)] = schedule.reserve(SCRATCH, output.partial, (stripes, parts, length))
+            views[counters_of(output.name)] = schedule.reserve(ZEROED, I32, (stripes,))
+    return LaunchArguments(settings, views)
+
+
+def kernel_workspace(schedule: Schedule, arguments: LaunchArguments, size: int, counters: int = 0) -> LaunchArguments:
+    """Adds the memory in which a kernel's blocks share sums. Launches on one stream can share it."""
+    views = {WORKSPACE: schedule.reserve(SCRATCH, U8, (size,)), PROGRESS: schedule.reserve(ZEROED, I32, (counters,))}
+    return replace(arguments, views={**arguments.views, **views})
+
+
+def launch_arguments(
+    fusion: Fusion, shared: LaunchArguments, views: Mapping[str, View], **settings: int
+) -> LaunchArguments:
+    """For one launch, whose views have a single batch axis. `views` are those that are not the epilogue's."""
+    return LaunchArguments(
+        settings={**shared.settings, **settings},
+        views={**views, **operand_views(fusion), **shared.views},
+        scalars={s.name: s.origin for s in fusion.inputs if not isinstance(s.origin, View | str)},
+        unread=frozenset(source.name for source in fusion.inputs if not source.is_read),
+    )
+
+
+def gemm_arguments(problem: GemmProblem, shared: LaunchArguments, **settings: int) -> LaunchArguments:
+    extents = dict(zip(("m", "n", "k", "batches"), (*problem.outputs, problem.k, problem.batch[0]), strict=True))
+    views = {"A": problem.a, "B": problem.b, second_of("A"): problem.second_a, second_of("B"): problem.second_b}
+    return launch_arguments(
+        problem.fusion, shared, {name: view for name, view in views.items() if view}, **(extents | settings)
+    )
+
+
+def add_gemm_launches(
+    schedule: Schedule,
+    kernel: GemmKernel,
+    problem: GemmProblem,
+    max_batches: int,
+    settings_of: Callable[[GemmProblem], Mapping[str, int]],
+    *,
+    workspace: int = 0,
+    counters: int = 0,
+    tiles_n: int | None = None,
+) -> None:
+    """As many as its batches need. `settings_of` takes one launch's part of the problem.
+
+    The kernel's blocks share sums in `workspace` bytes, and its `counters` start as zeros. `tiles_n` is the number of
+    tiles across, unless they all have the full width.
+    """
+    shared = reduction_workspace(schedule, problem.fusion, kernel.visitor, (kernel.output_m, kernel.output_n), tiles_n)
+    shared = kernel_workspace(schedule, shared, workspace, counters)
+    for first, cut in batch_parts(problem.batch, max_batches):
+        part = problem.with_views(cut)
+        schedule.launches.append(Launch(kernel, gemm_arguments(part, shared, first_batch=first, **settings_of(part))))

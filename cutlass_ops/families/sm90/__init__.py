@@ -1,0 +1,1 @@
+"""Our own Hopper kernel, for products, groups of them and convolutions. Its headers are in sm90/."""

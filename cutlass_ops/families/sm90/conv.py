@@ -1,0 +1,259 @@
+"""The Hopper convolutions: the GEMM with loads that gather the windows of an image, through TMA's im2col mode."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from ctypes import c_bool, c_int32
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from cutlass_ops.arguments.cutlass_structs import (
+    RASTER_ALONG_M,
+    RASTER_ALONG_N,
+    stride_setting,
+)
+from cutlass_ops.arguments.dtypes import F32, DType
+from cutlass_ops.arguments.geometry import ConvKind
+from cutlass_ops.arguments.mirror import Field, Struct, struct
+from cutlass_ops.arguments.operands import (
+    divisor,
+    divisor_settings,
+    setting,
+)
+from cutlass_ops.arguments.sources import Encoded, Extent, LaunchArguments, Pointer, TensorMap
+from cutlass_ops.arguments.symbolic import ceil_div, example, largest
+from cutlass_ops.arguments.views import MAX_ALIGNMENT
+from cutlass_ops.emitter.cpp import boolean
+from cutlass_ops.emitter.kernels import HOPPER, Tile
+from cutlass_ops.families.convolution import (
+    PIXELS,
+    ConvProblem,
+    ImplicitGemm,
+    add_conv_launch,
+    even_stride,
+)
+from cutlass_ops.families.family import Estimate, Family
+from cutlass_ops.families.problem import Config, GemmProblem
+from cutlass_ops.families.schedule import Schedule
+from cutlass_ops.families.sm90.cost import wave_time
+from cutlass_ops.families.sm90.kernels import HopperGemm
+from cutlass_ops.families.sm90.rules import k_step, tma_visitor, wgmma_kernel, wgmma_objection
+from cutlass_ops.families.sm90.tiling import Columns, stripe_settings
+
+_MAX_CORNER, _MAX_REACH, _MAX_STRIDE = 127, 254, 8
+"""The limits of TMA's im2col mode in two dimensions."""
+_MIN_CHANNEL_BYTES = 64
+"""A 3.x step takes 128 bytes of channels. With less than half of that, 2.x is faster."""
+_ROW_TIME = 1.25
+"""The nanoseconds that a block waits for 128 bytes from L2 while all of them load."""
+
+
+def _axes(arguments: LaunchArguments, operand: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The extents, and the strides in bytes of all but the first, from the channels outward."""
+    view = arguments.views[operand]
+    return view.shape[::-1], tuple(
+        arguments.settings[stride_setting(operand, dim)] * view.dtype.bytes for dim in (2, 1, 0)
+    )
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """The im2col map of an image, whose boxes have so many channels of so many pixels."""
+
+    operand: str
+    dtype: DType
+    channels: int
+    pixels: int
+
+    def read(self, arguments: LaunchArguments) -> TensorMap:
+        (extents, strides), settings = _axes(arguments, self.operand), arguments.settings
+        lower, steps = (tuple(settings[f"{axis}.{what}"] for axis in "wh") for what in ("first", "stride"))
+        upper = tuple(
+            first + (settings[f"{axis}.positions.value"] - 1) * step + 1 - extent
+            for axis, first, step, extent in zip("wh", lower, steps, extents[1:], strict=False)
+        )
+        address, box = Pointer(self.operand).read(arguments), (self.channels, self.pixels)
+        return TensorMap(address, self.dtype, extents, strides, box, (1, *steps, 1), lower, upper)
+
+
+@dataclass(frozen=True)
+class Taps:
+    """The map of a filter, whose boxes have `lines` of `channels` from one tap."""
+
+    operand: str
+    dtype: DType
+    channels: int
+    lines: int
+
+    def read(self, arguments: LaunchArguments) -> TensorMap:
+        extents, strides = _axes(arguments, self.operand)
+        if (
+            self.operand == "A"
+        ):  # The output gradient's pixels are evenly spaced, so it passes for a filter with one tap.
+            extents, strides = (extents[0], 1, 1, math.prod(extents[1:])), (0, 0, strides[0])
+        address, box = Pointer(self.operand).read(arguments), (self.channels, 1, 1, self.lines)
+        return TensorMap(address, self.dtype, extents, strides, box, (1, 1, 1, 1))
+
+
+def im2col_loads(gathered: Gathered, other: Taps) -> Struct:
+    def axis(name: str) -> Struct:
+        numbers = {what: setting(f"{name}.{what}") for what in ("first", "stride", "taps", "dilation")}
+        return struct("Axis", positions=divisor(f"{name}.positions"), **numbers)
+
+    return struct(
+        "Im2colLoads",
+        gathered=Field(Encoded, gathered),
+        other=Field(Encoded, other),
+        h=axis("h"),
+        w=axis("w"),
+        channels=Field(c_int32, Extent(gathered.operand, 3)),
+        is_reversed=setting("is_reversed", c_bool),
+    )
+
+
+@dataclass(frozen=True)
+class HopperConv(HopperGemm):
+    kind: ConvKind
+    gathers_b: bool
+    """Whether the image is the GEMM's B: in wgrad, and where the product is transposed."""
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        return (*super().headers, "sm90/im2col.hpp")
+
+    @property
+    def name(self) -> str:
+        return f"cutlass_ops_conv_3x_{self.a.dtype.short}_{self.tile.label}_{self.tile.schedule}_{self.kind}"
+
+    def _loads(self) -> tuple[str, Struct]:
+        gathered, other = self.sides[::-1] if self.gathers_b else self.sides
+        image, rest = "BA" if self.kind == "wgrad" else "AB"  # The operands keep the convolution's names.
+        dtype, line = self.a.dtype, self.tile.k
+        maps = Gathered(image, dtype, line, gathered.lines), Taps(rest, dtype, line, other.lines)
+        return f"Im2colLoads<Tile, A, B, k{self.kind.capitalize()}, {boolean(self.gathers_b)}>", im2col_loads(*maps)
+
+
+class _Sweep(NamedTuple):
+    """How the window moves over the gathered image, along one axis."""
+
+    first: int
+    stride: int
+    taps: int
+    dilation: int
+    positions: int
+    pixels: int
+
+
+def _sweeps(problem: ConvProblem) -> Iterator[_Sweep]:
+    sizes, window = problem.sizes, problem.window
+    images, windows = ("PQ", "HW") if problem.kind == "dgrad" else ("HW", "PQ")
+    for axis, taps in enumerate((sizes["R"], sizes["S"])):
+        padding, dilation = window.padding[axis], window.dilation[axis]
+        first = padding - (taps - 1) * dilation if problem.kind == "dgrad" else -padding
+        yield _Sweep(first, window.stride[axis], taps, dilation, sizes[windows[axis]], sizes[images[axis]])
+
+
+def _window_objection(problem: ConvProblem) -> str | None:
+    for first, stride, taps, dilation, positions, pixels in _sweeps(problem):
+        last, reach = first + (positions - 1) * stride + 1 - pixels, (taps - 1) * dilation
+        if largest(abs(first), abs(last)) > _MAX_CORNER or reach > _MAX_REACH or stride > _MAX_STRIDE:
+            return f"TMA takes strides up to {_MAX_STRIDE}, and paddings and dilated filters up to {_MAX_CORNER} pixels"
+    return None
+
+
+def _window_settings(problem: ConvProblem) -> dict[str, int]:
+    settings: dict[str, int] = {"is_reversed": (problem.kind == "dgrad") != problem.window.is_flipped}
+    for axis, sweep in zip("hw", _sweeps(problem), strict=True):
+        settings |= {f"{axis}.{name}": value for name, value in sweep._asdict().items()}
+        settings |= divisor_settings(f"{axis}.positions", sweep.positions)
+    return settings
+
+
+class HopperConvFamily(Family[ImplicitGemm]):
+    api = 3
+
+    def _steps(self) -> int:
+        """Along K. Each takes one line of shared memory."""
+        conv, line = self.problem.conv, k_step(self.problem.product)
+        if conv.kind == "wgrad":
+            return ceil_div(conv.product[2], line * self.asked.slices)
+        return conv.sizes["R"] * conv.sizes["S"] * ceil_div(conv.a.shape[3], line)
+
+    def _seen(self, config: Config) -> GemmProblem:
+        """The product as the kernel sees it."""
+        product = self.problem.product
+        a, b = (view.narrowed(-1, 0, self._steps() * k_step(product)) for view in (product.a, product.b))
+        return replace(product, a=a, b=b).transposed() if config.swaps else replace(product, a=a, b=b)
+
+    def _tiles(self) -> Iterator[tuple[Tile, bool]]:
+        """With whether the product is transposed. WGMMA is fastest on a wide tile, so few channels make its rows."""
+        k, channels, is_wgrad = k_step(self.problem.product), self.problem.product.n, self.problem.conv.kind == "wgrad"
+        can_swap = not is_wgrad and not self.problem.uneven
+        if tile := self.asked.tile:
+            yield tile, can_swap and (tile.cluster == (1, 2) or channels <= tile.m < tile.n)
+        elif is_wgrad:
+            yield from ((Tile(m, n, k, schedule="pingpong"), False) for m, n in ((64, 192), (128, 128), (128, 192)))
+        elif channels <= 64:
+            yield Tile(64, 256, k, schedule="pingpong") if can_swap else Tile(128, 64, k, schedule="pingpong"), can_swap
+        else:
+            yield Tile(64, 128, k, schedule="pingpong"), False
+            yield Tile(128, 128, k, cluster=(2, 1)), False
+            if can_swap:
+                yield Tile(128, 192, k, schedule="pingpong"), True
+
+    def configs(self) -> list[Config]:
+        return [replace(self.asked, tile=tile, swaps=swaps) for tile, swaps in self._tiles()]
+
+    def kernel(self, config: Config) -> HopperConv:
+        seen, kind = self._seen(config), self.problem.conv.kind
+        visitor = self.problem.fitted(tma_visitor(seen.fusion))
+        return wgmma_kernel(HopperConv, seen, visitor, config, kind=kind, gathers_b=config.swaps or kind == "wgrad")
+
+    def problem_objection(self) -> str | None:
+        conv, asked, dtype = self.problem.conv, self.asked, self.problem.conv.a.dtype
+        if self.gpu.arch != HOPPER:
+            return f"its kernels need {HOPPER}, and the target is {self.gpu.arch}"
+        if dtype is F32 or (conv.kind != "fprop" and dtype.bytes != 2):
+            return "WGMMA takes f32 only with allow_tf32=True, and for the gradients only 16-bit floats"
+        if conv.groups > 1 or asked.splits > 1 or (asked.slices > 1 and conv.kind != "wgrad"):
+            return "its convolutions have no groups, and of split-K only wgrad's parallel one"
+        if conv.alignment < MAX_ALIGNMENT:
+            return f"TMA needs addresses, strides and channels in multiples of 16 bytes, not {conv.alignment}"
+        if conv.kind == "wgrad" and (conv.sizes["C"] % 64 or even_stride(conv.a, PIXELS) is None):
+            return (
+                "its wgrad needs a multiple of 64 input channels, and an output gradient without gaps between its lines"
+            )
+        has_few = example(conv.a.shape[3]) * dtype.bytes < _MIN_CHANNEL_BYTES
+        if asked.api is None and conv.kind != "wgrad" and has_few:
+            return "it is slow on so few channels"
+        return _window_objection(conv)
+
+    def objection(self, config: Config) -> str | None:
+        kernel = self.kernel(config)
+        tile, line = kernel.tile, 128 // kernel.a.dtype.bytes
+        if tile.k != line:
+            return f"a convolution's tile has a k of {line}, not {tile.k}"
+        if kernel.kind != "fprop" and tile.n % 64:
+            return f"a gradient's tile has an n that is a multiple of 64, not {tile.n}"
+        if tile.cluster not in ((1, 1), (1, 2) if kernel.gathers_b else (2, 1)):
+            return f"only two blocks that gather different pixels or taps can be a cluster, which {tile.cluster} is not"
+        return wgmma_objection(kernel)
+
+    def cost(self, config: Config, limit: float) -> Estimate:
+        kernel, seen = self.kernel(config), self._seen(config)
+        tile, tiles = kernel.tile, seen.blocks(kernel.tile)
+        if kernel.kind == "wgrad":  # Slices fill the GPU, so only padding and the tile's shape count.
+            return Estimate(tiles * (tile.m + 32) * (tile.n + 32), config)
+        rows_read = tile.m / tile.cluster[1] + tile.n / tile.cluster[0]  # From L2, for one step of one block
+        step = max(wave_time(kernel, seen.k), self._steps() * rows_read * _ROW_TIME)
+        return Estimate((ceil_div(tiles, self.gpu.sm_count) + 0.1) * step, config)
+
+    def launches(self, schedule: Schedule, config: Config) -> None:
+        kernel, seen = self.kernel(config), self._seen(config)
+        shape = seen.fusion.outputs[0].view.shape
+        order = 1, RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N  # Consecutive blocks take the same pixels.
+        settings = stripe_settings(kernel, shape, Columns.even(kernel.tile.n, shape[2]), order, self.gpu)
+        add_conv_launch(
+            schedule, kernel, self.problem, seen, 0, **settings, **_window_settings(self.problem.conv), k=seen.k
+        )

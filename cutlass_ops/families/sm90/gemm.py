@@ -1,0 +1,249 @@
+"""The family of Hopper GEMMs.
+
+Each kernel takes a second or two to compile, so a layer has five at most, whatever its M. Which five depends on its N
+and K. The cost model then chooses among them for each M.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from cutlass_ops.arguments.dtypes import FP8
+from cutlass_ops.arguments.symbolic import ceil_div, example
+from cutlass_ops.arguments.views import layout_of
+from cutlass_ops.emitter.kernels import BLOCKS, Tile
+from cutlass_ops.emitter.visitor import Visitor
+from cutlass_ops.families.family import Estimate, Family
+from cutlass_ops.families.problem import ANY_WIDTH, Config, GemmProblem, Gpu
+from cutlass_ops.families.schedule import Schedule, add_gemm_launches
+from cutlass_ops.families.sm90.cost import Model
+from cutlass_ops.families.sm90.kernels import EVICT_FIRST, EVICT_NORMAL, HopperElastic, HopperGemm, HopperStreamK
+from cutlass_ops.families.sm90.rules import (
+    k_step,
+    operands_objection,
+    oriented,
+    pairs_of,
+    tma_visitor,
+    uses_registers,
+    wgmma_kernel,
+    wgmma_objection,
+)
+from cutlass_ops.families.sm90.tiling import (
+    Columns,
+    box_settings,
+    may_have_tail,
+    stripe_settings,
+    width_objection,
+    with_tail,
+)
+from cutlass_ops.families.stream_k import counting_objection, sharing_of, workspace_bytes
+
+_MIN_ROWS = 64
+"""Of a WGMMA instruction. Its columns go down to 8, so a short M belongs there."""
+
+_MAX_KERNELS = 5
+_STEPS_TO_SWAP, _STEPS_TO_PAIR, _STEPS_TO_SLICE, _STEPS_TO_STREAM = 8, 32, 64, 96
+"""Along K. In a shorter product these gain too little to be worth another compile."""
+_STEPS_TO_COOPERATE = 192
+"""From here on an exposed epilogue costs less than the widest tile saves in loads."""
+_NARROW, _WIDE = 2048, 8192
+"""Of N. With a short M, a narrow layer needs parallel slices to fill the GPU, and a wide one needs no split."""
+
+
+_tile = functools.cache(Tile)
+"""A tile checks its numbers, which a new size need not wait for."""
+
+_MAX_BATCHES = 2**20
+"""In one launch."""
+
+
+def _has_plain_mainloop(problem: GemmProblem, config: Config) -> bool:
+    return not problem.is_mixed and (config.fast_accum or problem.a.dtype not in FP8)
+
+
+def _short_tile(problem: GemmProblem, n: int) -> Tile:
+    """Longer steps make up for its small stages. Exact fp8 cannot take them."""
+    k = k_step(problem)
+    return _tile(64, n, k if problem.a.dtype.bytes == problem.b.dtype.bytes == 1 else 2 * k, schedule="pingpong")
+
+
+def _has_steps(problem: GemmProblem, steps: int) -> bool:
+    return problem.may_be("k", steps * k_step(problem))
+
+
+def _large_tile(problem: GemmProblem, cluster: tuple[int, int]) -> Tile:
+    """The widest suits a long product whose epilogue leaves shared memory for four stages."""
+    is_long = "k" not in problem.dynamic and _has_steps(problem, _STEPS_TO_COOPERATE)
+    if cluster != (1, 1) and is_long and sum(all(view.strides[-2:]) for view in problem.fusion.views) <= 1:
+        return _tile(128, 256, k_step(problem), None, cluster, "cooperative")
+    return _tile(128, 192, k_step(problem), None, cluster, "pingpong")
+
+
+def _may_slice(problem: GemmProblem, asked: Config) -> bool:
+    """Whether the library may take parallel split-K, which adds two kernels."""
+    is_free = not problem.second_b and asked.scheduler == "auto" and not (asked.api or asked.tile or asked.splits_k)
+    return is_free and _has_steps(problem, _STEPS_TO_SLICE) and problem.may_be("n", most=_NARROW)
+
+
+def config_for_slices(problem: GemmProblem, asked: Config, gpu: Gpu) -> Config | None:
+    """The one kernel of the library's own parallel slices, if it may have any. It serves any epilogue."""
+    if not _may_slice(problem, asked) or operands_objection(problem, gpu):
+        return None
+    is_elastic = not uses_registers(problem) and _has_plain_mainloop(problem, asked)
+    tile = _tile(64, 128, k_step(problem), schedule="pingpong")
+    return replace(asked, api=3, tile=tile, swaps=is_elastic, width=ANY_WIDTH if is_elastic else 0)
+
+
+class HopperGemmFamily(Family[GemmProblem]):
+    api = 3
+
+    def __init__(self, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
+        super().__init__(problem, asked, gpu)
+        self._sides: dict[bool, tuple[GemmProblem, Visitor]] = {}
+        self._kernels: dict[tuple[Any, ...], HopperGemm] = {}
+
+    def _seen(self, swaps: bool | None = False) -> tuple[GemmProblem, Visitor]:
+        """The problem as a kernel sees it, which with `swaps` is transposed."""
+        if bool(swaps) not in self._sides:
+            seen = oriented(self.problem).transposed() if swaps else oriented(self.problem)
+            self._sides[bool(swaps)] = seen, tma_visitor(seen.fusion)
+        return self._sides[bool(swaps)]
+
+    def _fixed(self, tile: Tile, swaps: bool = False) -> Config:
+        return replace(self.asked, tile=tile, swaps=swaps, width=0)
+
+    def _elastic(self, tile: Tile, swaps: bool = True) -> Config:
+        return replace(self.asked, tile=tile, swaps=swaps, width=self.asked.width or ANY_WIDTH)
+
+    def _elastic_configs(self) -> Iterator[Config]:
+        """M becomes the side whose width each launch chooses. The most useful come first."""
+        problem, k = self.problem, k_step(self.problem)
+        # A cluster would pad an odd count of few tiles, but it halves the slow loads of a column-major A.
+        is_column_major = layout_of(problem.a) == "column"
+        clusters = [(1, 1)] * (problem.may_be("n", most=_NARROW - 1) and not is_column_major)
+        clusters += [(2, 1)] * (problem.may_be("n", _NARROW) or is_column_major)
+        tiles = [
+            *(_large_tile(problem, cluster) for cluster in clusters),  # For many waves
+            _tile(128, 128, k, schedule="cooperative"),  # For one
+            _tile(64, 128, k, schedule="pingpong"),
+            _short_tile(problem, 64),
+        ]
+        yield self._fixed(_short_tile(problem, 32), swaps=True)
+        # Row sums are cheapest along a thread's own columns, and a large tile fills its waves either way round.
+        reduced = {output.reduced[1:] for output in problem.fusion.outputs if output.reduction}
+        sums_rows = reduced - {(True, True)} == {(False, True)}
+        yield from (self._elastic(tile, swaps=not (sums_rows and tile.n > 128)) for tile in tiles)
+
+    def _gated_configs(self) -> Iterator[Config]:
+        """Swapped, the branches are a warpgroup's two blocks of rows. Smaller tiles pair their columns instead."""
+        k, cluster = k_step(self.problem), (2, 1)
+        yield self._elastic(_tile(128, 192, k, None, cluster, "pingpong"))
+        yield self._elastic(_tile(128, 64, k, schedule="pingpong"))
+        yield self._fixed(_tile(64, 128, k, schedule="pingpong"))
+        if _has_steps(self.problem, _STEPS_TO_PAIR):
+            yield self._fixed(_tile(64, 128, k, cluster=cluster, schedule="pingpong"))
+
+    def _fixed_configs(self, can_swap: bool) -> Iterator[Config]:
+        """The most useful come first. Ping-pong hides an epilogue behind the next tile."""
+        problem, k = self.problem, k_step(self.problem)
+        yield self._fixed(_tile(64, 128, k, schedule="pingpong"))
+        if not problem.fusion.pairing and _has_steps(problem, _STEPS_TO_SWAP):
+            yield self._fixed(_short_tile(problem, 32), swaps=can_swap)  # Narrow weights go first in any case.
+        if uses_registers(problem):
+            yield self._fixed(_tile(128, 128, k, cluster=(2, 1), schedule="cooperative"))
+            return
+        yield self._fixed(_tile(128, 128, k, cluster=(2, 1)))  # Cooperative where ping-pong has too few registers.
+        yield self._fixed(_tile(128, 192, k, None, (2, 1), "pingpong"))
+        if problem.fusion.pairing and _has_steps(problem, _STEPS_TO_PAIR):
+            yield self._fixed(_tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
+
+    def _may_stream(self, is_elastic: bool) -> bool:
+        """Elastic tiles fill the waves without it, unless the layer is narrow and may not be sliced."""
+        problem, asked = self.problem, self.asked
+        if asked.scheduler != "auto" or not _has_steps(problem, _STEPS_TO_STREAM):
+            return False
+        if asked.tile or (asked.api and problem.may_be("n", most=_NARROW)):
+            return True
+        return problem.may_be("n", _NARROW + 1, _WIDE) and not is_elastic
+
+    def _swaps_asked_tile(self) -> bool:
+        asked, tile, seen = self.asked, self.asked.tile, oriented(self.problem)
+        swaps = (tile is not None and tile.n < _MIN_ROWS and seen.m < seen.n) if asked.swaps is None else asked.swaps
+        if not swaps or not seen.fusion.pairing:
+            return swaps
+        # Each warpgroup needs a block of rows for each branch.
+        return tile is not None and not asked.splits_k and tile.m >= (256 if tile.schedule == "cooperative" else 128)
+
+    def configs(self) -> Iterator[Config]:
+        problem, asked = self.problem, self.asked
+        can_swap = pairs_of(oriented(problem)) != "interleaved" and not uses_registers(problem)
+        is_elastic, swaps = can_swap and _has_plain_mainloop(problem, asked), can_swap and self._swaps_asked_tile()
+        may_stream = self._may_stream(is_elastic)
+        if asked.tile and not asked.splits_k:
+            yield replace(asked, swaps=swaps)
+        elif not asked.splits_k:
+            elastic = self._gated_configs() if problem.fusion.pairing else self._elastic_configs()
+            is_one_layer = "n" not in problem.dynamic and "k" not in problem.dynamic
+            count = _MAX_KERNELS - 2 * _may_slice(problem, asked) - may_stream if is_one_layer else None
+            yield from itertools.islice(elastic if is_elastic else self._fixed_configs(can_swap), count)
+        if asked.splits_k or may_stream:
+            tile = asked.tile or _tile(128, 128, k_step(problem), cluster=(1, 2))
+            yield replace(asked, tile=tile, swaps=swaps, width=0, scheduler="stream_k")
+
+    def kernel(self, config: Config) -> HopperGemm:
+        kind = HopperStreamK if config.splits_k else HopperElastic if config.width else HopperGemm
+        if (key := (kind, config.tile, config.swaps)) not in self._kernels:
+            self._kernels[key] = wgmma_kernel(kind, *self._seen(config.swaps), config)
+        return self._kernels[key]
+
+    def problem_objection(self) -> str | None:
+        return operands_objection(self.problem, self.gpu)
+
+    def objection(self, config: Config) -> str | None:
+        kernel, (seen, _) = self.kernel(config), self._seen(config.swaps)
+        if reason := wgmma_objection(kernel):
+            return reason
+        if isinstance(kernel, HopperElastic):
+            return width_objection(kernel, config.width)
+        if kernel.shares_tiles:
+            return counting_objection(seen.blocks(kernel.tile), ceil_div(seen.k, kernel.tile.k))
+        return None
+
+    def cost(self, config: Config, limit: float) -> Estimate:
+        return Model(self.kernel(config), self._seen(config.swaps)[0], self.gpu).fastest(config, limit)
+
+    def launches(self, schedule: Schedule, config: Config) -> None:
+        kernel, (seen, _), gpu = self.kernel(config), self._seen(config.swaps), self.gpu
+        width, (m, n), order = config.width or kernel.tile.n, seen.outputs, config.order
+        assert order is not None
+        columns = Columns.even(width * kernel.output_n // kernel.tile.n, n)
+        if isinstance(kernel, HopperElastic) and config.has_tail and may_have_tail(kernel, math.prod(seen.batch)):
+            columns = with_tail(kernel, width, seen.m, n, gpu.sm_count)
+        # In decoding the weights are the first operand and are read once, so they should not push others out of L2.
+        rows, across, batches = map(example, (seen.m, seen.n, math.prod(seen.batch)))
+        is_read_once = across <= min(width, _MIN_ROWS) < rows and batches == 1
+        common = {**box_settings(kernel, m, n, columns), "hint_A": EVICT_FIRST if is_read_once else EVICT_NORMAL}
+
+        def settings_of(part: GemmProblem) -> dict[str, int]:
+            settings = common | stripe_settings(kernel, (*part.batch, *part.outputs), columns, order, gpu)
+            if kernel.shares_tiles:
+                splits, shared, blocks = sharing_of(kernel, part, config, gpu).division(config.parts)
+                settings |= {"splits": splits, "shared_tiles": shared // kernel.cluster_size, BLOCKS: blocks}
+            return settings
+
+        shared = sharing_of(kernel, seen, config, gpu).max_shared if kernel.shares_tiles else 0
+        add_gemm_launches(
+            schedule,
+            kernel,
+            seen,
+            _MAX_BATCHES,
+            settings_of,
+            workspace=workspace_bytes(kernel, shared),
+            counters=shared * kernel.team_threads // 32,
+            tiles_n=columns.wide + columns.tail,
+        )

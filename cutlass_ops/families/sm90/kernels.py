@@ -1,0 +1,288 @@
+"""Our Hopper kernel as C++, with the mirror of its arguments: TMA and WGMMA, warp-specialised and persistent.
+
+Its operands are "A" (batch, M, K) and "B" (batch, N, K). The settings "m" and "n" count outputs, and so only one branch
+of each gated pair.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from ctypes import c_bool, c_int64, c_uint64
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from cutlass_ops.arguments.dtypes import F16, I8, TF32, DType
+from cutlass_ops.arguments.locks import cached_property
+from cutlass_ops.arguments.mirror import Array, Field, Struct, Tuple, struct
+from cutlass_ops.arguments.operands import (
+    PROGRESS,
+    WORKSPACE,
+    KernelOperand,
+    divisor,
+    operand_arguments,
+    pointer,
+    second_of,
+    setting,
+)
+from cutlass_ops.arguments.sources import Boxes, ConstantValue, Encoded, Setting
+from cutlass_ops.emitter.cpp import boolean, template
+from cutlass_ops.emitter.kernels import DirectKernel, Matrix
+from cutlass_ops.emitter.visitor import Placement, Staged, Team, alias_of, members_of, running
+from cutlass_ops.families.sm90.rules import WgmmaKernel, macros_for
+
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+"""`cute::TMA::CacheHintSm90`"""
+
+SHAPE = tuple(map(setting, "mnk"))
+IS_ALONG_M = setting("is_along_m", c_bool)
+
+STRIPES = struct(
+    "Stripes",
+    shape=Tuple((*SHAPE, setting("batches"))),
+    **{name: setting(name) for name in ("width", "wide", "tail_width", "tiles_n")},
+    **{name: setting(name, c_int64) for name in ("count", "striped")},
+    **{name: divisor(name) for name in ("batch", "stripe", "breadth", "last_breadth", "down")},
+    length=setting("length"),
+    last_stripe=setting("last_stripe"),
+    is_along_m=IS_ALONG_M,
+)
+STREAM_K = struct(
+    "StreamK", order=STRIPES, shared=setting("shared_tiles"), sums=pointer(WORKSPACE), progress=pointer(PROGRESS)
+)
+
+_CONTROL_BYTES, _LINE_BYTES = 1024, 128
+_MAX_UNROLLED_COST = 16
+"""Of a formula. Unrolling gains up to a tenth where K is short, but next to nothing for a gated one."""
+_PAIRS = {None: "kNoPairs", "rows": "kPairedRows", "columns": "kPairedColumns", "interleaved": "kInterleaved"}
+
+BoxKinds = Literal["kWholeBoxes", "kShortLastBox", "kTailBoxes", "kRaggedK"]
+"""`Boxes` in operands.hpp"""
+
+
+def operand_maps(a: Sequence[Boxes], b: Sequence[Boxes]) -> Struct:
+    a_maps, b_maps = (Array(tuple(Field(Encoded, boxes) for boxes in each)) for each in (a, b))
+    return struct("OperandMaps", a=a_maps, b=b_maps)
+
+
+def tiled_loads(a: Sequence[Boxes], b: Sequence[Boxes]) -> Struct:
+    return struct("TiledLoads", maps=operand_maps(a, b), hint_a=setting("hint_A", c_uint64), width=setting("width"))
+
+
+class Side(NamedTuple):
+    """One operand's stage."""
+
+    operand: str
+    matrix: Matrix
+    rows: int
+    """Of one branch."""
+    branches: int
+    depth: int
+    sharing: int
+    """The blocks of a cluster that each load a part of it."""
+
+    @property
+    def is_k_major(self) -> bool:
+        return self.matrix.layout == "row"
+
+    @property
+    def line(self) -> int:
+        return math.gcd(self.depth if self.is_k_major else self.rows, _LINE_BYTES // self.matrix.dtype.bytes)
+
+    @property
+    def lines(self) -> int:
+        """That one block loads."""
+        return (self.rows if self.is_k_major else self.depth) // self.sharing
+
+
+@dataclass(frozen=True)
+class HopperGemm(WgmmaKernel, DirectKernel):
+    """With whole tiles of one width. Its subclasses have other schedules and loads."""
+
+    namespace = "sm90"
+    threads = 384
+    uses_cutlass = waits_for_predecessor = True
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        return ("sm90/gemm.hpp",)
+
+    @property
+    def macros(self) -> tuple[str, ...]:
+        return macros_for(self.widths)
+
+    @property
+    def cluster_size(self) -> int:
+        return math.prod(self.tile.cluster)
+
+    @property
+    def widths(self) -> range:
+        """That a launch can give its tiles."""
+        return range(self.tile.n, self.tile.n + 1)
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        tile, a_branches, b_branches = self.tile, 1 + (self.pairs == "rows"), 1 + (self.pairs == "columns")
+        return (
+            Side("A", self.a, tile.m // a_branches, a_branches, tile.k, tile.cluster[1]),
+            Side("B", self.b, tile.n // b_branches, b_branches, tile.k, tile.cluster[0]),
+        )
+
+    @property
+    def epilogue_bytes(self) -> int:
+        return _CONTROL_BYTES + self._placement.bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return (self.tile.stages or 0) * self.stage_bytes + self.epilogue_bytes
+
+    def _box_kinds(self, side: Side) -> BoxKinds:
+        return "kShortLastBox" if side.is_k_major else "kWholeBoxes"
+
+    def _operand_maps(self, side: Side) -> list[Boxes]:
+        kinds, whole = self._box_kinds(side), ConstantValue(side.lines)
+        heights: dict[BoxKinds, list[ConstantValue | Setting]] = {
+            "kShortLastBox": [whole, Setting(f"{side.operand}.last_box")],
+            "kTailBoxes": [Setting(f"{side.operand}.{box}_box") for box in ("wide", "last", "tail")],
+        }
+        return [
+            Boxes(operand, side.matrix.dtype, side.matrix.layout, side.line, lines, kinds == "kRaggedK")
+            for operand in (side.operand, second_of(side.operand))[: side.branches]
+            for lines in heights.get(kinds, [whole])
+        ]
+
+    def _map_kind(self, operand: KernelOperand) -> str:
+        return "kPlainMap"
+
+    @cached_property
+    def _staged_maps(self) -> dict[KernelOperand, Boxes]:
+        """A narrowed tile ends with a whole box."""
+        rows, columns = self.team_threads // 2, self.widths.step if len(self.widths) > 1 else self.subtile_n
+        maps = {}
+        for operand in self.visitor.operands:
+            if operand.kind in ("tma_load", "tma_store"):
+                along, lines = (columns, rows) if operand.layout == "row" else (rows, columns)
+                line, is_ragged = (
+                    min(along, _LINE_BYTES // operand.dtype.bytes),
+                    self._map_kind(operand) == "kRaggedMap",
+                )
+                maps[operand] = Boxes(
+                    operand.name, operand.dtype, operand.layout, line, ConstantValue(lines), is_ragged
+                )
+        return maps
+
+    @cached_property
+    def _placement(self) -> Placement:
+        elements, staged = self.team_threads // 2 * self.subtile_n, {}
+        subtiles = self.output_m * self.output_n // elements
+        for operand, boxes in self._staged_maps.items():
+            node, stages = (
+                ("TmaLoad", min(subtiles, 4)) if operand.kind == "tma_load" else ("TmaStore", min(subtiles, 2))
+            )
+            assert isinstance(boxes.lines, ConstantValue)
+            box = f"{boolean(operand.layout == 'row')}, {boxes.line}, {boxes.lines.value}, {self._map_kind(operand)}"
+            staged[operand.name] = Staged(
+                f"{node}<TileMap, {{element}}, {box}>", stages * elements * operand.dtype.bytes
+            )
+        team = Team(self.output_m, self.output_n, self.team_threads // 32, 256 // self.team_threads)
+        return Placement(self.visitor, team, staged)
+
+    def _schedule(self) -> tuple[str, Struct]:
+        """Its C++ type, and the mirror of its arguments."""
+        return "Stripes<Tile, false>", STRIPES
+
+    def _loads(self) -> tuple[str, Struct]:
+        """Likewise."""
+        return "TiledLoads<Tile, A, B>", tiled_loads(*map(self._operand_maps, self.sides))
+
+    def mirror(self) -> Struct:
+        operands = {
+            operand.name: operand_arguments(operand, self._staged_maps.get(operand))
+            for operand in self.visitor.operands
+        }
+        return struct("HopperArguments", schedule=self._schedule()[1], operands=self._loads()[1], **operands)
+
+    @property
+    def _multiply(self) -> str:
+        if self.a.dtype is I8 and self.b.dtype is not I8:
+            return "kToF16" if self.b.dtype is F16 else "kToBf16"
+        if self.a.dtype is TF32 and self.a.layout == "column":
+            return "kTransposing"
+        return "kPromoting" if self.promotes else "kFromShared"
+
+    def _atom(self, width: int) -> str:
+        source = "SS" if self._multiply in ("kFromShared", "kPromoting") else "RS"
+        types: list[DType] = [self.accumulator, self.a.dtype if source == "SS" else self.b.dtype, self.b.dtype]
+        atom = (
+            f"gmma::MMA_64x{width}x{32 // self.b.dtype.bytes}_{''.join(each.short for each in types).upper()}_{source}"
+        )
+        if self.b.dtype.bytes == 2:
+            return template(atom, (f"gmma::Major::{'K' if side.is_k_major else 'MN'}" for side in self.sides))
+        return f"{atom}_TN" if self.b.dtype is I8 else f"{atom}_TN<>"
+
+    def _operand(self, side: Side) -> str:
+        sizes = (side.rows, side.branches, side.depth, side.line, side.sharing)
+        arguments = (side.matrix.dtype.bytes, boolean(side.is_k_major), *sizes, self._box_kinds(side))
+        return f"using {side.operand} = {template('Operand', arguments)};  // {side.matrix.dtype}"
+
+    def types(self) -> str:
+        tile, teams = self.tile, 256 // self.team_threads
+        unrolls = boolean(self.visitor.formula.cost <= _MAX_UNROLLED_COST and not self.pairs)
+        shape = (tile.m, tile.n, tile.k, tile.stages, *tile.cluster, teams, _PAIRS[self.pairs], self.subtile_n, unrolls)
+        mainloop = (f"Tile, A, B, {self.accumulator.cpp}, {self._multiply}", *map(self._atom, self.widths[::-1]))
+        parts = ("Tile, Schedule, Loads, Mainloop, Formula", *map(alias_of, self.visitor.operands))
+        return f"""\
+// Sides, stages, cluster, teams, pairs, subtile width, whether the epilogue is unrolled
+using Tile = {template("TileOf", shape)};
+using TileMap = Tile::Map;
+// Element bytes, whether it is K-major, rows, branches, depth, line, blocks that share it
+{self._operand(self.sides[0])}
+{self._operand(self.sides[1])}
+using Schedule = {self._schedule()[0]};
+using Loads = {self._loads()[0]};
+using Mainloop = {template("MainloopOf", mainloop)};
+
+{self._placement.aliases(self.shared_bytes - self._placement.bytes)}
+
+{self.visitor.functor()}
+
+using Kernel = {template("Gemm", parts)};
+
+struct Arguments {{
+  Schedule::Arguments schedule;
+  Loads::Arguments operands;
+{members_of(self.visitor)}}};"""
+
+    def body(self) -> str:
+        return running(self.visitor, "schedule", "operands")
+
+
+@dataclass(frozen=True)
+class HopperElastic(HopperGemm):
+    """Each launch chooses the tiles' width."""
+
+    variant = "_elastic"
+
+    @cached_property
+    def widths(self) -> range:
+        """A box of 16 columns would be slow along a row-major matrix, and a far narrower tile wastes the stages."""
+        staged = [operand for operand in self.visitor.operands if operand.kind in ("tma_load", "tma_store")]
+        granule = 32 if any(operand.layout == "row" for operand in staged) else 16
+        return range(max(self.tile.n // 4 // granule, 1) * granule, self.tile.n + 1, granule)
+
+    def _box_kinds(self, side: Side) -> BoxKinds:
+        return "kTailBoxes" if side.operand == "B" and side.is_k_major else super()._box_kinds(side)
+
+    def _schedule(self) -> tuple[str, Struct]:
+        return "Stripes<Tile, true>", STRIPES
+
+
+@dataclass(frozen=True)
+class HopperStreamK(HopperGemm):
+    """Its blocks share tiles along K, for stream-K and serial split-K alike."""
+
+    variant = "_stream_k"
+    shares_tiles = True
+
+    def _schedule(self) -> tuple[str, Struct]:
+        return "StreamK<Tile>", STREAM_K

@@ -1,0 +1,290 @@
+"""What a WGMMA kernel can take, be it ours or CUTLASS's: what TMA can address, and which tiles fit an SM."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, TypeVar
+
+from cutlass_ops.arguments.dtypes import BOOL, F32, F64, FP8, I16, I64, TF32
+from cutlass_ops.arguments.operands import SWITCHED, KernelOperand, OperandKind
+from cutlass_ops.arguments.views import MAX_ALIGNMENT, View, layout_of, readable_layout
+from cutlass_ops.emitter.kernels import HOPPER, GemmKernel, Matrix, Tile
+from cutlass_ops.emitter.visitor import Visitor
+from cutlass_ops.families.fusion import Fusion, direct_visitor, main_output, operand_views
+from cutlass_ops.families.problem import Config, GemmProblem, Gpu, in_halves
+
+Pairs = Literal["rows", "columns", "interleaved"]
+"""Where a gated tile has the branches of a pair: in the two halves of its rows or columns, or in adjacent columns."""
+
+_LIGHT_KINDS = ("accumulator", "number", "scalar", "row", "column")
+
+_USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})
+
+_TMA_BUDGET = 14
+"""Bytes of staging for each element of a subtile, beyond the first input's and output's. Other matrices bypass TMA."""
+_STAGED: dict[OperandKind, tuple[OperandKind, int]] = {"load": ("tma_load", 4), "store": ("tma_store", 2)}
+"""With the stages of each."""
+_SLOTS: dict[OperandKind, OperandKind] = {"load": "C", "store": "D"}
+_NOT_FOR_TMA = (BOOL, I16, I64, F64)
+
+_MAX_ACCUMULATOR_REGISTERS = 208
+_MAX_STAGES = 12
+_SHARED_BYTES = Gpu.typical(HOPPER).shared_bytes
+
+
+def macros_for(widths: Iterable[int]) -> tuple[str, ...]:
+    """CuTe has the WGMMA instructions of unusual widths in a further header, which takes a third of a second."""
+    return () if _USUAL_WIDTHS.issuperset(widths) else ("CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
+
+
+@dataclass(frozen=True)
+class WgmmaKernel(GemmKernel):
+    """What our Hopper kernel and CUTLASS's have in common."""
+
+    pairs: Pairs | None
+    """The tile's sides count both branches."""
+
+    api = 3
+    variant: ClassVar[str] = ""
+    """What its name ends in."""
+    shares_tiles: ClassVar[bool] = False
+    """Whether several blocks may each take a stretch of one tile's K."""
+
+    @property
+    def name(self) -> str:
+        return f"cutlass_ops_gemm_3x_{self.a.dtype.short}_{self.tile.label}_{self.tile.schedule}{self.variant}"
+
+    @property
+    def team_threads(self) -> int:
+        """That share one tile."""
+        return 256 if self.tile.schedule == "cooperative" else 128
+
+    @property
+    def output_m(self) -> int:
+        return self.tile.m // 2 if self.pairs == "rows" else self.tile.m
+
+    @property
+    def output_n(self) -> int:
+        return self.tile.n if self.pairs in (None, "rows") else self.tile.n // 2
+
+    @property
+    def subtile_n(self) -> int:
+        """The epilogue stores a tile in pieces this wide, with a barrier for each."""
+        main = self.visitor.find("tma_store")
+        if main and self.output_n % 64 == 0 and self.team_threads == 128 and not self.pairs:
+            # Wide pieces need more registers and shared memory, which further matrices and reductions would lack.
+            is_light = self.tile.m > 64 and all(p is main or p.kind in _LIGHT_KINDS for p in self.visitor.operands)
+            if main.dtype.bytes == 1 or (main.dtype.bytes == 2 and is_light):
+                return 64
+        return 32 if self.output_n % 32 == 0 else 16
+
+    @property
+    def promotes(self) -> bool:
+        """Whether the tensor cores' sums are added to a second set, as exact fp8 needs."""
+        return self.a.dtype in FP8 and not self.fast_accum
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tile.k * (self.tile.m * self.a.dtype.bytes + self.tile.n * self.b.dtype.bytes)
+
+    @property
+    @abstractmethod
+    def epilogue_bytes(self) -> int:
+        """An upper bound on the shared memory that is not the stages'."""
+
+
+def tma_objection(view: View) -> str | None:
+    layout = layout_of(view)
+    if layout is None:
+        return "it has no contiguous axis"
+    if (alignment := view.alignment(layout)) < MAX_ALIGNMENT:
+        return f"its address, strides and contiguous extent are multiples of only {alignment} bytes, and TMA needs 16"
+    unit, lines = (-1, -2) if layout == "row" else (-2, -1)
+    if view.shape[lines] > 1 and view.strides[lines] < view.shape[unit]:
+        return "its rows overlap"
+    if any(
+        stride * view.dtype.bytes >= 2**40
+        for stride, extent in zip(view.strides, view.shape, strict=True)
+        if extent > 1
+    ):
+        return "a stride is past TMA's limit of 2^40 bytes"
+    return None
+
+
+def _addressable(fusion: Fusion) -> tuple[Visitor, list[KernelOperand]]:
+    """A visitor without TMA, and the operands that could have it. The default epilogue's C is first."""
+    visitor, views = direct_visitor(fusion), operand_views(fusion)
+    able = (
+        replace(operand, layout=readable_layout(views[operand.name]))
+        for operand in visitor.operands
+        if operand.kind in ("load", "store")
+        and operand.dtype not in _NOT_FOR_TMA
+        and not tma_objection(views[operand.name])
+    )
+    return visitor, sorted(able, key=lambda operand: operand.name != SWITCHED)
+
+
+@functools.lru_cache(maxsize=1024)
+def _interned(visitor: Visitor) -> Visitor:
+    """Equal ones become one object, which is quick to compare."""
+    return visitor
+
+
+def _with_operands(visitor: Visitor, operands: Iterable[KernelOperand]) -> Visitor:
+    named = {operand.name: operand for operand in operands}
+    inputs, outputs = (
+        tuple(named.get(operand.name, operand) for operand in each) for each in (visitor.inputs, visitor.outputs)
+    )
+    return _interned(Visitor(inputs, outputs, visitor.formula))
+
+
+def tma_visitor(fusion: Fusion) -> Visitor:
+    """Moves every matrix that TMA can address onto it, as far as shared memory is to spare."""
+    (visitor, able), budget = _addressable(fusion), _TMA_BUDGET
+    staged: list[KernelOperand] = []
+    for operand in able:
+        kind, stages = _STAGED[operand.kind]
+        need = stages * operand.dtype.bytes * any(other.kind == kind for other in staged)
+        if need <= budget:
+            budget -= need
+            staged.append(replace(operand, kind=kind))
+    return _with_operands(visitor, staged)
+
+
+def slot_visitor(fusion: Fusion) -> Visitor:
+    """For a stock kernel, whose collective moves one input and one output. That output must be the last."""
+    visitor, able = _addressable(fusion)
+    slots = {_SLOTS[operand.kind]: operand for operand in reversed(able)}
+    visitor = _with_operands(visitor, (replace(operand, kind=slot) for slot, operand in slots.items()))
+    results = sorted(zip(visitor.outputs, visitor.formula.results, strict=True), key=lambda pair: pair[0].kind == "D")
+    outputs, nodes = zip(*results, strict=True)
+    return Visitor(visitor.inputs, outputs, replace(visitor.formula, results=nodes))
+
+
+def k_step(problem: GemmProblem) -> int:
+    """The usual tile.k: one line of shared memory."""
+    return 128 // max(problem.a.dtype.bytes, problem.b.dtype.bytes)
+
+
+Wgmma = TypeVar("Wgmma", bound=WgmmaKernel)
+
+
+def _accumulator_registers(kernel: WgmmaKernel) -> int:
+    return kernel.tile.m * kernel.tile.n * (1 + kernel.promotes) // kernel.team_threads
+
+
+@functools.lru_cache(maxsize=1024)
+def wgmma_objection(kernel: WgmmaKernel) -> str | None:
+    tile, (cluster_m, cluster_n) = kernel.tile, kernel.tile.cluster
+    if kernel.shares_tiles and (tile.schedule != "cooperative" or tile.m < 128):
+        nearest = f'Tile({max(tile.m, 128)}, {tile.n}, {tile.k}, schedule="cooperative")'
+        return (
+            f'stream-K and serial split-K need a cooperative tile, such as {nearest}; split_k=("parallel", n) takes any'
+        )
+    rows, columns = kernel.team_threads // (1 if kernel.pairs == "rows" else 2), 16 if kernel.output_n == tile.n else 32
+    if tile.m not in (64, 128, 256) or tile.m % rows or tile.n % columns or tile.n > 256:
+        return (
+            f"a {tile.schedule} tile needs an m of {rows} to 256 in powers of two and an n that is a multiple of"
+            f" {columns} up to 256, but it is {tile.label}"
+        )
+    widths = (kernel.a.dtype.bytes, kernel.b.dtype.bytes)
+    depths = [k for k in (16, 32, 64, 128, 256) if k * min(widths) >= 64 and k * max(widths) <= 512]
+    if tile.k not in depths:
+        return f"for these operands the tile's k must be among {tuple(depths)}, but it is {tile.k}"
+    if kernel.promotes and tile.k > 128:
+        return f"fp8 sums are promoted to f32 every 128 columns, so the tile's k cannot be {tile.k}"
+    shares = (
+        (kernel.output_m if kernel.a.layout == "row" else tile.k) / cluster_n,
+        (kernel.output_n if kernel.b.layout == "row" else tile.k) / cluster_m,
+    )
+    if not {cluster_m, cluster_n} <= {1, 2, 4} or cluster_m * cluster_n > 8 or any(share % 8 for share in shares):
+        return (
+            "a cluster has 1, 2 or 4 blocks each way and 8 at most, and they share a tile in eights, which"
+            f" {tile.cluster} cannot"
+        )
+    if (registers := _accumulator_registers(kernel)) > _MAX_ACCUMULATOR_REGISTERS:
+        return (
+            f"a {tile.schedule} tile of {tile.label} needs {registers} accumulator registers;"
+            f" {_MAX_ACCUMULATOR_REGISTERS} fit"
+        )
+    stages = max(tile.stages or 0, 2)
+    if (need := stages * kernel.stage_bytes + kernel.epilogue_bytes) > _SHARED_BYTES:
+        return f"{stages} stages of {tile.label} need {need} B of shared memory; {kernel.arch} has {_SHARED_BYTES}"
+    if stages != tile.stages or stages > 32:
+        return f"the mainloop takes 2 to 32 stages, not {tile.stages}"
+    return None
+
+
+def _completed(kernel: Wgmma) -> Wgmma:
+    """Fills in the schedule and the stages where the tile leaves them open."""
+
+    def changed(tile: Tile) -> Wgmma:
+        return replace(kernel, tile=tile)
+
+    if kernel.tile.schedule is None:
+        fits = _accumulator_registers(changed(replace(kernel.tile, schedule="pingpong"))) <= _MAX_ACCUMULATOR_REGISTERS
+        is_pingpong = fits and not kernel.shares_tiles
+        kernel = changed(replace(kernel.tile, schedule="pingpong" if is_pingpong else "cooperative"))
+    if kernel.tile.stages is None:
+        stages = (_SHARED_BYTES - kernel.epilogue_bytes) // kernel.stage_bytes
+        kernel = changed(replace(kernel.tile, stages=max(2, min(stages, _MAX_STAGES))))
+    return kernel
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel(kind: Callable[..., Wgmma], /, *fields: Any, **own: Any) -> Wgmma:
+    """A new size then finds the objects of the one before, with all that they have worked out."""
+    return _completed(kind(HOPPER, *fields, **own))
+
+
+def uses_registers(problem: GemmProblem) -> bool:
+    """Whether the mainloop converts or transposes A, which ties the operands to their sides."""
+    return problem.is_mixed or (problem.a.dtype is TF32 and "column" in map(readable_layout, (problem.a, problem.b)))
+
+
+def pairs_of(problem: GemmProblem) -> Pairs | None:
+    """Of one that has been `oriented`."""
+    return "rows" if problem.second_a else "columns" if problem.second_b else problem.fusion.pairing and "interleaved"
+
+
+def oriented(problem: GemmProblem) -> GemmProblem:
+    """As a WGMMA kernel sees it. Only the first operand can come through registers, to be converted or transposed."""
+    a, b, pairing = problem.a, problem.b, problem.fusion.pairing
+    if b.dtype.bytes < a.dtype.bytes or (b.dtype is TF32 and readable_layout(b) == "column"):
+        return problem.transposed()
+    if pairing is None or (pairing == "interleaved" and readable_layout(b) == "column"):
+        return problem
+    return in_halves(problem)
+
+
+def operands_objection(problem: GemmProblem, gpu: Gpu) -> str | None:
+    """Why no WGMMA kernel can take the problem, whatever its tile."""
+    if gpu.arch != HOPPER:
+        return f"its kernels need {HOPPER}, and the target is {gpu.arch}"
+    if problem.a.dtype in (F32, F64):
+        return "WGMMA has no f64, and takes f32 only with allow_tf32=True"
+    main, operands = main_output(problem.fusion), {"A": problem.a, "B": problem.b}
+    for name, view in (operands | ({main.view.buffer: main.view} if main else {})).items():
+        if reason := tma_objection(view):
+            return f"TMA cannot address {'the product' if name.startswith('<') else name}: {reason}"
+    if problem.fusion.pairing and uses_registers(problem):
+        return "a mainloop that converts or transposes an operand cannot pair columns"
+    seen = oriented(problem)
+    if seen.b.dtype is TF32 and readable_layout(seen.b) == "column":
+        return "tf32 needs A or B to be contiguous along K"
+    if seen.second_b and (tma_objection(seen.b) or tma_objection(seen.second_b)):
+        return "TMA cannot address the two halves of B, because they are not aligned to 16 bytes"
+    if seen.second_b and layout_of(seen.b) != layout_of(seen.second_b):
+        return "the two weights have different layouts"
+    return None
+
+
+def wgmma_kernel(
+    kind: Callable[..., Wgmma], seen: GemmProblem, visitor: Visitor, config: Config, /, **own: Any
+) -> Wgmma:
+    """For an `oriented` problem. `own` has the fields that only this kind has. It may still meet an objection."""
+    a, b = (Matrix(view.dtype, readable_layout(view), MAX_ALIGNMENT) for view in (seen.a, seen.b))
+    return _kernel(kind, a, b, seen.accumulator, config.fast_accum, config.tile, visitor, pairs_of(seen), **own)

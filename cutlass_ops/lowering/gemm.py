@@ -1,0 +1,210 @@
+"""From a matrix product to its launches. Most take one; the others add copies, a second product or parallel split-K."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from cutlass_ops.arguments.dtypes import BF16, F16, TF32
+from cutlass_ops.arguments.errors import UnsupportedError
+from cutlass_ops.arguments.limits import MAX_EXTENT
+from cutlass_ops.arguments.symbolic import is_dynamic, largest, may_hold, parts_within, select
+from cutlass_ops.arguments.views import View, layout_of
+from cutlass_ops.emitter.kernels import HOPPER
+from cutlass_ops.epilogues.epilogue import PARTS
+from cutlass_ops.families.choosing import Choice, choose, chosen, refusal
+from cutlass_ops.families.fusion import main_output, storing_accumulator
+from cutlass_ops.families.problem import ANY_WIDTH, Config, GemmProblem, Gpu, branch, in_two, unpaired
+from cutlass_ops.families.reduce import reduce_time
+from cutlass_ops.families.schedule import Schedule
+from cutlass_ops.families.sm90.gemm import config_for_slices
+from cutlass_ops.families.sm90.kernels import HopperElastic, HopperGemm
+from cutlass_ops.families.sm90.rules import tma_objection
+from cutlass_ops.lowering.elementwise import add_reduce
+from cutlass_ops.lowering.layouts import (
+    collapse,
+    k_major_copy,
+    with_readable_operands,
+    with_zero_operands,
+    zero_empty_sums,
+)
+
+_MIN_STEPS = 8
+"""Along K, in a slice that the library chooses."""
+_MIN_GAIN = 1.04
+"""For which a call becomes two kernels."""
+_FURTHER_LAUNCH = 2500
+"""In nanoseconds."""
+
+
+def schedule_gemm(problem: GemmProblem, asked: Config, gpu: Gpu) -> Schedule:
+    schedule = Schedule()
+    add_product(schedule, problem, asked, gpu)
+    return schedule
+
+
+def add_product(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
+    if 0 in (*problem.batch, problem.m, problem.n):
+        zero_empty_sums(schedule, problem.fusion, gpu)
+        return
+    has_dynamic_size = any(map(is_dynamic, (*problem.a.shape, *problem.b.shape)))
+    problem = collapse(problem, MAX_EXTENT)
+    if problem.second_b:
+        _add_with_two_weights(schedule, problem, asked, gpu)
+        return
+    if problem.k == 0:  # Only now: merging their broadcast batch into rows would make those overlap.
+        problem = with_zero_operands(schedule, problem)
+    problem = with_readable_operands(schedule, problem, gpu)
+    if asked.api == 3 and problem.a.dtype is TF32 and layout_of(problem.a) == layout_of(problem.b) == "column":
+        problem = replace(problem, b=k_major_copy(schedule, problem.b, gpu))
+    if asked.api != 2 and _is_worth_aligning(problem.example(), gpu):
+        if has_dynamic_size:  # Other sizes go without the copy.
+            _add_alternatives(schedule, lambda other: _add_readable(other, problem, asked, gpu, True))
+        problem = replace(problem, a=k_major_copy(schedule, problem.a, gpu))
+    _add_readable(schedule, problem, asked, gpu, has_dynamic_size)
+
+
+def _add_alternatives(schedule: Schedule, add: Callable[[Schedule], None]) -> None:
+    """The kernels that `add` would bring, which other values of a dynamic size may need."""
+    with contextlib.suppress(UnsupportedError):
+        add(other := Schedule())
+        schedule.alternatives += other.alternatives
+
+
+def _is_worth_aligning(problem: GemmProblem, gpu: Gpu) -> bool:
+    """Whether a small A should get a K-major copy, so that it does not slow down the reading of large weights."""
+
+    def may(condition: bool, sizes: str) -> bool:
+        return condition or any(size in problem.dynamic for size in sizes)
+
+    m, n, k, main = problem.m, problem.n, problem.k, main_output(problem.fusion)
+    if gpu.arch != HOPPER or problem.a.dtype not in (F16, BF16) or not may(k % 8 == 0, "k"):
+        return False
+    if tma_objection(problem.a):  # The call would go to a 2.x kernel, which takes over twice as long.
+        is_worth = may(8 * m <= n, "mn") and may(n * k >= 2**18, "nk")
+    else:  # Every block would load short or unaligned lines, at each step.
+        is_ragged = layout_of(problem.a) == "column" and may(m % 64 != 0, "m")
+        is_worth = is_ragged and may(16 * m <= n, "mn") and may(n * k >= 2**23, "nk") and may(k >= 1536, "k")
+    return is_worth and not tma_objection(problem.b) and not (main and tma_objection(main.view))
+
+
+def _add_with_two_weights(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
+    """Only the Hopper kernel reads both at once, and only where they lie."""
+    operands = [view for view in (problem.a, problem.b, problem.second_b) if view]
+    needs_copy = any(view.dtype.bytes == 1 for view in operands) and any(layout_of(view) != "row" for view in operands)
+    if not (problem.k == 0 or needs_copy or asked.slices > 1) and isinstance(
+        found := choose(problem, asked, gpu), Choice
+    ):
+        found.add_to(schedule)
+        return
+    seconds = schedule.reserve_matrices(problem.accumulator, (*problem.batch, *problem.outputs))
+    for product in in_two(problem, seconds):
+        add_product(schedule, product, asked, gpu)
+
+
+def _add_readable(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu, has_dynamic_size: bool) -> None:
+    if asked.slices > 1:
+        _add_slices(schedule, problem, asked, gpu)
+        return
+    found = choose(problem, asked, gpu)
+    if not isinstance(found, Choice):
+        if problem.fusion.pairing is None:
+            raise refusal(found, asked)
+        _add_gated_in_two(schedule, problem, asked, gpu)
+        return
+    plain, plain_gpu = problem.example(), gpu.example()
+    slicings = _slicings(plain, asked, plain_gpu, has_dynamic_size) if found.family.api == 3 else []
+    if has_dynamic_size:
+        for config in slicings:
+            _add_alternatives(schedule, functools.partial(_add_slices, problem=problem, asked=config, gpu=gpu))
+    elif slicings:
+        times = {config: _sliced_time(plain, config, plain_gpu) for config in slicings}
+        if times[best := min(times, key=times.__getitem__)] < found.time / _MIN_GAIN:
+            _add_slices(schedule, problem, best, gpu)
+            return
+    found.add_to(schedule)
+
+
+def _add_gated_in_two(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
+    """As two plain products, for the kernels that cannot pair columns."""
+    assert problem.fusion.pairing is not None
+    if layout_of(branch(problem, 0)) == layout_of(problem.b):
+        seconds = schedule.reserve_matrices(problem.accumulator, (*problem.batch, problem.m, problem.n // 2))
+        first, second = in_two(problem, seconds)
+    else:  # Every other column of B is no matrix that a kernel can read, so the first makes the whole product.
+        wide = schedule.reserve_matrices(problem.accumulator, (*problem.batch, problem.m, problem.n))
+        first = replace(problem, fusion=storing_accumulator(wide))
+        left, right = (wide.part(-1, part) for part in PARTS[problem.fusion.pairing])
+        second = with_zero_operands(schedule, unpaired(problem, left, right))
+    for product in (first, second):
+        chosen(product, asked, gpu).add_to(schedule)
+
+
+class _Slices(NamedTuple):
+    equal: GemmProblem
+    """As a batch."""
+    rest: GemmProblem | None
+    has_rest: bool
+    """In an export, this depends on K."""
+    partials: View
+    """The (parts, ..., M, N) that they fill."""
+
+
+def _slice_length(k: int, slices: int) -> int:
+    # 16 elements keep any operand's alignment, and 128 also its cache lines.
+    granule = select(k >= 1024 * slices, 128, 16)
+    return select(k >= granule, largest(k // (slices * granule), 1) * granule, k)
+
+
+def _sliced(schedule: Schedule, problem: GemmProblem, slices: int) -> _Slices:
+    length = _slice_length(problem.k, slices)
+    count = parts_within(slices, problem.k // length)
+    rest = problem.k - count * length
+    has_rest = rest > 0
+    partials = schedule.reserve_matrices(problem.accumulator, (count + has_rest, *problem.batch, problem.m, problem.n))
+
+    def product(first: int, parts: int, extent: int) -> GemmProblem:
+        a, b = (view.narrowed(-1, first * length, extent) for view in (problem.a, problem.b))
+        a, b = (replace(v, shape=(parts, *v.shape), strides=(length * v.strides[-1], *v.strides)) for v in (a, b))
+        return replace(problem, a=a, b=b, fusion=storing_accumulator(partials.narrowed(0, first, parts)))
+
+    last = product(count, 1, select(has_rest, rest, length)) if may_hold(has_rest) else None
+    return _Slices(product(0, count, length), last, has_rest, partials)
+
+
+def _slicings(problem: GemmProblem, asked: Config, gpu: Gpu, has_dynamic_size: bool) -> list[Config]:
+    """The library's own parallel split-K: as many slices as fill the GPU, and as many as also divide K."""
+    if (config := config_for_slices(problem, asked, gpu)) is None:
+        return []
+    assert config.tile is not None
+    seen = replace(problem, a=problem.b, b=problem.a) if config.swaps else problem
+    most = gpu.sm_count // (2 if has_dynamic_size else seen.blocks(config.tile))
+    most = min(most, max(problem.k // (_MIN_STEPS * config.tile.k), 2))
+    even = next((n for n in range(most, 1, -1) if problem.k == n * _slice_length(problem.k, n)), most)
+    return [replace(config, slices=n) for n in dict.fromkeys((even, most)) if n > 1]
+
+
+def _sliced_time(problem: GemmProblem, config: Config, gpu: Gpu) -> float:
+    product, _, has_rest, partials = _sliced(Schedule(), problem, config.slices)
+    found = choose(product, config.for_slices(), gpu)
+    time = found.time if isinstance(found, Choice) else math.inf
+    return time + (has_rest * _FURTHER_LAUNCH + reduce_time(partials.size * partials.dtype.bytes))
+
+
+def _add_slices(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
+    """Equal slices of K are a batch of products, and one more takes any rest."""
+    equal, rest, has_rest, partials = _sliced(schedule, problem, asked.slices)
+    config = asked.for_slices()
+    (found := chosen(collapse(equal, MAX_EXTENT), config, gpu)).add_to(schedule)
+    if rest is not None:
+        if isinstance(kernel := found.kernel, HopperGemm):  # The rest would get its own tile, and so another compile.
+            width = ANY_WIDTH if isinstance(kernel, HopperElastic) else 0
+            config = replace(config, tile=kernel.tile, swaps=found.config.swaps, width=width)
+        count = len(schedule.launches)
+        chosen(collapse(rest, MAX_EXTENT), config, gpu).add_to(schedule)
+        schedule.launches[count:] = [replace(launch, is_needed=has_rest) for launch in schedule.launches[count:]]
+    add_reduce(schedule, partials, problem.fusion, gpu)

@@ -1,0 +1,130 @@
+"""Rearranges a problem's views until a kernel can read them: merges batch axes, and copies if nothing else helps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from cutlass_ops.arguments.dtypes import F16, FP8, I8, DType
+from cutlass_ops.arguments.symbolic import example, round_up
+from cutlass_ops.arguments.views import MAX_ALIGNMENT, View, layout_of
+from cutlass_ops.families.choosing import chosen
+from cutlass_ops.families.copy import CopyProblem
+from cutlass_ops.families.fusion import Fusion
+from cutlass_ops.families.problem import Config, GemmProblem, Gpu
+from cutlass_ops.families.schedule import SCRATCH, ZEROED, Schedule
+
+Held = TypeVar("Held", GemmProblem, Fusion)
+
+
+def can_merge(view: View, dim: int) -> bool:
+    return view.shape[dim + 1] == 1 or view.strides[dim] == view.strides[dim + 1] * view.shape[dim + 1]
+
+
+def merged_with_next(view: View, dim: int) -> View:
+    stride = view.strides[dim + (view.shape[dim + 1] > 1)]
+    shape = (*view.shape[:dim], view.shape[dim] * view.shape[dim + 1], *view.shape[dim + 2 :])
+    return replace(view, shape=shape, strides=(*view.strides[:dim], stride, *view.strides[dim + 2 :]))
+
+
+def _batch_into_rows(problem: GemmProblem, max_rows: int) -> GemmProblem:
+    """`(batch, tokens, K) @ weight` is one tall product, whose tiles are full even if `tokens` is small."""
+    dim, fusion = len(problem.batch) - 1, problem.fusion
+    if (
+        any(view.strides[dim] != 0 for view in (problem.b, problem.second_b) if view)
+        or problem.batch[dim] * problem.m > max_rows
+        or not all(can_merge(view, dim) for view in (problem.a, *fusion.views))
+        or (problem.m > 1 and any(output.reduced[0] != output.reduced[1] for output in fusion.outputs))
+    ):
+        return problem
+    fusion = fusion.with_views(lambda view: merged_with_next(view, dim))
+    outputs = tuple(s._replace(reduced=(s.reduced[0], s.reduced[0], s.reduced[2])) for s in fusion.outputs)
+    kept = [*range(dim), -2, -1]
+    b, second = problem.b.arranged(kept), problem.second_b and problem.second_b.arranged(kept)
+    return replace(
+        problem, a=merged_with_next(problem.a, dim), b=b, second_b=second, fusion=replace(fusion, outputs=outputs)
+    )
+
+
+def by_extent(extents: Sequence[int]) -> list[int]:
+    """The axes, with the longest last."""
+    return sorted(range(len(extents)), key=lambda dim: example(extents[dim]))
+
+
+def merged_where_possible(holder: Held, axes: int) -> Held:
+    """Merges adjacent ones of the first `axes` axes, in all the views of a problem or a fusion."""
+    for dim in reversed(range(axes - 1)):
+        if all(can_merge(view, dim) for view in holder.views):
+            holder = holder.with_views(functools.partial(merged_with_next, dim=dim))
+    return holder
+
+
+def collapse(problem: GemmProblem, max_rows: int) -> GemmProblem:
+    """As few batch axes as the strides allow, but at least one, with the longest last."""
+    kept = [dim for dim, extent in enumerate(problem.batch) if extent > 1]
+    problem = problem.with_views(lambda view: view.arranged([*kept, -2, -1]))
+    problem = merged_where_possible(problem, len(kept))
+    if problem.batch:
+        problem = _batch_into_rows(problem, max_rows)
+    order: list[int | None] = [*by_extent(problem.batch)] or [None]
+    return problem.with_views(lambda view: view.arranged([*order, -2, -1]))
+
+
+def add_copy(schedule: Schedule, source: View, target: View, gpu: Gpu) -> None:
+    """Where `target` is larger than `source` it gets zeros."""
+    chosen(CopyProblem(source, target), Config(), gpu).add_to(schedule)
+
+
+def add_zeroing(schedule: Schedule, view: View, gpu: Gpu) -> None:
+    if view.size:
+        target = view.arranged([*[None] * (3 - view.rank), *range(view.rank)])
+        add_copy(schedule, target.narrowed(-1, 0, 0), target, gpu)
+
+
+def zero_empty_sums(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
+    """All that an empty product has to write."""
+    for output in fusion.outputs:
+        reduced = (output.reduced[0],) * (output.view.rank - 2) + output.reduced[1:]
+        shape = tuple(1 if gone else extent for gone, extent in zip(reduced, output.view.shape, strict=True))
+        add_zeroing(schedule, replace(output.view, shape=shape), gpu)
+
+
+def k_major_copy(schedule: Schedule, view: View, gpu: Gpu, dtype: DType | None = None, k: int | None = None) -> View:
+    """A packed copy, of type `dtype` and padded to `k`. A broadcast batch is copied once."""
+    batch = view.shape[:-2]
+    distinct = tuple(1 if stride == 0 else extent for extent, stride in zip(batch, view.strides, strict=False))
+    matrix = (view.shape[-2], k or view.shape[-1])
+    target = schedule.reserve(SCRATCH, dtype or view.dtype, (*distinct, *matrix))
+    add_copy(schedule, replace(view, shape=(*distinct, *view.shape[-2:])), target, gpu)
+    return target.broadcast((*batch, *matrix))
+
+
+def with_zero_operands(schedule: Schedule, problem: GemmProblem) -> GemmProblem:
+    """CUTLASS cannot take K = 0, so that product is made from a few columns of zeros."""
+
+    def zeros(view: View) -> View:
+        matrix = (view.shape[-2], MAX_ALIGNMENT)
+        return schedule.reserve(ZEROED, view.dtype, matrix).broadcast((*problem.batch, *matrix))
+
+    return replace(problem, a=zeros(problem.a), b=zeros(problem.b))
+
+
+def with_readable_operands(schedule: Schedule, problem: GemmProblem, gpu: Gpu) -> GemmProblem:
+    """Leaves A and B as they are wherever a kernel exists for them."""
+    operands = [problem.a, problem.b]
+    if problem.a.dtype in FP8 and gpu.capability < 89:  # No fp8 tensor cores; f16 holds every fp8 value.
+        a, b = (k_major_copy(schedule, view, gpu, F16) for view in operands)
+        return replace(problem, a=a, b=b)
+
+    # With an 8-bit operand the tensor cores take both only K-major. Only int8 on its own has a kernel that
+    # reads single bytes; the others use cp.async, which moves at least four.
+    has_bytes = any(view.dtype.bytes == 1 for view in operands)
+    least = 4 if has_bytes and not all(view.dtype is I8 for view in operands) else 1
+    k = problem.k if problem.k % least == 0 else round_up(problem.k, MAX_ALIGNMENT)
+    for index, view in enumerate(operands):
+        layout = layout_of(view)
+        if layout is None or k != problem.k or (has_bytes and (layout != "row" or view.alignment(layout) < least)):
+            operands[index] = k_major_copy(schedule, view, gpu, k=k)
+    return replace(problem, a=operands[0], b=operands[1])

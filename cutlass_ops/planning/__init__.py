@@ -1,1 +1,0 @@
-"""Chooses kernels for a problem and lays out their launches. It touches no compiler and no GPU."""

@@ -1,1 +1,0 @@
-"""The public plans, and the path of a call through them."""

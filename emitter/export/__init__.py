@@ -1,1 +1,0 @@
-"""The files of an exported project, from its description."""
