@@ -27,7 +27,7 @@ def numbers_from(library, function, *args):
 class Smallest(Kernel):
     """A kernel with a host library that builds in a moment."""
 
-    namespace = "operands"
+    namespace = "fused"
     name = "cutlass_ops_smallest"
     headers = ("epilogue/operands.hpp",)
 
