@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
-from cutlass_ops.arguments.dtypes import BOOL, F32, F64, FP8, I16, I64, TF32
+from cutlass_ops.arguments.dtypes import BF16, F16, F32, F64, FP8, I8, I32, TF32, U8
 from cutlass_ops.arguments.operands import SWITCHED, KernelOperand, OperandKind
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View, layout_of, readable_layout
 from cutlass_ops.emitter.kernels import HOPPER, GemmKernel, Matrix, Tile
@@ -28,7 +28,8 @@ _TMA_BUDGET = 14
 _STAGED: dict[OperandKind, tuple[OperandKind, int]] = {"load": ("tma_load", 4), "store": ("tma_store", 2)}
 """With the stages of each."""
 _SLOTS: dict[OperandKind, OperandKind] = {"load": "C", "store": "D"}
-_NOT_FOR_TMA = (BOOL, I16, I64, F64)
+_STAGED_TYPES = (U8, I8, I32, *FP8, F16, BF16, F32, TF32)
+"""An epilogue's matrix of any other type is loaded and stored by the threads, without TMA."""
 
 _MAX_ACCUMULATOR_REGISTERS = 208
 _MAX_STAGES = 12
@@ -121,7 +122,7 @@ def _addressable(fusion: Fusion) -> tuple[Visitor, list[KernelOperand]]:
         replace(operand, layout=readable_layout(views[operand.name]))
         for operand in visitor.operands
         if operand.kind in ("load", "store")
-        and operand.dtype not in _NOT_FOR_TMA
+        and operand.dtype in _STAGED_TYPES
         and not tma_objection(views[operand.name])
     )
     return visitor, sorted(able, key=lambda operand: operand.name != SWITCHED)
