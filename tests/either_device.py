@@ -1,10 +1,13 @@
-"""For tests of `ops.nn` that run its kernels on a GPU, and `reference` in their place where there is none."""
+"""For tests that run kernels on a GPU, and `reference` in their place where there is none."""
+
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-import cutlass_ops as ops
+from cutlass_ops.api.plan import Plan
 from tests.machine import has_gpu
 
 DEVICE = "cuda" if has_gpu() else "cpu"
@@ -14,23 +17,27 @@ def assert_close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def _by_reference(plan, *args, out=None, stream=None, **named):
-    D = named.get("D")
-    given, named = tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (args, named))
-    results = plan.reference(*given, out=out, **named)
-    for name, buffer in (out or {"D": args[-1] if args else D}).items():
-        buffer.copy_(results[name] if out else results)
+def _by_reference(plan, objects, stream, key=None, extras=None):
+    """Stands in for `Plan._run`: it chooses the kernels, and then fills the outputs from the reference."""
+    copies = tree_map_only(torch.Tensor, lambda each: each.detach().clone(), objects)  # NumPy would pin their storage.
+    operands = plan._read(copies, key if extras is None else extras)
+    plan._lower(operands)
+    binding = plan._bind(operands)
+    with mock.patch.object(plan, "_bind", return_value=replace(binding, results=dict)):
+        results = plan._reference(operands)
+    for name in results.keys() & objects.keys():
+        objects[name].detach().copy_(results[name])
+    return binding.results(results | objects)
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """The plans that have run."""
-    plans = []
-    for kind in (ops.Gemm, ops.Elementwise, ops.Reduce):
+    plans, run = [], Plan._run if DEVICE == "cuda" else _by_reference
 
-        def run(plan, *args, _run=kind.run if DEVICE == "cuda" else _by_reference, **named):
-            plans.append(plan)
-            return _run(plan, *args, **named)
+    def counted(plan, *args):
+        plans.append(plan)
+        return run(plan, *args)
 
-        monkeypatch.setattr(kind, "run", run)
+    monkeypatch.setattr(Plan, "_run", counted)
     return plans

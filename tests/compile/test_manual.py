@@ -36,7 +36,7 @@ def test_the_command_lines(tmp_path, monkeypatch, capsys):
 
 
 def test_every_link_leads_somewhere():
-    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+    for page in (*DOCS.parent.glob("*.md"), *DOCS.glob("*.md")):
         text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
         for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", text):
             target = page.parent / file if file else page

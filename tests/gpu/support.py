@@ -8,8 +8,8 @@ import torch
 from cuda.bindings import driver
 
 import cutlass_ops as ops
+from tests.either_device import DEVICE
 
-DEVICE = "cuda"
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 _GUARD_BYTE, _GUARD_ELEMENTS = 0xFF, 256  # NaN in every float type, and -1 in the integers
 

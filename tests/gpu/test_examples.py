@@ -1,11 +1,10 @@
-"""The examples and the README's code. Each checks its own results."""
+"""The examples. Each checks its own results."""
 
 import re
 import runpy
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.gpu.marks import sweep
 
@@ -46,12 +45,3 @@ def test_demo(capsys):
     printed = capsys.readouterr().out
     assert float(re.search(r"against float64: (\S+)", printed)[1]) < 2e-3
     assert "TFLOP/s" in printed
-
-
-def test_readme():
-    scope = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], scope)
-    expected = scope["swiglu"](scope["x"].double() @ scope["w"].double().T)
-    assert (scope["h"] - expected).norm() / expected.norm() < 2e-3
-    assert scope["y"].dtype == torch.bfloat16
-    torch.testing.assert_close(scope["z"], scope["y"])

@@ -1,4 +1,7 @@
-"""Every Python block of the manual, run in its page's order on operands that the page takes for granted."""
+"""Every Python block of the manual, run in its page's order on operands that the page takes for granted.
+
+Without a GPU, each call chooses its kernels and then takes its values from `reference`.
+"""
 
 import re
 import types
@@ -10,17 +13,23 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_ops as ops
+from tests.building import install, needs_nvcc
 from tests.convolutions import channels_last
+from tests.either_device import DEVICE, assert_close, launches  # noqa: F401
 from tests.exports import swiglu
 from tests.gpu.marks import sweep
-from tests.gpu.support import DEVICE, assert_matches, product, quarters
+from tests.gpu.support import assert_matches, product, quarters
 
 BF16 = torch.bfloat16
 DOCS = Path(__file__).parents[2] / "docs"
 
+pytestmark = pytest.mark.usefixtures("launches")
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
+
+def blocks(page, language="python"):
+    text = (DOCS / f"{page}.md").read_text().replace('device="cuda"', f'device="{DEVICE}"')
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def followed(page, which=slice(None), **given):
@@ -31,10 +40,38 @@ def followed(page, which=slice(None), **given):
 
 
 def test_every_page_with_code_has_a_test():
-    pages = {page.stem for page in DOCS.glob("*.md") if blocks(page.stem)} - {
-        "export"
-    }  # tests/compile builds that one.
-    assert {f"test_{page}" for page in pages} <= globals().keys()
+    pages = {page.stem for page in DOCS.glob("*.md") if blocks(page.stem)}
+    assert {f"test_{page}" for page in pages - {"export"}} <= globals().keys()  # tests/compile builds the export.
+
+
+def test_readme():
+    page = followed("../README")
+    expected = page.swiglu(page.x.double() @ page.w.double().T)
+    assert (page.h - expected).norm() / expected.norm() < 2e-3
+    assert page.y.dtype == BF16
+    torch.testing.assert_close(page.z, page.y)
+
+
+def test_tutorial(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = followed("tutorial")
+    assert_close(page.product.double(), product(page.x, page.w.T), 1e-2)
+    assert_close(page.y.double(), page.expected + page.residual, 1e-2)
+    assert "__global__" in capsys.readouterr().out
+    assert page.losses[-1] < 0.7 * page.losses[0]
+    assert Path("fused_layer/pyproject.toml").exists()
+
+
+@needs_gpu
+@needs_nvcc
+@pytest.mark.sweep
+def test_the_export_of_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = vars(followed("tutorial"))
+    install(tmp_path / "fused_layer", tmp_path / "site")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    exec(blocks("tutorial", "py")[0], scope)
+    assert torch.equal(scope["shorter"], scope["y"][:100])
 
 
 def test_api():
@@ -77,7 +114,6 @@ def test_epilogues():
     assert_matches(gated["D"], page.clamped_swiglu(exact, b)["D"], slack=1e-3)
 
 
-@pytest.mark.sweep
 def test_grouped():
     sizes, x, w = [5, 0, 70], quarters(75, 64), quarters(3, 128, 64)
     page = followed("grouped", sizes=torch.tensor(sizes, device=DEVICE), x=x, w=w, swiglu=swiglu)
@@ -94,7 +130,9 @@ def test_jit(which):
     assert_matches(C, product(x, w.T))
 
 
-def test_migrating(tmp_path):
+def test_migrating(tmp_path, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
     A, B, C, D, bias = (quarters(*shape) for shape in ((64, 32), (32, 48), (64, 48), (64, 48), (64, 1)))
     page = followed("migrating", slice(1), A=A, B=B, C=C, D=D)
     assert_matches(D, (2 * product(A, B) + C).relu())
@@ -111,13 +149,14 @@ def test_migrating(tmp_path):
 def test_pytorch():
     llama = pytest.importorskip("transformers.models.llama.modeling_llama")
     theirs = llama.LlamaMLP(llama.LlamaConfig(hidden_size=4096, intermediate_size=14336)).to(DEVICE, BF16)
-    x, gradient = (quarters(4, 2048, 4096, dtype=BF16) for _ in range(2))
+    x, gradient = (quarters(4, 2048 if DEVICE == "cuda" else 2, 4096, dtype=BF16) for _ in range(2))
     layer, x = types.SimpleNamespace(mlp=theirs), x.requires_grad_()
     followed("pytorch", llama_layer=layer, x=x, gradient=gradient)
     (expected,) = torch.autograd.grad(theirs(x), x, gradient)
     assert (x.grad - expected).float().norm() < 2e-2 * expected.float().norm()
 
 
+@needs_gpu
 def test_tuning(tuning_cache, capsys):
     x, w = quarters(520, 256), quarters(384, 256)
     page = followed("tuning", plan=ops.Gemm(api=2), x=x, w=w)
