@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from tests.convolutions import channels_last
 from tests.gpu.support import DEVICE, assert_matches, product, quarters
-from tests.gpu.test_examples import test_readme
+from tests.unit.test_manual import test_readme
 
 test_readme()
 
