@@ -126,7 +126,7 @@ def matrices(draw, batch, rows, columns, dtype):
 
 
 EXTENTS = st.integers(0, 70) | st.integers(1, 2048).map(lambda n: 16 * n) | st.sampled_from([50257, 2**20])
-WAYS = [{}, {}, {"api": 2}, {"scheduler": "data_parallel"}, {"split_k": ("parallel", 3)}]
+OPTIONS = [{}, {}, {"api": 2}, {"scheduler": "data_parallel"}, {"split_k": ("parallel", 3)}]
 
 
 def assert_suits_the_hardware(kernel, views, arch):
@@ -148,11 +148,11 @@ def assert_suits_the_hardware(kernel, views, arch):
 
 
 @seeded(400)
-@given(st.data(), *map(st.sampled_from, (TYPES, ARCHITECTURES, WAYS, [(), (), (3,)])), EXTENTS, EXTENTS, EXTENTS)
-def test_every_valid_product_gets_a_legal_kernel(driver, data, types, arch, way, batch, m, n, k):
+@given(st.data(), *map(st.sampled_from, (TYPES, ARCHITECTURES, OPTIONS, [(), (), (3,)])), EXTENTS, EXTENTS, EXTENTS)
+def test_every_valid_product_gets_a_legal_kernel(driver, data, types, arch, options, batch, m, n, k):
     k = min(k, 131071) if types == ("int8", "int8") else k
     A, B = data.draw(matrices(batch, m, k, types[0])), data.draw(matrices(batch, k, n, types[1]))
-    launches = assert_stays_inside_its_memory(ops.Gemm(arch=arch, **way).lower(A, B)._spec, driver).launches
+    launches = assert_stays_inside_its_memory(ops.Gemm(arch=arch, **options).lower(A, B)._spec, driver).launches
     assert bool(launches) == (m * n > 0)
     for launch in launches:
         assert launch.kernel.arch == arch
