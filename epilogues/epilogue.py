@@ -80,9 +80,8 @@ class Output:
 class Factors:
     """The operands of a product that the function itself holds, as they lie in memory."""
 
-    a: tuple[Load, int]
-    b: tuple[Load, int]
-    """Each with the rank that it is used at."""
+    loads: tuple[tuple[Load, int], ...]
+    """A and B, or A and the two halves of B. Each has the rank that it is used at."""
     window: tuple[Any, ...] | None
     shape: Shape
     """The accumulator's."""

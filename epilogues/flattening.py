@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -41,13 +41,40 @@ _ADDED = -1
 _VIEWS = (Arrange, Half, Expand)
 
 
-class _Placement(NamedTuple):
+class Placement(NamedTuple):
     """How a value that is computed from the accumulator lies on it."""
 
     dims: tuple[int | None, ...]
     """The accumulator's axis along each of the value's."""
     parts: frozenset[Part]
     """The halves of its columns that the value reads. With none, it reads them all."""
+
+
+def placed(node: Node, inputs: Sequence[Placement], rank: int) -> Placement | str:
+    """From those of its inputs that come from an accumulator of this rank. Or why an epilogue cannot compute it."""
+    op, (dims, parts) = node.op, inputs[0]
+    if isinstance(op, Arrange):
+        return Placement(tuple(None if dim is None else dims[dim] for dim in op.dims), parts)
+    if isinstance(op, Half):
+        if parts or dims[op.dim] != rank - 1:
+            return f"The accumulator can be split only once, and only along its columns. {SLICES}"
+        return Placement(dims, frozenset([op.part]))
+    orders = {(None,) * (len(node.shape) - len(each.dims)) + each.dims for each in inputs}
+    if len(orders) > 1:
+        return (
+            "This combines the accumulator with a transposed copy of itself, but a kernel sees one element at a"
+            " time. Return the accumulator and combine the two outside."
+        )
+    if len({bool(each.parts) for each in inputs}) > 1:
+        return "This combines the whole accumulator with half of it, and they differ in width."
+    return Placement(orders.pop(), frozenset().union(*(each.parts for each in inputs)))
+
+
+def can_reduce(dims: Sequence[int | None], over: Collection[int], rank: int) -> bool:
+    """Whether a kernel can reduce these axes of a value that lies along `dims` of an accumulator of this rank."""
+    reduced = {dims[position] for position in over}
+    batch = {dim for dim in dims if dim is not None and dim < rank - 2}
+    return bool(reduced & {rank - 2, rank - 1}) and (batch <= reduced or not reduced & batch)
 
 
 def _axes_of_input(node: Node, axes: Axes, source: Node) -> Axes:
@@ -68,7 +95,7 @@ class _Flattening(Builder):
         self.axes = axes
         self.rank = len(operands[ACCUMULATOR].shape) if ACCUMULATOR in operands else 0
         self._done: dict[tuple[int, Axes], int] = {}
-        self._placements: dict[int, _Placement] = {}
+        self._placements: dict[int, Placement] = {}
         self._reductions: dict[int, int] = {}
         """For a reduction, and for a cast of one, the reduction."""
 
@@ -86,37 +113,18 @@ class _Flattening(Builder):
             if reduced and not isinstance(node.op, Cast | Expand):
                 raise self._refuse(
                     "A reduction is only complete when the kernel ends, so its result can be returned but not used"
-                    ' further. Return it, as in `{"D": y, "total": y.sum(-1)}`, and go on from there outside.',
+                    ' further. Use `@ops.jit`, or return it as in `{"D": y, "total": y.sum(-1)}` and go on outside.',
                     index,
                 )
             if reduced or isinstance(node.op, Reduce):
                 self._reductions[index] = reduced[0] if reduced else index
             elif isinstance(node.op, Product):
                 self.rank, self.axes = len(node.shape), node.op.axes
-                self._placements[index] = _Placement(node.op.axes or tuple(range(self.rank)), frozenset())
-            elif placed := [self._placements[source] for source in node.inputs if source in self._placements]:
-                self._placements[index] = self._placed(index, placed)
-
-    def _placed(self, index: int, inputs: Sequence[_Placement]) -> _Placement:
-        (op, _, shape, _), (dims, parts) = self._graph.nodes[index], inputs[0]
-        if isinstance(op, Arrange):
-            return _Placement(tuple(None if dim is None else dims[dim] for dim in op.dims), parts)
-        if isinstance(op, Half):
-            if parts or dims[op.dim] != self.rank - 1:
-                raise self._refuse(
-                    f"The accumulator can be split only once, and only along its columns. {SLICES}", index
-                )
-            return _Placement(dims, frozenset([op.part]))
-        orders = {(None,) * (len(shape) - len(each.dims)) + each.dims for each in inputs}
-        if len(orders) > 1:
-            raise self._refuse(
-                "This combines the accumulator with a transposed copy of itself, but a kernel sees one element at a"
-                " time. Return the accumulator and combine the two outside.",
-                index,
-            )
-        if len({bool(each.parts) for each in inputs}) > 1:
-            raise self._refuse("This combines the whole accumulator with half of it, and they differ in width.", index)
-        return _Placement(orders.pop(), frozenset().union(*(each.parts for each in inputs)))
+                self._placements[index] = Placement(node.op.axes or tuple(range(self.rank)), frozenset())
+            elif inputs := [self._placements[source] for source in node.inputs if source in self._placements]:
+                if isinstance(placement := placed(node, inputs, self.rank), str):
+                    raise self._refuse(placement, index)
+                self._placements[index] = placement
 
     def pushed(self, root: int, axes: Axes) -> int:
         """The node for one element of a value whose axes lie so."""
@@ -174,24 +182,20 @@ class _Flattening(Builder):
             )
 
     def factors(self, index: int) -> Factors:
-        op, (left, right), shape, _ = self._graph.nodes[index]
+        op, inputs, shape, _ = self._graph.nodes[index]
         assert isinstance(op, Product)
         order = [(op.axes or range(len(shape))).index(dim) for dim in range(len(shape))]
-        a, b = self._factor(left, "first", index), self._factor(right, "second", index)
-        return Factors(a, b, op.window, tuple(shape[dim] for dim in order), self._graph.lines[index])
+        loads = tuple(self._factor(each, index) for each in inputs)
+        return Factors(loads, op.window, tuple(shape[dim] for dim in order), self._graph.lines[index])
 
-    def _factor(self, index: int, which: str, product: int) -> tuple[Load, int]:
+    def _factor(self, index: int, product: int) -> tuple[Load, int]:
         shape = self._graph.nodes[index].shape
         node = self.nodes[self.pushed(index, tuple(Axis(dim) for dim in range(len(shape))))]
         while isinstance(node.op, Cast) and self.nodes[node.inputs[0]].dtype is node.dtype:
             node = self.nodes[node.inputs[0]]
         load = node.op
         if not isinstance(load, Load) or not isinstance(load.source, str):
-            raise self._refuse(
-                f"This needs two plans: the product's {which} operand is computed, and a kernel reads it from memory."
-                " Cut the function before this line, and pass the operand as an argument.",
-                product,
-            )
+            raise self._refuse("A product reads its operands from memory, but this one is computed.", product)
         stored: list[Expression] = [1] * len(shape)
         for dim, (target, parts) in enumerate(load.axes):
             if target is not None:
@@ -212,7 +216,7 @@ class _Flattening(Builder):
     def lone_output(self, name: str, index: int) -> Output:
         """Of a kernel without a product."""
         if index in self._reductions:
-            message = "Only the epilogue of a product can reduce. Cut the function before this line."
+            message = "An elementwise kernel cannot reduce. Use `@ops.jit`, or cut the function before this line."
             raise self._refuse(message, self._reductions[index])
         _, _, shape, dtype = self._graph.nodes[index]
         node = self.pushed(index, tuple(Axis(dim) for dim in range(len(shape))))
@@ -253,9 +257,7 @@ class _Flattening(Builder):
                     wide, own, "This repeats a reduction of extent {right} to {left}. Do that outside.", index
                 )
             (index,) = node.inputs
-        reduced = {output.dims[position] for position in op.over}
-        batch = {dim for dim in output.dims if dim is not None and dim < rank - 2}
-        if not reduced & {rank - 2, rank - 1} or (reduced & batch and not batch <= reduced):
+        if not can_reduce(output.dims, op.over, rank):
             rule = (
                 "rows, columns or both, and over either all batch axes or none"
                 if self.axes is None
@@ -275,9 +277,7 @@ def _product_in(graph: Graph, refusal: str | None) -> int | None:
     if found and refusal:
         raise EpilogueError(located(refusal, graph.lines[found[0]]))
     if len(found) > 1:
-        first = located("This needs two plans, as a kernel has one product. The first one is at", graph.lines[found[0]])
-        advice = "Cut the function before the second, below. For a gated layer, join the two weights and `chunk` the"
-        raise EpilogueError(located(f"{first}\n{advice} one product.", graph.lines[found[1]]))
+        raise EpilogueError(located("A kernel has only one product, and this is a second.", graph.lines[found[1]]))
     return found[0] if found else None
 
 

@@ -98,7 +98,10 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Product(Op):
-    """A matrix product or a convolution of its two inputs. In an epilogue it has none, as the plan supplies it."""
+    """A matrix product or a convolution of its two inputs.
+
+    In an epilogue it has none, as the plan supplies it. With a third, its second operand is the last two side by side.
+    """
 
     axes: tuple[int, ...] | None = None
     """In a convolution: for each axis of the node, which axis it is of the accumulator, whose last is channels."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from cutlass_ops.arguments.dtypes import F64, I32, DType, computable, promoted_type
+from cutlass_ops.arguments.dtypes import BF16, F16, F32, F64, I32, DType, computable, promoted_type
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.expressions import Expression
 from cutlass_ops.arguments.geometry import read_geometry
 from cutlass_ops.epilogues import shaping
 from cutlass_ops.epilogues.applying import apply, as_traced, converted
-from cutlass_ops.epilogues.graph import Product
+from cutlass_ops.epilogues.graph import Cast, Product
 from cutlass_ops.epilogues.values import Traced, as_number, expression_of, number
 
 CHANNELS_FIRST = (0, 3, 1, 2)
@@ -26,6 +26,11 @@ def _product_type(a: Traced, b: Traced) -> DType:
     return dtype if dtype is F64 else a.recording.autocast_type() or dtype
 
 
+def _under_autocast(x: Traced) -> Traced:
+    dtype = x.recording.autocast_type() if x.element in (F16, BF16, F32) else None
+    return x if dtype in (None, x.element) else x.derived(Cast(), x.sizes, dtype or x.element)
+
+
 def _plus(product: Traced, addend: Any) -> Traced:
     """A bias that is an argument of the product takes its type under autocast."""
     recording = product.recording
@@ -37,6 +42,7 @@ def matmul(a: Any, b: Any) -> Traced:
     a, b = as_traced(a), as_traced(b)
     if not a.sizes or not b.sizes:
         raise OperandError("A product's operands need at least one axis. For a number, write `*`.")
+    a, b = _under_autocast(a), _under_autocast(b)
     is_row, is_column = len(a.sizes) == 1, len(b.sizes) == 1
     left, right = shaping.unsqueeze(a, 0) if is_row else a, shaping.unsqueeze(b, 1) if is_column else b
     shape = (*a.recording.broadcast(left.sizes[:-2], right.sizes[:-2]), left.sizes[-2], right.sizes[-1])
@@ -46,7 +52,7 @@ def matmul(a: Any, b: Any) -> Traced:
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Traced:
-    product = matmul(x, shaping.numpy_transpose(as_traced(weight)))
+    product = matmul(x, shaping.numpy_transpose(_under_autocast(as_traced(weight))))
     return product if bias is None else _plus(product, bias)
 
 
@@ -70,6 +76,7 @@ def conv2d(
     x, weight, window = as_traced(x), as_traced(weight), _settled((stride, padding, dilation, groups))
     if len(x.sizes) != 4 or len(weight.sizes) != 4:
         raise OperandError("A convolution's input and weight must have four axes. For one image, add a first one.")
+    x, weight = _under_autocast(x), _under_autocast(weight)
     geometry = read_geometry(*window, None)  # type: ignore[call-arg]
 
     def side(axis: int) -> Expression:

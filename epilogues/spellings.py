@@ -24,6 +24,7 @@ from cutlass_ops.epilogues.applying import (
     recording_of,
 )
 from cutlass_ops.epilogues.evaluate import constant_value
+from cutlass_ops.epilogues.normalising import NORMALISING
 from cutlass_ops.epilogues.tensors import CREATORS, FACTORIES
 from cutlass_ops.epilogues.values import (
     Traced,
@@ -80,8 +81,8 @@ _CHANGES_NO_DATA = frozenset(("t", "transpose", "swapaxes", "unsqueeze", "squeez
 _F32_UNDER_AUTOCAST = frozenset(
     ("exp", "expm1", "log", "log2", "log10", "log1p", "pow", "square", "reciprocal", "rdiv", "rsqrt", "softplus", "sum")
 )
-_JOINS_ELEMENTS = """softmax log_softmax softmin layer_norm rms_norm group_norm batch_norm normalize norm logsumexp var
-    std prod cumsum cumprod argmax argmin sort topk any all cross_entropy scaled_dot_product_attention"""
+_JOINS_ELEMENTS = """softmin group_norm batch_norm norm prod cumsum cumprod argmax argmin sort topk any all
+    cross_entropy scaled_dot_product_attention"""
 _MOVES_ELEMENTS = """cat concat concatenate stack hstack vstack flatten unflatten flip roll repeat repeat_interleave
     tile pad gather scatter index_select embedding narrow select unbind take diagonal"""
 _REMEDIES = {
@@ -211,6 +212,7 @@ _ON_TRACED: dict[str, Callable[..., Any]] = {
     "amax": functools.partial(tensors.reduce, "max"),
     "amin": functools.partial(tensors.reduce, "min"),
     "mean": tensors.mean,
+    **NORMALISING,
     **{name: function for name, function in CREATORS.items() if name.startswith("new_") or name.endswith("_like")},
     **{
         name: functools.partial(tensors.cast, dtype=dtype)
@@ -273,6 +275,16 @@ def _under_autocast(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(map(widened, args))
 
 
+def _check_normalising(spelling: str, x: Traced) -> None:
+    if x.recording.named_sizes is None:
+        raise EpilogueError(
+            f"`{spelling}` cannot be fused into one kernel, as it needs many elements at once. Use `@ops.jit`, which"
+            " takes several. An epilogue can return a `sum`, `mean`, `amax` or `amin`."
+        )
+    if spelling.startswith("numpy.") or (x.recording.torch is None and spelling in ("var", "std")):
+        raise EpilogueError(f"NumPy's `{spelling}` has other defaults than PyTorch's. Write it with `mean`.")
+
+
 def call(spelling: str, *args: Any, **kwargs: Any) -> Any:
     in_place = bool(kwargs.pop("inplace", False))
     name = _resolve(spelling)
@@ -297,6 +309,8 @@ def call(spelling: str, *args: Any, **kwargs: Any) -> Any:
         args = (*args, kwargs.pop("other"))
     if name in _ON_TRACED:
         args = (as_traced(args[0]), *args[1:])
+    if name in NORMALISING:
+        _check_normalising(spelling, args[0])
     function = _NAMES[name]
     if kwargs:
         try:

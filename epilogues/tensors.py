@@ -75,7 +75,7 @@ def setitem(target: Traced, index: Any, source: Any) -> None:
     assign(target, source)
 
 
-def _axes(x: Traced, dim: Any) -> frozenset[int]:
+def reduced_axes(x: Traced, dim: Any) -> frozenset[int]:
     dims = dim if isinstance(dim, tuple | list) else () if dim is None else (dim,)
     axes = frozenset(normal_dim(d, len(x.sizes)) for d in dims)
     if len(axes) < len(dims):
@@ -84,7 +84,7 @@ def _axes(x: Traced, dim: Any) -> frozenset[int]:
 
 
 def reduce(reduction: Reduction, x: Traced, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
-    over, value = _axes(x, dim), x if dtype is None else cast(x, dtype)
+    over, value = reduced_axes(x, dim), x if dtype is None else cast(x, dtype)
     shape = tuple(1 if axis in over else size for axis, size in enumerate(x.sizes) if keepdim or axis not in over)
     element = (
         value.element if reduction != "sum" else computable(value.element) if value.element.kind == "float" else I64
@@ -95,7 +95,7 @@ def reduce(reduction: Reduction, x: Traced, dim: Any = None, keepdim: bool = Fal
 
 def mean(x: Traced, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
     (value,) = promoted(x if dtype is None else cast(x, dtype), to_float=True)
-    count = product_of(size for axis, size in enumerate(x.sizes) if axis in _axes(x, dim))
+    count = product_of(size for axis, size in enumerate(x.sizes) if axis in reduced_axes(x, dim))
     least = Arithmetic("maximum", count, 1)
     x.recording.require(least, count, "This is the mean of no elements, which has no value.")
     result = reduce("sum", apply("mul", value, 1.0 / number(x.recording, least)), dim, keepdim)

@@ -36,6 +36,12 @@ def layer(x: ops.Tensor[["M", "K"], "f32"], w, bias):  # noqa: F821
     return F.gelu(F.linear(x, w, bias))
 
 
+@ops.jit
+def block(x, gate, up, down):
+    h = F.rms_norm(x, x.shape[-1:], eps=1e-5)
+    return x + (F.silu(h @ gate.T) * (h @ up.T) / 64) @ down.T
+
+
 def elastic(tile, width, swaps=False, **options):
     """Only tuning chooses a width, so no keyword does."""
     plan = ops.Gemm(api=3, tile=tile, scheduler="data_parallel", **options)
@@ -181,6 +187,11 @@ CASES = {
         lambda new, m, n, k: {"x": new(m, k, dtype=F32), "w": new(n, k, dtype=F32), "bias": new(n, dtype=F32)},
         [(64, 64, 64), (1, 3, 5), (200, 130, 77)],
     ),
+    "steps": (
+        block,
+        lambda new, m, n, k: {"x": new(m, k), "gate": new(n, k), "up": new(n, k), "down": new(k, n)},
+        [(64, 128, 64), (72, 136, 72), (3, 16, 8)],
+    ),
 }
 """The plan, what makes its keywords from `new` and some sizes, and sizes. The first are those that are exported."""
 
@@ -190,7 +201,7 @@ SCHEDULES_AND_LOADS = (
     *("two_weights", "mixed", "fp8", "conv_3x", "wgrad_3x"),
 )
 """With "gemm_3x", they have every schedule of the Hopper kernel, every kind of load and every way to multiply."""
-ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.config.api == 3} | {"conv_3x"}
+ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.config.api == 3} | {"conv_3x", "steps"}
 
 
 def larger_sizes(case):

@@ -182,6 +182,12 @@ def bind_epilogue(
     return _binding(trace, epilogue, views, outputs, fuse(epilogue, views, outputs, defaults, reads_c), defaults)
 
 
+def results_of(trace: Trace, buffers: Mapping[str, str]) -> Callable[[ByLabel], Any]:
+    """Puts outputs together as the function returned them. `buffers` has the label of each."""
+    labels = filled(trace.returned, buffers.__getitem__)
+    return operator.itemgetter(labels) if isinstance(labels, str) else lambda found: filled(labels, found.__getitem__)
+
+
 def bind_body(
     trace: Trace, epilogue: Epilogue, operands: Operands, buffers: Mapping[str, str], accumulator: View
 ) -> Binding:
@@ -194,10 +200,7 @@ def bind_body(
     }
     fusion = fuse(epilogue, views, outputs)
     refuse_reading_elsewhere(fusion)
-    labels = filled(trace.returned, lambda name: outputs[name].buffer)
-    results = (
-        operator.itemgetter(labels) if isinstance(labels, str) else lambda found: filled(labels, found.__getitem__)
-    )
+    results = results_of(trace, {name: view.buffer for name, view in outputs.items()})
     return replace(_binding(trace, epilogue, views, outputs, fusion, {}), results=results)
 
 

@@ -1,4 +1,4 @@
-"""`@ops.jit`: a plain function of tensors, traced to one plan."""
+"""`@ops.jit`: a plain function of tensors, traced to as few kernels as it can be."""
 
 from __future__ import annotations
 
@@ -11,41 +11,25 @@ from types import SimpleNamespace
 from typing import Any
 
 from cutlass_ops.api.annotations import TensorType, check_call
-from cutlass_ops.api.binding import bind_body, bind_elementwise
 from cutlass_ops.api.conv import (
-    CHANNELS_LAST,
     ConversionWarning,
-    check_conv_options,
-    check_types,
-    conv_operand,
-    convolve,
 )
-from cutlass_ops.api.gemm import accumulator_type, as_problem, in_product_type, multiply, product_shape
 from cutlass_ops.api.jit_arguments import JitExtras, Parameters, Pointer, objects_in, pointed_at, weakly
+from cutlass_ops.api.jit_binding import Body
 from cutlass_ops.api.options import Options, read_options
 from cutlass_ops.api.plan import Plan
 from cutlass_ops.api.program import Program, par_compile
-from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError, UnsupportedError
+from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.expressions import evaluate
-from cutlass_ops.arguments.geometry import ConvShapes, Window, read_geometry, result_and_window
-from cutlass_ops.arguments.views import TensorSpec, View, packed
+from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.emitter.kernels import Tile
-from cutlass_ops.epilogues.diagnostics import located
-from cutlass_ops.epilogues.epilogue import Epilogue, Factors
-from cutlass_ops.epilogues.evaluate import read_load
-from cutlass_ops.epilogues.fitting import buffer_shape, place
-from cutlass_ops.epilogues.flattening import flatten
-from cutlass_ops.epilogues.graph import ACCUMULATOR
-from cutlass_ops.epilogues.products import CHANNELS_FIRST
+from cutlass_ops.epilogues.epilogue import Epilogue
+from cutlass_ops.epilogues.fitting import buffer_shape
+from cutlass_ops.epilogues.partition import is_intermediate
 from cutlass_ops.epilogues.recording import is_tracing, jit_recording
 from cutlass_ops.epilogues.tracer import Fixed, Invocation, Trace, Tracer, tensor_stand_in
-from cutlass_ops.families.convolution import ConvProblem
-from cutlass_ops.families.problem import Config, Gpu
-from cutlass_ops.families.schedule import Schedule
 from cutlass_ops.frameworks.callees import Allocation, Placeholder, Site, is_in_graph, register
-from cutlass_ops.lowering.binding import Binding, ByLabel
-from cutlass_ops.lowering.conv import schedule_conv
-from cutlass_ops.lowering.gemm import schedule_gemm
+from cutlass_ops.lowering.binding import Binding
 from cutlass_ops.lowering.operands import Gathered, Operands, read_operands
 
 _OPTIONS = (
@@ -88,7 +72,7 @@ class Jit(Plan):
         super().__init__(options)
         if not callable(function):
             raise EpilogueError(f"{function!r} was given in place of a function.")
-        self._tracer = Tracer[Epilogue](function)
+        self._tracer = Tracer[Body](function)
         self._parameters = Parameters(self._tracer)
         self._verbose, self._warning = verbose, ConversionWarning()
         self._key = register(self, self._tracer.name)
@@ -106,7 +90,7 @@ class Jit(Plan):
         Jit.__init__(self, *state)
 
     def __call__(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
-        """Queues the kernel on the stream, and does not wait."""
+        """Queues the kernels on the stream, and does not wait."""
         if is_in_graph():
             from cutlass_ops.frameworks.torch_compile import call_in_graph
 
@@ -137,8 +121,8 @@ class Jit(Plan):
         objects, extras = self._parameters.gather_in_graph(args, kwargs)
         specs = {name: item.spec if isinstance(item, Placeholder) else item for name, item in objects.items()}
         operands = self._read(specs, extras)
-        (trace, epilogue), _ = self._trace(operands), self._bind(operands)
-        allocated = _allocations(trace, epilogue, objects, self._parameters.types)
+        (trace, _), binding = self._trace(operands), self._bind(operands)
+        allocated = _allocations(trace, binding.epilogues, objects, self._parameters.types)
         key, restored = (
             extras.key,
             weakly(extras._replace(results={name: each.dtype for name, each in allocated.items()})),
@@ -149,7 +133,7 @@ class Jit(Plan):
 
         return Site(objects, trace.written, allocated, trace.returned, key, run, trace.check)
 
-    def _trace(self, operands: Operands) -> tuple[Trace, Epilogue]:
+    def _trace(self, operands: Operands) -> tuple[Trace, Body]:
         extras: JitExtras = operands.extras
         given = {name: value for name, value in extras.constants.items() if type(value) is int} | dict(extras.sizes)
         marked, sizes = check_call(self._parameters.types, operands.views, given)
@@ -162,15 +146,12 @@ class Jit(Plan):
             args, kwargs = self._parameters.arrange(extras, values)
             return self._tracer.function(*args, **kwargs)
 
-        def finish(trace: Trace) -> Epilogue:
+        def finish(trace: Trace) -> Body:
             if not trace.graph.results:
                 raise self._tracer.refuse(
                     f"{trace.graph.name} has no result. Return a value, or write `out[...] = value`."
                 )
-            epilogue = flatten(trace.graph, invocation.values, trace.returns_dict)
-            if self._verbose:
-                print(f"Specialised {epilogue.name} as {_plan_name(epilogue)} with\n{epilogue}")
-            return epilogue
+            return Body(trace, invocation.values, self._verbose)
 
         invocation = Invocation(traced, invoke, key, objects_in(extras.constants), sizes)
         return self._tracer.trace(invocation, finish, operands.traces)
@@ -184,36 +165,22 @@ class Jit(Plan):
         return operands
 
     def _bind(self, operands: Operands) -> Binding:
-        (trace, epilogue), declared = self._trace(operands), self._parameters.types
-        results = {output.name: output.dtype for output in epilogue.outputs if output.name not in trace.written}
+        (trace, body), declared = self._trace(operands), self._parameters.types
+        graph = trace.graph
+        results = {name: graph.nodes[node].dtype for name, node in graph.results.items() if name not in trace.written}
         if operands.extras.results not in (None, results):
             raise OperandError(
-                f"A value that {epilogue.name} reads has changed its results since its caller was compiled. Pass that"
+                f"A value that {graph.name} reads has changed its results since its caller was compiled. Pass that"
                 " value as an argument, or compile the caller again."
             )
-        if epilogue.factors is None:
-            if trace.tile or self._options.config.tile:
-                raise UnsupportedError(f"{epilogue.name} has no product, and so no tile. Leave it out.")
-            binding = bind_elementwise(trace, epilogue, operands, {name: name for name in trace.written})
-        else:
-            for load, _ in (epilogue.factors.a, epilogue.factors.b):
-                if load.source in trace.written:
-                    raise OperandError(
-                        f"{epilogue.name} writes {load.source}, which its product reads. Write another buffer."
-                    )
-            views = {
-                n: replace(v, dtype=(n in declared and declared[n].dtype) or v.dtype) for n, v in operands.views.items()
-            }
-            binding = _bind_product(trace, epilogue, replace(operands, views=views), self._options, self._warning)
-        return replace(binding, keeps_outputs=True, apart=binding.apart | trace.apart)
-
-
-def _plan_name(epilogue: Epilogue) -> str:
-    return "Elementwise" if epilogue.factors is None else "Gemm" if epilogue.factors.window is None else "Conv2d"
+        views = {
+            n: replace(v, dtype=(n in declared and declared[n].dtype) or v.dtype) for n, v in operands.views.items()
+        }
+        return body.bind(replace(operands, views=views), self._options, self._warning)
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, verbose: bool = False, **options: Any) -> Any:
-    """Makes a function of tensors one kernel: a `Gemm`, a `Conv2d` or an `Elementwise`, by what its body holds.
+    """Fuses a function of tensors: each product with all that its epilogue can hold, and the rest in other kernels.
 
     `verbose` prints each new specialisation. The other keywords are a plan's. docs/jit.md has the rules.
     """
@@ -221,58 +188,6 @@ def jit(function: Callable[..., Any] | None = None, /, *, verbose: bool = False,
         raise OperandError(f"`jit` has no option {name!r}. It takes verbose, {', '.join(_OPTIONS)}.")
     decorate = functools.partial(Jit, options=read_options(options), verbose=verbose)
     return decorate if function is None else decorate(function)
-
-
-def _factors(product: Factors, views: Mapping[str, View]) -> tuple[View, View]:
-    a, b = (place(load, rank, views) for load, rank in (product.a, product.b))
-    return (a, b) if product.window is None else (conv_operand(a, CHANNELS_LAST), conv_operand(b, CHANNELS_LAST))
-
-
-def _settled(product: Factors, a: View, b: View) -> tuple[tuple[int, ...], Window | None]:
-    if product.window is None:
-        return product_shape(a, b), None
-    check_types("fprop", a, b)
-    geometry = read_geometry(*product.window, None)  # type: ignore[call-arg]
-    return result_and_window("fprop", ConvShapes(a.shape, b.shape, None), geometry, False, CHANNELS_FIRST)
-
-
-def _bind_product(
-    trace: Trace, epilogue: Epilogue, operands: Operands, options: Options, warning: ConversionWarning
-) -> Binding:
-    product = epilogue.factors
-    assert product is not None
-    try:
-        a, b = _factors(product, operands.views)
-        (shape, window), accumulator = (
-            _settled(product, a, b),
-            accumulator_type(a, b, options, product.window is not None),
-        )
-    except Error as error:
-        raise type(error)(located(str(error), product.line)) from None
-    config = replace(options.config, tile=trace.tile or options.config.tile)
-    buffers = {name: name for name in trace.written}
-    binding = bind_body(trace, epilogue, operands, buffers, packed(ACCUMULATOR, accumulator, shape))
-    conv = None
-    if product.window is not None and window is not None:
-        check_conv_options(options)
-        factors = in_product_type(a, b, options)
-        conv = ConvProblem("fprop", *factors, shape, product.window[3], window, accumulator, binding.fusion)
-
-    def schedule(config: Config, gpu: Gpu) -> Schedule:
-        if conv is None:
-            return schedule_gemm(as_problem(a, b, shape[:-2], binding.fusion, options), config, gpu)
-        warning.consider(conv, operands)
-        return schedule_conv(conv, config, gpu)
-
-    def total(values: ByLabel) -> Any:
-        left, right = read_load(*product.a, values), read_load(*product.b, values)
-        if conv is None:
-            return multiply(left, right)
-        return convolve(conv, left.transpose(CHANNELS_LAST), right.transpose(CHANNELS_LAST))
-
-    # Many threads read each element of the factors, so no output may be one, even if the epilogue reads it too.
-    apart = frozenset((output.buffer, factor.buffer) for output in binding.outputs for factor in (a, b))
-    return replace(binding.after(schedule, config, total), apart=apart)
 
 
 def _constant_sizes(types: Mapping[str, TensorType], tensors: Mapping[str, Any]) -> Iterable[Any]:
@@ -294,7 +209,7 @@ def _strides(shape: Shape, order: Sequence[int]) -> Shape:
 
 
 def _allocations(
-    trace: Trace, epilogue: Epilogue, objects: Mapping[str, Any], types: Mapping[str, TensorType]
+    trace: Trace, epilogues: Sequence[Epilogue], objects: Mapping[str, Any], types: Mapping[str, TensorType]
 ) -> dict[str, Allocation]:
     """The results that are not among the arguments. It ties the graph to the sizes that the trace holds for.
 
@@ -309,12 +224,14 @@ def _allocations(
     for guard, value in trace.guards.items():
         type(value)(evaluate(guard, known))
 
-    sizes = epilogue.factors.shape if epilogue.factors else epilogue.outputs[0].extents
-    product, found = tuple(evaluate(size, known) for size in sizes), {}
-    for output in epilogue.outputs:
-        if output.name not in trace.written:
-            shape, order = buffer_shape(output, product), list(range(len(output.dims)))
-            if epilogue.axes is not None:  # Channels-last, as in an eager call.
-                order.sort(key=[-1 if dim is None else dim for dim in output.dims].__getitem__)
-            found[output.name] = Allocation(shape, _strides(shape, order), output.dtype)
+    found = {}
+    for epilogue in epilogues:
+        sizes = epilogue.factors.shape if epilogue.factors else epilogue.outputs[0].extents
+        for output in epilogue.outputs:
+            if output.name not in trace.written and not is_intermediate(output.name):
+                shape = buffer_shape(output, tuple(evaluate(size, known) for size in sizes))
+                order = list(range(len(output.dims)))
+                if epilogue.axes is not None:  # Channels-last, as in an eager call.
+                    order.sort(key=[-1 if dim is None else dim for dim in output.dims].__getitem__)
+                found[output.name] = Allocation(shape, _strides(shape, order), output.dtype)
     return found

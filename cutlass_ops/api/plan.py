@@ -193,7 +193,7 @@ class Plan(ABC):
         return problem_of(f"{self._kind}{', tf32' * self._options.allow_tf32}", operands, binding, gpu.arch)
 
     def _tuned(self, operands: Operands, binding: Binding, gpu: Gpu) -> Config | None:
-        if operands.dynamic or not has_records():
+        if operands.dynamic or len(binding.steps) > 1 or not has_records():
             return None
         return tuned_config(self._problem(operands, binding, gpu), binding, gpu)
 
@@ -215,7 +215,7 @@ class Plan(ABC):
         binding = self._bind_for_device(operands)
         has_arrays = any(tensor.library is NUMPY for tensor in operands.tensors.values())
         spec = CallSpec.of(self, _on_device(operands), self._target(index, has_arrays))
-        return Program(spec.kernels(binding), binding.epilogue, spec)
+        return Program(spec.kernels(binding), None if len(binding.steps) > 1 else binding.epilogue, spec)
 
     def _target(self, index: int | None, has_arrays: bool = False) -> Gpu:
         """The device that `run` would use, or else a typical one of the plan's architecture."""

@@ -56,7 +56,7 @@ class Program:
         self.kernels: list[Kernel] = [Kernel(kernel) for kernel in dict.fromkeys(kernels)]
         """Every kernel that the call launches or, with dynamic sizes, can select."""
         self.epilogue = epilogue
-        """The traced function, which prints readably and draws itself in a notebook."""
+        """The traced function, which prints readably and draws itself in a notebook. None if it takes several steps."""
 
     @property
     def source(self) -> str:
@@ -84,6 +84,8 @@ class Program:
         The winner is kept on disk. This program, later calls of the same problem and exports of it then use it.
         Candidates that have not compiled within the budget are left out.
         """
+        if len(self._call_spec().bind().steps) > 1:
+            raise UnsupportedError("The function takes several steps, and only one can be tuned. Cut it in parts.")
         timings, self._spec = tune(self._call_spec(), budget_s)
         self.kernels = [*map(Kernel, dict.fromkeys(self._spec.kernels(self._spec.bind())))]
         return timings
@@ -92,6 +94,17 @@ class Program:
         if self._spec is None:
             raise UnsupportedError("The call has no groups, and so no kernel. Lower one that has.")
         return self._spec
+
+    def __str__(self) -> str:
+        """For a `jit` function, a table of its steps."""
+        if self._spec is None or not (steps := self._spec.bind().steps):
+            return repr(self)
+        rows = [("Step", "Lines", "Kernels")]
+        for number, step in enumerate(steps, 1):
+            kernels = step.schedule(self._spec.gpu, self._spec.tuned().config).kernels
+            rows.append((str(number), ", ".join(map(str, step.lines)), " + ".join(each.name for each in kernels)))
+        width = max(len(lines) for _, lines, _ in rows)
+        return "\n".join(f"{number:<4}  {lines:<{width}}  {names}" for number, lines, names in rows)
 
     def __repr__(self) -> str:
         return f"<Program of {', '.join(kernel.name for kernel in self.kernels) or 'no kernels'}>"

@@ -61,7 +61,7 @@ def sample_of(spec: CallSpec, views: Mapping[str, View]) -> Sample:
         {label: spec.operands.values[label] for label in spec.operands.numbers},
         before,
         {view.buffer: held[view.buffer].memory.tobytes() for view in binding.outputs},
-        {view.buffer: tolerance(view.dtype, binding.epilogue) for view in binding.outputs},
+        {view.buffer: tolerance(view.dtype, binding.epilogues) for view in binding.outputs},
     )
 
 

@@ -161,7 +161,7 @@ def describe(spec: CallSpec, name: str) -> tuple[Project, CallSpec, Mapping[str,
     project = Project(
         name=name,
         arch=spec.gpu.arch,
-        formula=str(binding.epilogue),
+        formula="\n\n".join(map(str, binding.epilogues)),
         tensors=[ProjectTensor(view, label in outputs, view in allocated) for label, view in views.items()],
         numbers=numbers,
         labels=[label for label in lowered.operands.objects if label in views or label in numbers],

@@ -68,6 +68,22 @@ class Schedule:
         """For results that a later kernel reads. Rows are padded, so that they cost it no alignment."""
         return self.reserve(SCRATCH, dtype, (*shape[:-1], round_up(shape[-1], 8))).narrowed(-1, 0, shape[-1])
 
+    def extend(self, other: Schedule, places: Mapping[str, View]) -> None:
+        """Adds another's launches, with its workspace after this one's. `places` has a home for further buffers."""
+        starts = {part: (part, size) for part, size in self.workspace.items()}
+        starts |= {name: (view.buffer, view.offset * view.dtype.bytes) for name, view in places.items()}
+
+        def moved(view: View) -> View:
+            buffer, start = starts.get(view.buffer, (view.buffer, 0))
+            return replace(view, buffer=buffer, offset=view.offset + start // view.dtype.bytes)
+
+        for launch in other.launches:
+            views = {name: moved(view) for name, view in launch.arguments.views.items()}
+            self.launches.append(replace(launch, arguments=replace(launch.arguments, views=views)))
+        self.workspace = {part: size + other.workspace[part] for part, size in self.workspace.items()}
+        self.alternatives += other.alternatives
+        self.time += other.time
+
 
 def batch_parts(batch: tuple[int, ...], most: int) -> Iterator[tuple[int, Callable[[View], View]]]:
     """For each launch: the number of its first batch, and what cuts its (batch, rows, columns) out of a view."""

@@ -77,6 +77,14 @@ class Binding:
     """Whether a part of the caller's buffers may be left as it is."""
     apart: frozenset[tuple[str, str]] = frozenset()
     """Outputs, each with an operand that it may not be even if that is read only where the output is written."""
+    steps: Sequence[Binding] = ()
+    """Of a `jit` function, in order. If there are several, `epilogue` is the last one's."""
+    lines: Sequence[int] = ()
+    """Of a step: the numbers of the lines of the function that it computes."""
+
+    @property
+    def epilogues(self) -> list[Epilogue]:
+        return [step.epilogue for step in self.steps] or [self.epilogue]
 
     @property
     def fusion(self) -> Fusion:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 
+from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.errors import UnsupportedError
+from cutlass_ops.arguments.limits import MAX_EXTENT
 from cutlass_ops.arguments.symbolic import example
-from cutlass_ops.arguments.views import View
+from cutlass_ops.arguments.views import View, packed
 from cutlass_ops.families.choosing import Choice, choose, chosen
 from cutlass_ops.families.fusion import Fusion
-from cutlass_ops.families.problem import Config, Gpu
+from cutlass_ops.families.problem import Config, GemmProblem, Gpu
 from cutlass_ops.families.reduce import ReduceProblem
-from cutlass_ops.families.schedule import Schedule
-from cutlass_ops.lowering.layouts import merged_where_possible, zero_empty_sums
+from cutlass_ops.families.schedule import ZEROED, Schedule
+from cutlass_ops.lowering.layouts import collapse, merged_where_possible, zero_empty_sums
 
 
 def _in_memory_order(fusion: Fusion) -> Fusion:
@@ -31,6 +33,19 @@ def schedule_elementwise(fusion: Fusion, config: Config, gpu: Gpu) -> Schedule:
         if not isinstance(found := choose(_in_memory_order(fusion), config, gpu), Choice):
             raise UnsupportedError(f"{found[0]} Cut the function or the tensors in parts.")
         found.add_to(schedule)
+    return schedule
+
+
+def schedule_reductions(fusion: Fusion, config: Config, gpu: Gpu) -> Schedule:
+    """For a formula that reduces. It runs as the epilogue of a sum of no partial products."""
+    schedule, (*batch, m, n) = Schedule(), fusion.outputs[0].view.shape
+    if 0 in (*batch, m, n):
+        zero_empty_sums(schedule, fusion, gpu)
+        return schedule
+    a, b = (packed(ZEROED, F32, (1, 0)).broadcast((*batch, extent, 0)) for extent in (m, n))
+    fusion = collapse(GemmProblem(a, b, F32, fusion), MAX_EXTENT).fusion
+    shape = fusion.outputs[0].view.shape
+    add_reduce(schedule, View(ZEROED, F32, (0, *shape), (*[0] * len(shape), 1)), fusion, gpu)
     return schedule
 
 

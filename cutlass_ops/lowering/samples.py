@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -56,9 +56,13 @@ def write_reference(spec: CallSpec, held: Mapping[str, HostTensor]) -> None:
         held[label].tensor[...] = result
 
 
-def tolerance(dtype: DType, epilogue: Epilogue) -> float:
+def tolerance(dtype: DType, epilogues: Sequence[Epilogue]) -> float:
     """Relative for a float, and absolute for an integer. A rounding on the way may go to either side."""
+    floats = [node for epilogue in epilogues for node in epilogue.nodes if node.dtype.kind == "float"]
     if dtype.kind != "float":
-        return float(dtype.kind == "int" and any(node.dtype.kind == "float" for node in epilogue.nodes))
-    rounded = [dtype, *(n.dtype for n in epilogue.nodes if isinstance(n.op, Cast) and n.dtype.kind == "float")]
+        return float(dtype.kind == "int" and bool(floats))
+    stored = (
+        output.dtype for epilogue in epilogues[:-1] for output in epilogue.outputs if output.dtype.kind == "float"
+    )
+    rounded = [dtype, *stored, *(node.dtype for node in floats if isinstance(node.op, Cast))]
     return max(1e-10 if dtype is F64 else 1e-4, *(2 * float(ml_dtypes.finfo(each.numpy).eps) for each in rounded))

@@ -140,7 +140,7 @@ def _right_ones(calls: Mapping[Config, Launcher], spec: CallSpec, binding: Bindi
         expected = [held[label].memory for label in outputs]
     else:
         expected = results(calls[binding.config])
-    allowed = [tolerance(view.dtype, binding.epilogue) for view in binding.outputs]
+    allowed = [tolerance(view.dtype, binding.epilogues) for view in binding.outputs]
     return [config for config, call in calls.items() if all(map(_agrees, results(call), expected, allowed))]
 
 

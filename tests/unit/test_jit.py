@@ -121,24 +121,6 @@ def test_fixed_sizes_and_strides_are_checked():
             function.lower(x)
 
 
-def two_layers(x, w):
-    h = F.relu(x @ w)
-    return h @ w
-
-
-def normed_first(x, w):
-    return (x * 2) @ w
-
-
-def two_weights(x, w):
-    return F.silu(x @ w) * (x @ w.T)
-
-
-def softmax(x, w):
-    e = (x @ w).exp()
-    return e / e.sum(-1, keepdim=True)
-
-
 def writes_a_part(x, w):
     x[:, :4] = w[:, :4]
 
@@ -154,11 +136,6 @@ def branches(x: ops.Tensor[[M, K]], w):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (two_layers, r"(?s)two plans.*h = F.relu\(x @ w\).*Cut the function before the second.*return h @ w"),
-        (normed_first, r"(?s)two plans.*first operand is computed.*Cut the function before this line.*\(x \* 2\) @ w"),
-        (two_weights, "(?s)two plans.*join the two weights"),
-        (softmax, "(?s)only complete when the kernel ends.*return e / e.sum"),
-        (lambda x, w: (x * w).sum(), "Cut the function before this line"),
         (lambda x, w: torch.einsum("ij,jk", x, w), "Write the product with"),
         (writes_a_part, "part of a value"),
         (writes_a_view, "through a view"),
@@ -167,7 +144,7 @@ def branches(x: ops.Tensor[[M, K]], w):
         (lambda x, w: (x, 3), "returned 3"),
     ],
 )
-def test_bodies_that_are_not_one_plan(function, message):
+def test_bodies_that_cannot_be_fused(function, message):
     with pytest.raises(ops.EpilogueError, match=message):
         ops.jit(function).lower(spec(8, 8), spec(8, 8))
 
@@ -176,17 +153,13 @@ def transposes_itself(x, w):
     x[...] = x.T + w
 
 
-def overwrites_a_factor(x, w):
-    x += x @ w
-
-
 def enlarges(x, w):
     x[...] = w[None]
 
 
 @pytest.mark.parametrize(
     ("function", "message"),
-    [(transposes_itself, "also read at other positions"), (overwrites_a_factor, "product reads"), (enlarges, "shape")],
+    [(transposes_itself, "also read at other positions"), (enlarges, "shape")],
 )
 def test_writes_that_would_be_wrong(function, message):
     with pytest.raises(ops.OperandError, match=message):
@@ -204,7 +177,6 @@ def test_mismatched_factors_show_the_line():
         (lambda: ops.jit(layer, activation="relu"), "no option 'activation'"),
         (lambda: ops.jit(lambda *tensors: 0), "Give each argument a name"),
         (lambda: ops.jit(torch.relu), "no signature"),
-        (lambda: ops.jit(lambda x, w: x.expand(4, 8) @ w).lower(spec(1, 8), spec(8, 8)), "expanded from 1 to 4"),
         (lambda: ops.use_tile(ops.Tile(64, 64, 32)), "only in the body"),
         (lambda: ops.Tensor[[M, 1.5], "f16"], "list of integers"),
         (lambda: ops.jit(lambda x: x + 1, tile=ops.Tile(64, 64, 32)).lower(spec(4)), "no product"),

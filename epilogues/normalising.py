@@ -1,0 +1,143 @@
+"""Softmax, variances and norms, written with reductions whose results are used further. They take several kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+
+from cutlass_ops.arguments.dtypes import F32, F64, DType, computable
+from cutlass_ops.arguments.errors import EpilogueError, OperandError
+from cutlass_ops.epilogues import functions, shaping, tensors
+from cutlass_ops.epilogues.applying import apply, as_traced, converted, exactly
+from cutlass_ops.epilogues.recording import product_of
+from cutlass_ops.epilogues.values import Traced, as_number, computed, number
+
+
+def _widened(x: Traced) -> Traced:
+    """In f32 or f64, as PyTorch's kernels compute. It is rounded first, so that every pass sees the same values."""
+    if x.element.kind != "float":
+        raise EpilogueError(f"This needs floats, but got {x.element}. Convert it with `.float()`.")
+    return converted(x.recording, exactly(x.recording, x, x.element), F64 if x.element is F64 else F32)
+
+
+def _result_type(x: Traced) -> DType:
+    """Of those that autocast runs in f32."""
+    return F32 if x.element is not F64 and x.recording.autocast_type() else computable(x.element)
+
+
+def _shifted(x: Traced, dim: Any, dtype: Any) -> tuple[Traced, DType]:
+    """Less its maximum, so that `exp` cannot overflow; and the type of the result."""
+    if dim is None:
+        raise EpilogueError("Say which axis to normalise, as in `softmax(x, dim=-1)`.")
+    x = x if dtype is None else tensors.cast(x, dtype)
+    wide = _widened(x)
+    return apply("sub", wide, tensors.reduce("max", wide, dim, True)), _result_type(x) if dtype is None else x.element
+
+
+def softmax(x: Traced, dim: Any = None, dtype: Any = None, *, _stacklevel: Any = None) -> Traced:
+    shifted, result = _shifted(x, dim, dtype)
+    powers = apply("exp", shifted)
+    return converted(x.recording, apply("div", powers, tensors.reduce("sum", powers, dim, True)), result)
+
+
+def log_softmax(x: Traced, dim: Any = None, dtype: Any = None, *, _stacklevel: Any = None) -> Traced:
+    shifted, result = _shifted(x, dim, dtype)
+    total = tensors.reduce("sum", apply("exp", shifted), dim, True)
+    return converted(x.recording, apply("sub", shifted, apply("log", total)), result)
+
+
+def _without(x: Traced, dim: Any, keepdim: bool) -> Traced:
+    """Drops the axes that a reduction has kept."""
+    return x if keepdim or not x.sizes else shaping.squeeze(x, sorted(tensors.reduced_axes(x, dim)))
+
+
+def logsumexp(x: Traced, dim: Any, keepdim: bool = False) -> Traced:
+    x = x if x.element.kind == "float" else converted(x.recording, x, x.recording.default_float())
+    wide = _widened(x)
+    top = tensors.reduce("max", wide, dim, True)
+    top = functions.where(functions.isinf(top), 0.0, top)  # Infinity less itself would be NaN.
+    total = tensors.reduce("sum", apply("exp", apply("sub", wide, top)), dim, True)
+    return converted(x.recording, _without(apply("add", apply("log", total), top), dim, keepdim), _result_type(x))
+
+
+def _centred(wide: Traced, dim: Any) -> Traced:
+    """The variance takes a pass of its own over these, since the mean of squares would lose it to cancellation."""
+    return apply("sub", wide, apply("div", tensors.reduce("sum", wide, dim, True), _count(wide, dim)))
+
+
+def _count(x: Traced, dim: Any) -> Any:
+    axes = tensors.reduced_axes(x, dim)
+    return number(x.recording, product_of(size for axis, size in enumerate(x.sizes) if axis in axes))
+
+
+def _mean_square(x: Traced, dim: Any, correction: Any = 0) -> Traced:
+    count = _count(x, dim) if as_number(correction) == 0 else computed("maximum", _count(x, dim) - correction, 0)
+    return apply("div", tensors.reduce("sum", apply("mul", x, x), dim, True), count)
+
+
+def _spread(finish: Callable[[Traced], Traced]) -> Callable[..., Traced]:
+    def function(
+        x: Traced, dim: Any = None, unbiased: Any = True, keepdim: bool = False, *, correction: Any = None
+    ) -> Traced:
+        if type(dim) is bool:  # `x.var(False)`
+            dim, unbiased = None, dim
+        variance = _mean_square(_centred(_widened(x), dim), dim, int(unbiased) if correction is None else correction)
+        return converted(x.recording, _without(finish(variance), dim, keepdim), computable(x.element))
+
+    return function
+
+
+def _normalised_axes(x: Traced, normalized_shape: Any, *parameters: Any) -> list[int]:
+    sizes: list[Any] = [*map(shaping.size_expression, shaping.spread((normalized_shape,)))]
+    shapes = [x.sizes[len(x.sizes) - len(sizes) :], *(as_traced(each).sizes for each in parameters if each is not None)]
+    if not 0 < len(sizes) <= len(x.sizes) or None in sizes or any(len(shape) != len(sizes) for shape in shapes):
+        raise OperandError(
+            "normalized_shape must be the last sizes of the input, and the shape of any weight and bias."
+        )
+    message = "normalized_shape has an extent of {left}, where the input, the weight or the bias has {right}."
+    for shape in shapes:
+        for size, extent in zip(sizes, shape, strict=True):
+            x.recording.require(size, extent, message, OperandError)
+    return [*range(-len(sizes), 0)]
+
+
+def _scaled(wide: Traced, axes: list[int], eps: Any, weight: Any) -> Traced:
+    y = apply("mul", wide, apply("rsqrt", apply("add", _mean_square(wide, axes), eps)))
+    return y if weight is None else apply("mul", y, weight)
+
+
+def layer_norm(
+    x: Traced, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, cudnn_enable: Any = None
+) -> Traced:
+    axes = _normalised_axes(x, normalized_shape, weight, bias)
+    y = _scaled(_centred(_widened(x), axes), axes, eps, weight)
+    return converted(x.recording, y if bias is None else apply("add", y, bias), _result_type(x))
+
+
+def rms_norm(x: Traced, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Traced:
+    axes, wide = _normalised_axes(x, normalized_shape, weight), _widened(x)
+    eps = float(ml_dtypes.finfo(wide.element.numpy).eps) if eps is None else eps
+    torch = x.recording.torch  # Only its later releases have autocast widen this one.
+    is_widened = torch and torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
+    result = _result_type(x) if is_widened else computable(x.element)
+    return converted(x.recording, _scaled(wide, axes, eps, weight), result)
+
+
+def normalize(x: Traced, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12) -> Traced:
+    if p not in (1, 2, float("inf")):
+        raise EpilogueError(f"p is {p}. Use 1, 2 or infinity, or write the norm with `pow` and `sum`.")
+    wide = _widened(x)
+    norm = tensors.reduce(
+        "sum" if p <= 2 else "max", apply("mul", wide, wide) if p == 2 else apply("abs", wide), dim, True
+    )
+    norm = exactly(x.recording, apply("maximum", apply("sqrt", norm) if p == 2 else norm, eps), _result_type(x))
+    return converted(x.recording, apply("div", wide, norm), _result_type(x))
+
+
+NORMALISING: dict[str, Callable[..., Traced]] = {
+    **{each.__name__: each for each in (softmax, log_softmax, logsumexp, layer_norm, rms_norm, normalize)},
+    "var": _spread(lambda variance: variance),
+    "std": _spread(lambda variance: apply("sqrt", variance)),
+}

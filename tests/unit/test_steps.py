@@ -1,0 +1,274 @@
+"""`@ops.jit` functions of several kernels. They run on a GPU if there is one, and otherwise through `reference`."""
+
+import random
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
+
+import cutlass_ops as ops
+from tests import stand_in
+from tests.convolutions import channels_last
+from tests.either_device import DEVICE, assert_close, launches  # noqa: F401
+from tests.gpu.marks import sweep
+from tests.unit.test_properties import assert_stays_inside_its_memory
+
+pytestmark = pytest.mark.usefixtures("launches")
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+BF16 = torch.bfloat16
+
+
+def normal(*shape, dtype=BF16):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def arguments(shapes, dtype=BF16):
+    """The first is an input, and later matrices are weights."""
+    torch.manual_seed(0)
+    scales = [shape[-1] ** -0.5 if index and len(shape) == 2 else 1 for index, shape in enumerate(shapes)]
+    return [normal(*shape, dtype=dtype) * scale for shape, scale in zip(shapes, scales, strict=True)]
+
+
+def mlp(x, w1, b1, w2, b2):
+    hidden = F.gelu(F.linear(x, w1, b1))
+    return F.linear(hidden, w2, b2)
+
+
+def gated_mlp(x, gate, up, down):
+    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def llama(x, norm, gate, up, down):
+    return x + gated_mlp(F.rms_norm(x, x.shape[-1:], norm, 1e-5), gate, up, down)
+
+
+def bert(x, w, bias, scale, shift):
+    return F.layer_norm(F.linear(x, w, bias) + x, x.shape[-1:], scale, shift)
+
+
+def lora(x, w, a, b):
+    return x @ w.T + (x @ a.T) @ b.T * 0.5
+
+
+def attention(q, k, v):
+    return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
+
+
+def modulated(x, condition, w):
+    scale, shift = F.linear(condition, w)[:, None].chunk(2, dim=-1)
+    return x * (1 + scale) + shift
+
+
+def projections(x, q, k):
+    return {"q": x @ q.T, "k": x @ k.T, "mean": x.float().mean((0, 1)), "top": x.amax(0)}
+
+
+X = (3, 40, 64)
+LAYERS = {
+    mlp: (2, X, (136, 64), (136,), (64, 136), (64,)),
+    gated_mlp: (2, X, (128, 64), (128, 64), (64, 128)),
+    llama: (4, X, (64,), (128, 64), (128, 64), (64, 128)),
+    bert: (3, X, (64, 64), (64,), (64,), (64,)),
+    lora: (3, X, (72, 64), (16, 64), (72, 16)),
+    attention: (4, (2, 3, 40, 32), (2, 3, 48, 32), (2, 3, 48, 32)),
+    modulated: (2, X, (3, 32), (128, 32)),
+    projections: (5, X, (64, 64), (32, 64)),
+}
+"""With the number of kernels on Hopper, and the arguments' shapes."""
+
+
+def assert_as_close_as_eager(function, given, found):
+    exact = function(*(each.double() for each in given))
+    for ours, eager, right in zip(*map(tree_leaves, (found, function(*given), exact)), strict=True):
+        assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape)
+        assert (ours - right).norm() <= 2 * (eager - right).norm() + 1e-6 * right.norm()
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_is_as_close_to_float64_as_pytorchs(layer):
+    count, *shapes = LAYERS[layer]
+    given = arguments(shapes)
+    assert_as_close_as_eager(layer, given, ops.jit(layer)(*given))
+    table = str(ops.jit(layer, arch="sm_90a").lower(*(ops.TensorSpec(shape, BF16) for shape in shapes)))
+    assert table.count("cutlass_ops_") == count
+
+
+def test_a_program_prints_the_lines_of_each_step():
+    program, first = ops.jit(mlp).lower(*arguments(LAYERS[mlp][1:])), mlp.__code__.co_firstlineno
+    assert re.fullmatch(rf"Step +Lines +Kernels\n1 +{first + 1} +\w+gemm\w+\n2 +{first + 2} +\w+gemm\w+", str(program))
+    with pytest.raises(ops.UnsupportedError, match="several steps"):
+        program.tune()
+
+
+def test_the_steps_follow_the_shapes():
+    function = ops.jit(lambda x, a, b: (x @ a).relu() * (x @ b))
+    for width, steps in ((32, 1), (1, 2), (32, 1)):
+        x, a, b = normal(24, 16), normal(16, 32), normal(16, width)
+        assert len(str(function.lower(x, a, b)).splitlines()) == 1 + steps + (width == 1)
+        assert_as_close_as_eager(function.__wrapped__, (x, a, b), function(x, a, b))
+
+
+def test_convolutions_pass_on_their_channels_last(recwarn):
+    def block(x, first, second):
+        return F.conv2d(F.conv2d(x.relu(), first, padding=1).relu(), second, padding=1).add(x).mean((2, 3))
+
+    given = [channels_last(normal(*shape)) for shape in ((2, 32, 9, 9), (64, 32, 3, 3), (32, 64, 3, 3))]
+    assert_as_close_as_eager(block, given, ops.jit(block)(*given))
+    assert not [each for each in recwarn if "channels-last" in str(each.message)]
+
+
+NORMALISING = {
+    "softmax": lambda x: x.softmax(-1),
+    "softmax of a batch axis": lambda x: F.softmax(x, dim=0, dtype=torch.float32),
+    "log_softmax": lambda x: F.log_softmax(x, 1),
+    "logsumexp": lambda x: torch.logsumexp(x, (0, 2)),
+    "var": lambda x: x.var(-1),
+    "std": lambda x: torch.std(x, dim=(1, 2), correction=0, keepdim=True),
+    "var of all": lambda x: x.var(False),
+    "layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),
+    "rms_norm": lambda x: F.rms_norm(x * 1e-3, [7]),
+    "normalize": F.normalize,
+    "normalize by the largest": lambda x: F.normalize(x, float("inf"), -1),
+}
+
+
+def normalising(name):
+    return lambda x: NORMALISING[name](x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, sweep(BF16) if DEVICE == "cuda" else BF16])
+@pytest.mark.parametrize("name", NORMALISING)
+def test_softmax_and_norms_with_special_values(name, dtype):
+    x, function = normal(4, 5, 7, dtype=dtype), ops.jit(normalising(name))
+    for special in (0.0, -torch.inf, torch.inf, torch.nan):
+        x[0, 0], x[1, 2, 3] = special, special
+        torch.testing.assert_close(function(x), NORMALISING[name](x), equal_nan=True)
+
+
+def test_a_large_mean_does_not_cancel_the_variance():
+    x = 1000 + normal(8, 768, dtype=torch.float32)
+    assert_close(ops.jit(lambda x: F.layer_norm(x, (768,)))(x).double(), F.layer_norm(x.double(), (768,)), 5e-4)
+
+
+def test_every_pass_of_a_norm_sees_the_rounded_product():
+    """Each element is 60,100, which bf16 holds as 60,160."""
+    x, w = torch.ones(8, 16, device=DEVICE, dtype=BF16), torch.zeros(16, 32, device=DEVICE, dtype=BF16)
+    w[0], w[1] = 59904, 196
+    flat, uniform = ops.jit(lambda x, w: (F.layer_norm(x @ w, (32,)), (x @ w * 4).softmax(-1)))(x, w)
+    assert (flat == 0).all() and (uniform == 1 / 32).all()
+
+
+def updates(x, w, total):
+    total += x.float().sum(0)
+    x += x @ w
+    return x.amax(-1)
+
+
+def swaps(a, b, w):
+    kept = a @ w
+    a[...] = b @ w
+    b[...] = kept * a.amax()
+
+
+def test_parameters_are_written_after_their_last_use():
+    for function, given in (
+        (updates, [normal(24, 16), normal(16, 16), normal(16, dtype=torch.float32)]),
+        (swaps, [normal(24, 16), normal(24, 16), normal(16, 16)]),
+    ):
+        copies = [each.clone() for each in given]
+        torch.testing.assert_close((ops.jit(function)(*given), given), (function(*copies), copies), rtol=0.03, atol=0.1)
+
+
+def test_empty_tensors():
+    layer = ops.jit(bert)
+    assert layer(*arguments([(0, 64), *LAYERS[bert][2:]])).shape == (0, 64)
+    assert ops.jit(lambda x: x.sum(0) + 1)(normal(0, 8)).tolist() == [1] * 8
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, w: F.layer_norm(x, (7,)), "extent of 7.*has 8"),
+        (lambda x, w: F.rms_norm(x, (8,), w), "shape of any weight"),
+        (lambda x, w: x.int().softmax(-1), "needs floats"),
+        (lambda x, w: F.softmax(x), "which axis"),
+        (lambda x, w: F.normalize(x, p=3), "Use 1, 2 or infinity"),
+        (lambda x, w: (x @ w) @ x, r"(?s)\(4, 8\).*8 rows.*\(x @ w\) @ x"),
+        (lambda x, w: (x @ w).sum(0) + x.sum(1), "do not broadcast"),
+    ],
+)
+def test_refusals(function, message):
+    with pytest.raises(ops.Error, match=message):
+        ops.jit(function)(normal(4, 8), normal(8, 8))
+
+
+def random_function(seed):
+    """Of tensors whose extents are all 6 or 1, so that any two values can meet."""
+
+    def function(a, b, c, d):
+        choose, values = random.Random(seed), [a, b, c, d]
+        for _ in range(choose.randint(2, 9)):
+            x, y = choose.choice(values[-3:]), choose.choice(values)
+            dims = choose.sample(range(x.ndim), choose.randint(min(x.ndim, 1), x.ndim))
+            steps = [lambda x, y: x * y, lambda x, y: x.tanh() - y, lambda x, y: torch.where(y > 0.01, x, y)]
+            steps += [lambda x, y, dims=dims: x.sum(dims, keepdim=choose.random() < 0.5) if dims else x.sum()]
+            if x.ndim:
+                steps += [lambda x, y, dims=dims: x.amax(dims, keepdim=True), lambda x, y, d=dims[0]: x.softmax(d)]
+                steps += [lambda x, y, d=dims[0]: x.transpose(d, -1), lambda x, y: x[None] if x.ndim < 4 else x]
+            if x.ndim and x.shape[-1] == 6:
+                steps += [lambda x, y: x @ b, lambda x, y: (x @ b).sin() * (x @ b.T), lambda x, y: x @ d]
+                steps += [lambda x, y: x * (x[..., 0::2] * x[..., 1::2]).sum(-1, keepdim=True)]
+                steps += [lambda x, y: y + torch.mul(*x.chunk(2, -1)).amin(-1)]
+                steps += [lambda x, y: x @ y] * 3 * (y.ndim > 1 and y.shape[-2] == 6)
+            values.append(choose.choice(steps)(x, y))
+        return values[-1], choose.choice(values[4:]) + 1
+
+    return function
+
+
+@pytest.mark.parametrize("first", [0, *(sweep(first) for first in range(100, 3000, 100))])
+def test_random_functions_match_pytorch_and_stay_inside_their_memory(first):
+    for seed in range(first, first + 100) if DEVICE == "cpu" else [first]:
+        torch.manual_seed(seed)
+        function, batch = random_function(seed), [(), (1,), (6,), (6, 6)][seed % 4]
+        given = [normal(*shape, dtype=torch.float64) for shape in ((*batch, 6, 6), (6, 6), (6,), (6, 1))]
+        torch.testing.assert_close(ops.jit(function)(*given), function(*given), msg=lambda text, s=seed: f"{s}: {text}")
+        if DEVICE == "cpu" and seed % 5 == 0:
+            with stand_in.installed() as driver:
+                assert_stays_inside_its_memory(ops.jit(function).lower(*given)._spec, driver)
+
+
+def test_under_torch_compile():
+    torch._dynamo.reset()
+    layer, (_, _, *shapes) = ops.jit(llama), LAYERS[llama]
+    model = torch.compile(lambda *given: layer(*given), fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (40, 24):
+        given = arguments([(3, tokens, 64), *shapes])
+        assert torch.equal(model(*given), layer(*given))
+
+
+@needs_gpu
+def test_in_a_cuda_graph():
+    layer, given, graph = ops.jit(bert), arguments(LAYERS[bert][1:]), torch.cuda.CUDAGraph()
+    layer(*given)
+    with torch.cuda.graph(graph):
+        found = layer(*given)
+    for _ in range(2):
+        given[0].normal_()
+        graph.replay()
+        assert torch.equal(found, layer(*given))
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_under_autocast():
+    for layer in (mlp, bert):
+        given = arguments(LAYERS[layer][1:], torch.float32)
+        with torch.autocast("cuda", BF16):
+            assert_as_close_as_eager(layer, given, ops.jit(layer)(*given))
+    with torch.autocast("cuda", BF16):
+        for name, function in NORMALISING.items():
+            x = normal(4, 5, 7)
+            assert ops.jit(normalising(name)).reference(x).dtype == function(x).dtype, name
