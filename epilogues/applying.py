@@ -26,7 +26,7 @@ from cutlass_ops.arguments.dtypes import (
 from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.arguments.expressions import OPERATORS, arguments_in
 from cutlass_ops.epilogues.diagnostics import current_line
-from cutlass_ops.epilogues.graph import Cast, Constant, Convert, Scalar
+from cutlass_ops.epilogues.graph import Cast, Constant, Convert, Derivative, Scalar, WithDerivative
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
 from cutlass_ops.epilogues.recording import Recording
 from cutlass_ops.epilogues.values import Number, Traced, as_number, as_scalar, computed, is_traced, kind_of
@@ -214,6 +214,14 @@ def apply(operation: Operation | str, *args: Any, rounds: bool = True) -> Any:
         return _apply_to_torch(torch, operation, args)
     with np.errstate(all="ignore"):
         return operation.numpy(*args)
+
+
+def with_derivative(value: Any, derivative: Derivative, *args: Any) -> Any:
+    """For a function of `args` whose own operations would not give PyTorch's gradient, as at a corner."""
+    if not is_traced(value) or not value.recording.is_differentiated or value.element.kind != "float":
+        return value
+    others = [converted(value.recording, arg, value.element) for arg in args]
+    return value.derived(WithDerivative(derivative), value.sizes, value.element, others)
 
 
 def torch_of(*args: Any) -> Any:

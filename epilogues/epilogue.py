@@ -86,6 +86,7 @@ class Factors:
     shape: Shape
     """The accumulator's."""
     line: Line | None
+    sums_batch: bool
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,17 @@ from cutlass_ops.arguments.expressions import evaluate as evaluate_size
 from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.epilogues.epilogue import Epilogue, Load, Output
 from cutlass_ops.epilogues.fitting import buffer_shape, value_shape
-from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange, Cast, Constant, Convert, Node, Scalar, pruned
+from cutlass_ops.epilogues.graph import (
+    ACCUMULATOR,
+    Arange,
+    Cast,
+    Constant,
+    Convert,
+    Node,
+    Scalar,
+    WithDerivative,
+    pruned,
+)
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
 from cutlass_ops.epilogues.recording import Recording
 
@@ -116,7 +126,7 @@ def evaluate(
 def constant_value(recording: Recording, index: int) -> Any:
     """The Python number in a tensor that the function made of numbers alone, and otherwise None."""
     nodes, _ = pruned(recording.nodes, [index])
-    if not all(isinstance(node.op, Operation | Cast | Convert | Constant | Scalar) for node in nodes):
+    if not all(isinstance(node.op, Operation | Cast | Convert | Constant | Scalar | WithDerivative) for node in nodes):
         return None
     for node in nodes:
         if isinstance(node.op, Scalar):

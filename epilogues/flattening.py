@@ -186,7 +186,7 @@ class _Flattening(Builder):
         assert isinstance(op, Product)
         order = [(op.axes or range(len(shape))).index(dim) for dim in range(len(shape))]
         loads = tuple(self._factor(each, index) for each in inputs)
-        return Factors(loads, op.window, tuple(shape[dim] for dim in order), self._graph.lines[index])
+        return Factors(loads, op.window, tuple(shape[dim] for dim in order), self._graph.lines[index], op.sums_batch)
 
     def _factor(self, index: int, product: int) -> tuple[Load, int]:
         shape = self._graph.nodes[index].shape

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,8 @@ import numpy as np
 from cutlass_ops.arguments.dtypes import BOOL, I64
 from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.arguments.expressions import Expression
-from cutlass_ops.epilogues.applying import apply, check_fits, converted, filler, promoted, torch_of
-from cutlass_ops.epilogues.graph import Arange, Arrange
+from cutlass_ops.epilogues.applying import apply, check_fits, converted, filler, promoted, torch_of, with_derivative
+from cutlass_ops.epilogues.graph import Arange, Arrange, Derivative
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
 from cutlass_ops.epilogues.recording import Recording, dynamic_size_in
 from cutlass_ops.epilogues.values import Number, Traced, as_number, as_scalar, computed, is_traced, kind_of
@@ -118,6 +119,10 @@ def square(x: Any) -> Any:
     return pow(x, 2)
 
 
+def _of_power(gradient: Any, y: Any, base: Any, exponent: Any) -> Any:
+    return gradient * exponent * (base ** (exponent - 1)).where(exponent != 0, 0.0), None
+
+
 def pow(x: Any, exponent: Any) -> Any:
     """The exponents that PyTorch treats specially cost a multiplication or a root here too."""
     power = as_scalar(exponent)
@@ -136,11 +141,11 @@ def pow(x: Any, exponent: Any) -> Any:
         if kind_of(power) == "float":  # The roots differ from `pow` at minus infinity.
             for root, name in ((0.5, "sqrt"), (-0.5, "rsqrt")):
                 result = where(computed("eq", power, root), apply(name, base), result)
-        return result
+        return with_derivative(result, _of_power, base, passed)
     if power in (2, 3, 4, -2):
         squared = apply("mul", base, base)
         if power in (2, -2):
-            return squared if power == 2 else reciprocal(squared)
+            return squared if power == 2 else with_derivative(reciprocal(squared), _of_power, base, passed)
         return apply("mul", squared, base if power == 3 else squared)
     if power in (0.5, -0.5):
         return apply("sqrt" if power > 0 else "rsqrt", base)
@@ -151,6 +156,20 @@ def where(condition: Any, input: Any, other: Any) -> Any:
     return apply("where", condition, input, other)
 
 
+def _of_bounded(is_inside: Callable[[Any, Any], Any]) -> Derivative:
+    """Of a value that is replaced by a bound unless it is inside that."""
+    return lambda g, y, x, bound: (g.where(is_inside(x, bound), 0.0), g.where(~is_inside(x, bound), 0.0))
+
+
+_OF_CLAMPED = {"maximum": _of_bounded(operator.ge), "minimum": _of_bounded(operator.le)}
+
+
+def _of_flattened(gradient: Any, y: Any, x: Any, low: Any, high: Any = None) -> Any:
+    """Unlike `clamp`, the activations pass no gradient at a corner."""
+    is_flat = x <= low if high is None else (x <= low) | (x >= high)
+    return gradient.where(~is_flat, 0.0), *[None] * (1 if high is None else 2)
+
+
 def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     bounds = {name: bound for name, bound in (("maximum", min), ("minimum", max)) if bound is not None}
     if not bounds:
@@ -159,7 +178,7 @@ def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     for (name, bound), limit in zip(bounds.items(), limits, strict=True):
         if _is_whole(x):
             check_fits(bound, x.element)
-        x = apply(name, x, limit)
+        x = with_derivative(apply(name, x, limit), _OF_CLAMPED[name], x, limit)
     return x
 
 
@@ -201,15 +220,17 @@ def addcmul(x: Any, tensor1: Any, tensor2: Any, *, value: Any = None) -> Any:
 
 
 def relu(x: Any) -> Any:
-    return apply("maximum", x, 0)
+    return with_derivative(apply("maximum", x, 0), _of_flattened, x, 0)
 
 
 def relu6(x: Any) -> Any:
-    return clamp(x, 0, 6)
+    return with_derivative(clamp(x, 0, 6), _of_flattened, x, 0, 6)
 
 
 def hardtanh(x: Any, min_val: Any = -1.0, max_val: Any = 1.0) -> Any:
-    return clamp(x, filler(x, min_val), filler(x, max_val)) if _is_whole(x) else clamp(x, min_val, max_val)
+    if _is_whole(x):
+        return clamp(x, filler(x, min_val), filler(x, max_val))
+    return with_derivative(clamp(x, min_val, max_val), _of_flattened, x, min_val, max_val)
 
 
 def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
@@ -217,9 +238,15 @@ def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
     return where(apply("gt", x, 0), x, apply("mul", x, negative_slope))
 
 
+def _of_elu(gradient: Any, y: Any, x: Any, alpha: Any) -> Any:
+    """By its operations, the branch that is not taken would give 0 times infinity."""
+    return gradient.where(x > 0, gradient * alpha * x.exp()), None
+
+
 def elu(x: Any, alpha: Any = 1.0) -> Any:
     x = _floats(x)
-    return where(apply("gt", x, 0), x, apply("mul", apply("expm1", x), alpha))
+    y = where(apply("gt", x, 0), x, apply("mul", apply("expm1", x), alpha))
+    return with_derivative(y, _of_elu, x, alpha)
 
 
 def gelu(x: Any, approximate: str = "none") -> Any:
@@ -240,9 +267,14 @@ def hardswish(x: Any) -> Any:
     return apply("mul", x, hardsigmoid(x))
 
 
+def _of_softplus(gradient: Any, y: Any, x: Any, beta: Any, threshold: Any) -> Any:
+    return gradient.where(apply("gt", x * beta, threshold, rounds=False), gradient * (x * beta).sigmoid()), None, None
+
+
 def softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
     scaled = apply("mul", x := _floats(x), beta)
-    return where(apply("gt", scaled, threshold, rounds=False), x, div(apply("log1p", apply("exp", scaled)), beta))
+    y = where(apply("gt", scaled, threshold, rounds=False), x, div(apply("log1p", apply("exp", scaled)), beta))
+    return with_derivative(y, _of_softplus, x, beta, threshold)
 
 
 def mish(x: Any) -> Any:

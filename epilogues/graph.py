@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -107,6 +107,19 @@ class Product(Op):
     """In a convolution: for each axis of the node, which axis it is of the accumulator, whose last is channels."""
     window: tuple[Any, ...] | None = None
     """A traced convolution's stride, padding, dilation and groups."""
+    sums_batch: bool = False
+    """Whether the products of a batch are added up, as for the gradient of a weight."""
+
+
+Derivative = Callable[..., Sequence[Any]]
+"""From the gradient of a result, that result and the arguments, to each argument's gradient or None."""
+
+
+@dataclass(frozen=True)
+class WithDerivative(Op):
+    """Its first input, taken as a function of the others with this derivative. With no others it is `detach`."""
+
+    derivative: Derivative | None = None
 
 
 class Node(NamedTuple):

@@ -10,7 +10,7 @@ import ml_dtypes
 from cutlass_ops.arguments.dtypes import F32, F64, DType, computable
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.epilogues import functions, shaping, tensors
-from cutlass_ops.epilogues.applying import apply, as_traced, converted, exactly
+from cutlass_ops.epilogues.applying import apply, as_traced, converted, exactly, with_derivative
 from cutlass_ops.epilogues.recording import product_of
 from cutlass_ops.epilogues.values import Traced, as_number, computed, number
 
@@ -33,7 +33,9 @@ def _shifted(x: Traced, dim: Any, dtype: Any) -> tuple[Traced, DType]:
         raise EpilogueError("Say which axis to normalise, as in `softmax(x, dim=-1)`.")
     x = x if dtype is None else tensors.cast(x, dtype)
     wide = _widened(x)
-    return apply("sub", wide, tensors.reduce("max", wide, dim, True)), _result_type(x) if dtype is None else x.element
+    return apply("sub", wide, tensors.detach(tensors.reduce("max", wide, dim, True))), _result_type(
+        x
+    ) if dtype is None else x.element
 
 
 def softmax(x: Traced, dim: Any = None, dtype: Any = None, *, _stacklevel: Any = None) -> Traced:
@@ -56,7 +58,7 @@ def _without(x: Traced, dim: Any, keepdim: bool) -> Traced:
 def logsumexp(x: Traced, dim: Any, keepdim: bool = False) -> Traced:
     x = x if x.element.kind == "float" else converted(x.recording, x, x.recording.default_float())
     wide = _widened(x)
-    top = tensors.reduce("max", wide, dim, True)
+    top = tensors.detach(tensors.reduce("max", wide, dim, True))
     top = functions.where(functions.isinf(top), 0.0, top)  # Infinity less itself would be NaN.
     total = tensors.reduce("sum", apply("exp", apply("sub", wide, top)), dim, True)
     return converted(x.recording, _without(apply("add", apply("log", total), top), dim, keepdim), _result_type(x))
@@ -75,6 +77,15 @@ def _count(x: Traced, dim: Any) -> Any:
 def _mean_square(x: Traced, dim: Any, correction: Any = 0) -> Traced:
     count = _count(x, dim) if as_number(correction) == 0 else computed("maximum", _count(x, dim) - correction, 0)
     return apply("div", tensors.reduce("sum", apply("mul", x, x), dim, True), count)
+
+
+def _of_root(gradient: Any, y: Any, x: Any) -> Any:
+    return [(gradient / (2 * y)).where(y != 0, 0.0)]
+
+
+def _root(x: Traced) -> Traced:
+    """Of a sum of squares. Where that is 0, PyTorch passes no gradient."""
+    return with_derivative(apply("sqrt", x), _of_root, x)
 
 
 def _spread(finish: Callable[[Traced], Traced]) -> Callable[..., Traced]:
@@ -132,12 +143,12 @@ def normalize(x: Traced, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12) -> Traced
     norm = tensors.reduce(
         "sum" if p <= 2 else "max", apply("mul", wide, wide) if p == 2 else apply("abs", wide), dim, True
     )
-    norm = exactly(x.recording, apply("maximum", apply("sqrt", norm) if p == 2 else norm, eps), _result_type(x))
+    norm = exactly(x.recording, functions.clamp(_root(norm) if p == 2 else norm, eps), _result_type(x))
     return converted(x.recording, apply("div", wide, norm), _result_type(x))
 
 
 NORMALISING: dict[str, Callable[..., Traced]] = {
     **{each.__name__: each for each in (softmax, log_softmax, logsumexp, layer_norm, rms_norm, normalize)},
     "var": _spread(lambda variance: variance),
-    "std": _spread(lambda variance: apply("sqrt", variance)),
+    "std": _spread(_root),
 }

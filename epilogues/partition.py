@@ -26,7 +26,7 @@ from cutlass_ops.epilogues.graph import (
     Reduce,
     pruned,
 )
-from cutlass_ops.epilogues.rewrites import AreEqual, with_gated_products, with_simple_reductions
+from cutlass_ops.epilogues.rewrites import AreEqual, cut_out, with_gated_products, with_simple_reductions
 
 
 class Step(NamedTuple):
@@ -147,19 +147,8 @@ class _Partition:
 
     def cut_out(self, slot: _Slot, results: Mapping[str, int], names: Mapping[int, str]) -> Graph:
         """The graph of one step, in which what earlier steps have stored is an input."""
-        nodes = [*self._nodes]
-        for index, other in self.stored.items():
-            if other.time < slot.time:
-                nodes[index] = nodes[index]._replace(op=Input(names[index]), inputs=())
-        kept, number = pruned(nodes, results.values())
-        return replace(
-            self._graph,
-            parameters=tuple(node.op.name for node in kept if isinstance(node.op, Input)),
-            nodes=kept,
-            lines=tuple(self._graph.lines[index] for index in number),
-            results={name: number[index] for name, index in results.items()},
-            requirements=(),
-        )
+        earlier = {index: names[index] for index, other in self.stored.items() if other.time < slot.time}
+        return cut_out(self._graph, results, earlier)
 
 
 def _copy(graph: Graph, source: str, target: str) -> Graph:

@@ -13,8 +13,8 @@ from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression, Shape
 from cutlass_ops.arguments.limits import MAX_NODES, MAX_OPERATIONS
 from cutlass_ops.arguments.symbolic import is_dynamic
 from cutlass_ops.arguments.views import COMPLEMENTS, TensorSpec, View
-from cutlass_ops.epilogues.diagnostics import Line, current_line
-from cutlass_ops.epilogues.graph import ACCUMULATOR, Arrange, Builder, Expand, Half, Op, Requirement
+from cutlass_ops.epilogues.diagnostics import Line, current_line, located
+from cutlass_ops.epilogues.graph import ACCUMULATOR, Arrange, Builder, Expand, Graph, Half, Op, Requirement
 from cutlass_ops.epilogues.operations import Operation
 
 RECORDING: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -94,7 +94,17 @@ class Recording(Builder):
         self.has_mutation = self.is_finished = False
         self.rebinds = False
         """Whether `x += y` means `x = x + y`."""
+        self.is_differentiated = False
+        self.gradient_objection = ""
+        """Why the graph's derivative would not be PyTorch's, if it would not."""
         self._operations = 0
+
+    def start_from(self, graph: Graph) -> None:
+        self.nodes, self.lines = [*graph.nodes], [*graph.lines]
+        self._indices = {node: index for index, node in enumerate(graph.nodes)}
+
+    def object_to_gradients(self, reason: str) -> None:
+        self.gradient_objection = self.gradient_objection or located(reason, current_line())
 
     def add(self, op: Op, inputs: Sequence[int], shape: Shape, dtype: DType) -> int:
         index = super().add(op, inputs, shape, dtype)
@@ -223,8 +233,15 @@ class Memory:
         self.doubles: list[Memory] = []
         """Those that on real tensors may or may not be this very memory."""
         self._is_lost = False
+        self.is_detached = False
+        """Whether one of its views has no gradient."""
 
     def note_use(self) -> None:
+        if self._recording.is_differentiated and not self._recording.torch.is_grad_enabled():
+            self._recording.object_to_gradients(
+                "This runs under `no_grad` or in a `torch.autograd.Function`, whose gradient tracing cannot see. Write"
+                " it with `detach`, as in `x + (x.round() - x).detach()`."
+            )
         if self.parameter:
             self._recording.uses[self.parameter] = len(self._recording.written)
 
@@ -244,6 +261,8 @@ class Memory:
         """`node` has the view's shape and type."""
         recording = self._recording
         self.note_use()
+        if self.is_detached:
+            recording.object_to_gradients("This changes in place a value that was detached. `clone` it first.")
         while steps and not isinstance(op := steps[-1].op, Half):
             shape, steps, before = steps[-1].shape, steps[:-1], steps[-2].shape if len(steps) > 1 else self.shape
             dims = op.dims if isinstance(op, Arrange) else (*[None] * (len(shape) - len(before)), *range(len(before)))

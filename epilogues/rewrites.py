@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Generic, TypeVar
 
 from cutlass_ops.arguments.dtypes import F32, DType
-from cutlass_ops.arguments.expressions import Arithmetic, Expression, Shape
+from cutlass_ops.arguments.expressions import Arithmetic, Expression, Shape, evaluate
+from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.diagnostics import Line
 from cutlass_ops.epilogues.flattening import can_reduce
 from cutlass_ops.epilogues.graph import (
@@ -17,10 +19,12 @@ from cutlass_ops.epilogues.graph import (
     Convert,
     Graph,
     Half,
+    Input,
     Node,
     Op,
     Product,
     Reduce,
+    WithDerivative,
     pruned,
     reachable,
 )
@@ -28,9 +32,63 @@ from cutlass_ops.epilogues.graph import (
 AreEqual = Callable[[Expression, Expression], bool]
 """Whether two sizes are equal in the call at hand."""
 
+Made = TypeVar("Made")
+
+
+class BySizes(Generic[Made]):
+    """Keeps what a pass makes of a graph, for all calls whose sizes give the same answers to its questions."""
+
+    def __init__(self, make: Callable[[AreEqual], Made]) -> None:
+        self._make = make
+        self._known: list[tuple[dict[tuple[Expression, Expression], bool], Made]] = []
+
+    def get(self, views: Mapping[str, View]) -> Made:
+        plain = {name: view.example() for name, view in views.items()}
+        for answers, made in self._known:
+            if all((evaluate(a, plain) == evaluate(b, plain)) == answer for (a, b), answer in answers.items()):
+                return made
+        asked: dict[tuple[Expression, Expression], bool] = {}
+        made = self._make(lambda a, b: asked.setdefault((a, b), evaluate(a, plain) == evaluate(b, plain)))
+        self._known = [*self._known, (asked, made)]
+        return made
+
+
+def cut_out(graph: Graph, results: Mapping[str, int], inputs: Mapping[int, str]) -> Graph:
+    """The part that computes these results, given these nodes as operands. It has no requirements."""
+    nodes = [
+        node._replace(op=Input(inputs[i]), inputs=()) if i in inputs else node for i, node in enumerate(graph.nodes)
+    ]
+    kept, number = pruned(nodes, results.values())
+    return replace(
+        graph,
+        parameters=tuple(node.op.name for node in kept if isinstance(node.op, Input)),
+        nodes=kept,
+        lines=tuple(graph.lines[index] for index in number),
+        results={name: number[index] for name, index in results.items()},
+        requirements=(),
+    )
+
+
+def unmarked(nodes: Sequence[Node]) -> tuple[tuple[Node, ...], list[int]]:
+    """The same nodes, none of which reads a `WithDerivative`; and for each, the one to use in its place."""
+    stands_for: list[int] = []
+    first: dict[Node, int] = {}
+    changed = []
+    for index, node in enumerate(nodes):
+        changed.append(node := node._replace(inputs=tuple(stands_for[source] for source in node.inputs)))
+        stands_for.append(node.inputs[0] if isinstance(node.op, WithDerivative) else first.setdefault(node, index))
+    return tuple(changed), stands_for
+
+
+def without_derivatives(graph: Graph) -> Graph:
+    nodes, stands_for = unmarked(graph.nodes)
+    results = {name: stands_for[index] for name, index in graph.results.items()}
+    plain = cut_out(replace(graph, nodes=nodes), results, {})
+    return replace(plain, parameters=graph.parameters, requirements=graph.requirements)
+
 
 class _Rewrite(Builder):
-    """A copy of a graph. `rule` gets each node, and returns the new node that stands for it."""
+    """A copy of a graph. The `rule` of `finish` gets each node, and returns the new node that stands for it."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()

@@ -192,7 +192,7 @@ _ON_TRACED: dict[str, Callable[..., Any]] = {
     "clone": shaping.clone,
     "contiguous": shaping.contiguous,
     "is_contiguous": shaping.is_contiguous,
-    "detach": lambda x: x.alias(x.node),
+    "detach": tensors.detach,
     "positive": lambda x: x,
     "glu": _glu,
     "nan_to_num": _nan_to_num,

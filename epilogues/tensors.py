@@ -21,7 +21,7 @@ from cutlass_ops.epilogues.applying import (
     promoted,
 )
 from cutlass_ops.epilogues.functions import counting
-from cutlass_ops.epilogues.graph import ACCUMULATOR, Cast, Input, Reduce
+from cutlass_ops.epilogues.graph import ACCUMULATOR, Cast, Input, Reduce, WithDerivative
 from cutlass_ops.epilogues.recording import RECORDING, Recording, product_of
 from cutlass_ops.epilogues.shaping import expanded, normal_dim
 from cutlass_ops.epilogues.values import Traced, as_scalar, computed, expression_of, is_traced, kind_of, number
@@ -40,6 +40,14 @@ def cast(x: Traced, dtype: Any) -> Traced:
     op = recording.nodes[x.node].op
     is_plain = op == Cast() or (isinstance(op, Input) and ACCUMULATOR not in recording.operands)
     return x if is_plain else x.alias(recording.add(Cast(), (x.node,), x.sizes, element))
+
+
+def detach(x: Traced) -> Traced:
+    if not x.recording.is_differentiated:
+        return x.alias(x.node)
+    for memory in (x._memory, *x._memory.doubles):
+        memory.is_detached = True
+    return x.alias(x.recording.add(WithDerivative(), (x.node,), x.sizes, x.element))
 
 
 def _store(target: Traced, value: Traced) -> Traced:

@@ -72,6 +72,8 @@ class Invocation:
     """Makes it the call of a `jit` function, which may write its parameters."""
     axes: tuple[int, ...] | None = None
     """The order in which the function sees the accumulator's axes, if not as they are."""
+    is_differentiated: bool = False
+    """If so, the function runs with PyTorch's gradients on, and is watched for switching them off."""
 
     @property
     def values(self) -> dict[str, Any]:
@@ -110,6 +112,7 @@ class Trace:
     """Which tensors were one object, if the function can tell."""
     check: Check | None
     """Of all else that the function read."""
+    gradient_objection: str
 
     @property
     def returns_dict(self) -> bool:
@@ -249,7 +252,11 @@ class Tracer(Generic[Result]):
         asked = {name: functools.partial(getattr(torch, name), *args) for name, args in _SETTINGS.items() if torch}
         answers = {name: function() for name, function in asked.items()}
         aliases = invocation.aliases if watch.compares_variables else None
-        with self._running(recording):
+        recording.is_differentiated = invocation.is_differentiated
+        with (
+            self._running(recording),
+            torch.enable_grad() if invocation.is_differentiated else contextlib.nullcontext(),
+        ):
             values = {name: _stand_in(recording, name, o, invocation.axes, watch) for name, o in operands.items()}
             returned = invocation.invoke(values | {name: values[first] for name, first in (aliases or {}).items()})
             written = tuple(recording.written) if invocation.named_sizes is not None else ()
@@ -280,6 +287,7 @@ class Tracer(Generic[Result]):
             guards,
             aliases,
             watch.check({f"torch.{name}()": (asked[name], answers[name]) for name in sorted(recording.settings)}),
+            recording.gradient_objection,
         )
 
     @contextlib.contextmanager

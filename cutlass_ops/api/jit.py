@@ -16,6 +16,7 @@ from cutlass_ops.api.conv import (
 )
 from cutlass_ops.api.jit_arguments import JitExtras, Parameters, Pointer, objects_in, pointed_at, weakly
 from cutlass_ops.api.jit_binding import Body
+from cutlass_ops.api.jit_gradients import Differentiable
 from cutlass_ops.api.options import Options, read_options
 from cutlass_ops.api.plan import Plan
 from cutlass_ops.api.program import Program, par_compile
@@ -28,7 +29,7 @@ from cutlass_ops.epilogues.fitting import buffer_shape
 from cutlass_ops.epilogues.partition import is_intermediate
 from cutlass_ops.epilogues.recording import is_tracing, jit_recording
 from cutlass_ops.epilogues.tracer import Fixed, Invocation, Trace, Tracer, tensor_stand_in
-from cutlass_ops.frameworks.callees import Allocation, Placeholder, Site, is_in_graph, register
+from cutlass_ops.frameworks.callees import Allocation, Placeholder, Site, is_in_graph, needing_gradients, register
 from cutlass_ops.lowering.binding import Binding
 from cutlass_ops.lowering.operands import Gathered, Operands, read_operands
 
@@ -72,7 +73,7 @@ class Jit(Plan):
         super().__init__(options)
         if not callable(function):
             raise EpilogueError(f"{function!r} was given in place of a function.")
-        self._tracer = Tracer[Body](function)
+        self._tracer = Tracer[Body | Differentiable](function)
         self._parameters = Parameters(self._tracer)
         self._verbose, self._warning = verbose, ConversionWarning()
         self._key = register(self, self._tracer.name)
@@ -98,7 +99,17 @@ class Jit(Plan):
         if is_tracing():  # As a helper of another one
             return self._tracer.function(*args, **kwargs)
         objects, extras = self._parameters.gather(args, kwargs)
+        if wanted := needing_gradients(objects):
+            return self._call_with_gradients(
+                objects, extras._replace(key=(extras.key, wanted), differentiated=wanted), stream
+            )
         return self._run(objects, stream, extras.key, extras)
+
+    def _call_with_gradients(self, objects: dict[str, Any], extras: JitExtras, stream: Any) -> Any:
+        from cutlass_ops.frameworks.torch_autograd import call_with_gradients
+
+        refused = extras.pointers if stream is None else ("stream",)
+        return call_with_gradients(lambda given: self._run(given, None, extras.key, extras), objects, refused)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -133,7 +144,7 @@ class Jit(Plan):
 
         return Site(objects, trace.written, allocated, trace.returned, key, run, trace.check)
 
-    def _trace(self, operands: Operands) -> tuple[Trace, Body]:
+    def _trace(self, operands: Operands) -> tuple[Trace, Body | Differentiable]:
         extras: JitExtras = operands.extras
         given = {name: value for name, value in extras.constants.items() if type(value) is int} | dict(extras.sizes)
         marked, sizes = check_call(self._parameters.types, operands.views, given)
@@ -146,14 +157,18 @@ class Jit(Plan):
             args, kwargs = self._parameters.arrange(extras, values)
             return self._tracer.function(*args, **kwargs)
 
-        def finish(trace: Trace) -> Body:
+        def finish(trace: Trace) -> Body | Differentiable:
             if not trace.graph.results:
                 raise self._tracer.refuse(
                     f"{trace.graph.name} has no result. Return a value, or write `out[...] = value`."
                 )
-            return Body(trace, invocation.values, self._verbose)
+            if extras.differentiated:
+                return Differentiable(trace, extras.differentiated, self._options)
+            return Body(trace, self._verbose)
 
-        invocation = Invocation(traced, invoke, key, objects_in(extras.constants), sizes)
+        invocation = Invocation(
+            traced, invoke, key, objects_in(extras.constants), sizes, None, bool(extras.differentiated)
+        )
         return self._tracer.trace(invocation, finish, operands.traces)
 
     def _read(self, objects: dict[str, Any], extras: Any) -> Operands:

@@ -40,6 +40,8 @@ class JitExtras(NamedTuple):
     """Those that were given in place of tensors."""
     results: Mapping[str, DType] | None = None
     """Those that a compiled graph has allocated."""
+    differentiated: tuple[str, ...] = ()
+    """The operands that need gradients."""
 
 
 _NO_CONSTANTS = JitExtras({}, (), ())

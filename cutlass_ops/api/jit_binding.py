@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,7 +30,7 @@ from cutlass_ops.api.gemm import (
 from cutlass_ops.api.options import Options
 from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError, UnsupportedError
-from cutlass_ops.arguments.expressions import Expression, evaluate
+from cutlass_ops.arguments.expressions import evaluate
 from cutlass_ops.arguments.geometry import ConvShapes, Window, read_geometry, result_and_window
 from cutlass_ops.arguments.views import View, dense, packed
 from cutlass_ops.epilogues.diagnostics import located
@@ -38,9 +38,10 @@ from cutlass_ops.epilogues.epilogue import Epilogue, Factors
 from cutlass_ops.epilogues.evaluate import read_load
 from cutlass_ops.epilogues.fitting import check_requirements, place
 from cutlass_ops.epilogues.flattening import flatten
-from cutlass_ops.epilogues.graph import ACCUMULATOR, Graph, Input, Product, Reduce
+from cutlass_ops.epilogues.graph import ACCUMULATOR, Graph, Input, Node, Product, Reduce
 from cutlass_ops.epilogues.partition import Step, is_intermediate, partition
 from cutlass_ops.epilogues.products import CHANNELS_FIRST
+from cutlass_ops.epilogues.rewrites import BySizes, without_derivatives
 from cutlass_ops.epilogues.tracer import Trace
 from cutlass_ops.families.convolution import ConvProblem
 from cutlass_ops.families.problem import Config, Gpu
@@ -48,7 +49,8 @@ from cutlass_ops.families.schedule import SCRATCH, Schedule
 from cutlass_ops.lowering.binding import Binding, ByLabel
 from cutlass_ops.lowering.conv import schedule_conv
 from cutlass_ops.lowering.elementwise import schedule_reductions
-from cutlass_ops.lowering.gemm import schedule_gemm
+from cutlass_ops.lowering.gemm import add_product, schedule_gemm
+from cutlass_ops.lowering.layouts import with_batch_in_k
 from cutlass_ops.lowering.operands import Operands
 
 _Steps = list[tuple[Step, Epilogue]]
@@ -57,34 +59,20 @@ _Steps = list[tuple[Step, Epilogue]]
 class Body:
     """A traced function as kernels."""
 
-    def __init__(self, trace: Trace, operands: Mapping[str, Any], verbose: bool) -> None:
-        self._trace, self._verbose = trace, verbose
+    def __init__(self, trace: Trace, verbose: bool) -> None:
+        self._trace, self._verbose = replace(trace, graph=without_derivatives(trace.graph)), verbose
+        graph, written = self._trace.graph, trace.written
         self._whole: _Steps = []
         """The function as one kernel, if its graph allows that."""
-        self._partitions: list[tuple[Mapping[tuple[Expression, Expression], bool], _Steps]] = []
-        """Each with the pairs of sizes that it asked about, and whether those were equal."""
         with contextlib.suppress(EpilogueError, OperandError):
-            self._whole = self._announced([(Step(trace.graph), flatten(trace.graph, operands, trace.returns_dict))])
+            self._whole = self._announced([(Step(graph), flatten(graph, _inputs(graph), trace.returns_dict))])
+        self._partitioned = BySizes(
+            lambda are_equal: self._announced([(s, _flattened(s.graph)) for s in partition(graph, written, are_equal)])
+        )
 
     def _announced(self, steps: _Steps) -> _Steps:
         for _, epilogue in steps if self._verbose else ():
             print(f"Specialised {epilogue.name} as {_plan_name(epilogue)} with\n{epilogue}")
-        return steps
-
-    def _partitioned(self, views: Mapping[str, View]) -> _Steps:
-        plain = {name: view.example() for name, view in views.items()}
-        for answers, steps in self._partitions:
-            if all((evaluate(a, plain) == evaluate(b, plain)) == answer for (a, b), answer in answers.items()):
-                return steps
-        asked: dict[tuple[Expression, Expression], bool] = {}
-
-        def are_equal(a: Expression, b: Expression) -> bool:
-            return asked.setdefault((a, b), evaluate(a, plain) == evaluate(b, plain))
-
-        steps = [
-            (step, _flattened(step.graph)) for step in partition(self._trace.graph, self._trace.written, are_equal)
-        ]
-        self._partitions = [*self._partitions, (asked, self._announced(steps))]
         return steps
 
     def bind(self, operands: Operands, options: Options, warning: ConversionWarning) -> Binding:
@@ -97,7 +85,7 @@ class Body:
             except (EpilogueError, OperandError) as error:  # Its shapes may still suit several kernels.
                 failure = error
         try:
-            return _bind_steps(trace, self._partitioned(operands.views), operands, options, warning)
+            return _bind_steps(trace, self._partitioned.get(operands.views), operands, options, warning)
         except Error as error:
             raise failure or error from None
 
@@ -108,9 +96,13 @@ def _plan_name(epilogue: Epilogue) -> str:
     return "Gemm" if epilogue.factors.window is None else "Conv2d"
 
 
+def _inputs(graph: Graph) -> dict[str, Node]:
+    return {node.op.name: node for node in graph.nodes if isinstance(node.op, Input)}
+
+
 def _flattened(graph: Graph) -> Epilogue:
     """A step that reduces and has no product is an epilogue that leaves its accumulator unread."""
-    operands = {node.op.name: node for node in graph.nodes if isinstance(node.op, Input)}
+    operands = _inputs(graph)
     reduced = [graph.nodes[node.inputs[0]] for node in graph.nodes if isinstance(node.op, Reduce)]
     if reduced and not any(isinstance(node.op, Product) for node in graph.nodes):
         operands[ACCUMULATOR] = reduced[0]
@@ -184,7 +176,7 @@ def _bind_reductions(trace: Trace, epilogue: Epilogue, operands: Operands) -> Bi
 
 def _settled(product: Factors, a: View, b: View) -> tuple[tuple[int, ...], Window | None]:
     if product.window is None:
-        *others, n = product_shape(a, b)
+        *others, n = product_shape(a, b)[-2 if product.sums_batch else 0 :]
         return (*others, 2 * n if len(product.loads) > 2 else n), None
     check_types("fprop", a, b)
     geometry = read_geometry(*product.window, None)  # type: ignore[call-arg]
@@ -221,6 +213,12 @@ def _bind_product(
         if conv is not None:
             warning.consider(conv, operands)
             return schedule_conv(conv, config, gpu)
+        if product.sums_batch:
+            launches = Schedule()
+            left, right = (with_batch_in_k(launches, each, gpu) for each in (a.transposed(), b))
+            check_extents(right)
+            add_product(launches, as_problem(left.transposed(), right, (), binding.fusion, options), config, gpu)
+            return launches
         weights = (replace(each, dtype=b.dtype) for each in (b, *second))
         problem, *other = (as_problem(a, each, shape[:-2], binding.fusion, options) for each in weights)
         return schedule_gemm(replace(problem, second_b=other[0].b) if other else problem, config, gpu)
@@ -228,7 +226,8 @@ def _bind_product(
     def total(values: ByLabel) -> Any:
         left, *right = (read_load(*each, values) for each in product.loads)
         if conv is None:
-            return multiply(left, np.concatenate(right, -1))
+            products = multiply(left, np.concatenate(right, -1))
+            return products.sum(tuple(range(products.ndim - 2))) if product.sums_batch else products
         return convolve(conv, left.transpose(CHANNELS_LAST), right[0].transpose(CHANNELS_LAST))
 
     return binding.after(schedule, config, total)

@@ -1,4 +1,4 @@
-"""What torch.compile needs from a callable of ours. Nothing here imports torch, since every eager call asks."""
+"""What torch.compile and autograd need from a callable of ours. Every call asks, so torch is not imported."""
 
 from __future__ import annotations
 
@@ -65,6 +65,14 @@ def register(callee: Callee, name: str) -> str:
 def is_module(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def needing_gradients(operands: Mapping[str, Any]) -> tuple[str, ...]:
+    """The names of those that autograd would follow now."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_grad_enabled():
+        return ()
+    return tuple([name for name, each in operands.items() if getattr(each, "requires_grad", False)])
 
 
 def is_in_graph() -> bool:

@@ -101,6 +101,19 @@ def k_major_copy(schedule: Schedule, view: View, gpu: Gpu, dtype: DType | None =
     return target.broadcast((*batch, *matrix))
 
 
+def with_batch_in_k(schedule: Schedule, view: View, gpu: Gpu) -> View:
+    """A batch of (K, N) as one tall matrix. It is copied if its strides do not allow that."""
+    tall = view.arranged([*(dim for dim in range(view.rank - 1) if view.shape[dim] != 1), -1])
+    if not all(can_merge(tall, dim) for dim in range(tall.rank - 2)):
+        copy = schedule.reserve_matrices(view.dtype, tall.shape)
+        if copy.size:
+            add_copy(schedule, tall, copy, gpu)
+        tall = copy
+    while tall.rank > 2:
+        tall = merged_with_next(tall, 0)
+    return tall if tall.rank == 2 else tall.arranged([None, 0])
+
+
 def with_zero_operands(schedule: Schedule, problem: GemmProblem) -> GemmProblem:
     """CUTLASS cannot take K = 0, so that product is made from a few columns of zeros."""
 

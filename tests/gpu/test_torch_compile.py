@@ -201,9 +201,9 @@ def test_the_operator_passes_opcheck():
 def test_gradients_are_refused_and_never_cut():
     x, w, bias = floats(40, 16), floats(24, 16).requires_grad_(), floats(24)
     refusal = r"requires a gradient, but this call is not differentiable\. Use `ops\.nn`"
-    for call in (lambda: ops.Gemm().run(x, w.T), lambda: layer(x, w, bias)):
-        with pytest.raises(ops.OperandError, match=refusal):
-            call()
+    with pytest.raises(ops.OperandError, match=refusal):
+        ops.Gemm().run(x, w.T)
+    assert layer(x, w, bias).requires_grad
     fused = compiled(lambda x, w, bias: layer(x, w, bias))
     with torch.no_grad():
         assert_matches(fused(x, w, bias), F.relu(product(x, w.T) + bias))

@@ -121,10 +121,14 @@ def test_grouped():
     assert_matches(page.h, expected, slack=1e-3)
 
 
-@pytest.mark.parametrize("which", [slice(2), sweep(slice(None))])
+@pytest.mark.parametrize("which", [slice(4), sweep(slice(None))])
 def test_jit(which):
     x, w, bias = (quarters(*shape, dtype=BF16) for shape in ((64, 32), (48, 32), (48,)))
-    page, C = followed("jit", which, x=x, w=w, bias=bias), quarters(64, 48, dtype=BF16)
+    weights = {"w_gate": w / 4, "w_up": quarters(48, 32, dtype=BF16), "w_down": quarters(32, 48, dtype=BF16)}
+    page, C = followed("jit", which, x=x, w=w, bias=bias, **weights), quarters(64, 48, dtype=BF16)
+    up = page.w_up.detach().double().requires_grad_()
+    page.mlp.__wrapped__(x.double(), page.w_gate.double(), up, page.w_down.double()).sum().backward()
+    assert (page.w_up.grad - up.grad).norm() < 1e-2 * up.grad.norm()
     assert_matches(page.y, F.gelu(product(x, w.T) + bias), slack=1e-3)
     page.gemm(x, w.T, C)
     assert_matches(C, product(x, w.T))

@@ -204,7 +204,7 @@ def test_refusals(function, message):
         ops.jit(function)(normal(4, 8), normal(8, 8))
 
 
-def random_function(seed):
+def random_function(seed, splits=True):
     """Of tensors whose extents are all 6 or 1, so that any two values can meet."""
 
     def function(a, b, c, d):
@@ -219,8 +219,8 @@ def random_function(seed):
                 steps += [lambda x, y, d=dims[0]: x.transpose(d, -1), lambda x, y: x[None] if x.ndim < 4 else x]
             if x.ndim and x.shape[-1] == 6:
                 steps += [lambda x, y: x @ b, lambda x, y: (x @ b).sin() * (x @ b.T), lambda x, y: x @ d]
-                steps += [lambda x, y: x * (x[..., 0::2] * x[..., 1::2]).sum(-1, keepdim=True)]
-                steps += [lambda x, y: y + torch.mul(*x.chunk(2, -1)).amin(-1)]
+                steps += [lambda x, y: x * (x[..., 0::2] * x[..., 1::2]).sum(-1, keepdim=True)] * splits
+                steps += [lambda x, y: y + torch.mul(*x.chunk(2, -1)).amin(-1)] * splits
                 steps += [lambda x, y: x @ y] * 3 * (y.ndim > 1 and y.shape[-2] == 6)
             values.append(choose.choice(steps)(x, y))
         return values[-1], choose.choice(values[4:]) + 1
