@@ -71,7 +71,9 @@ class _Backward:
             for dim, size in enumerate(gradient.sizes)
             if (dim < added or self._are_equal(shape[dim - added], 1)) and not self._are_equal(size, 1)
         ]
-        gradient = tensors.reduce("sum", gradient, over, True) if over else gradient
+        if over:  # A bias's is returned as the reduction leaves it, which saves a kernel that only drops axes.
+            gradient = tensors.reduce("sum", gradient, over, keepdim=over != [*range(added)])
+        added = len(gradient.sizes) - len(shape)
         gradient = gradient.viewed(Arrange(tuple(range(added, len(gradient.sizes)))), gradient.sizes[added:])
         gradient = converted(self.recording, gradient, dtype)
         self.gradients[index] = apply("add", self.gradients[index], gradient) if index in self.gradients else gradient

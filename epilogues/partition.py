@@ -1,12 +1,13 @@
 """Cuts a graph into steps that each fit one kernel.
 
-A product's epilogue takes all that it can hold. The rest goes to steps without a product. A value is stored only where
-a product or a reduction makes that necessary, and is otherwise computed again by each step that needs it.
+A product's epilogue takes all that it can hold. The rest goes to steps without a product. A value is stored where
+a product or a reduction makes that necessary. Otherwise each step computes it again, unless that reads too much.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -43,9 +44,15 @@ class _Slot(NamedTuple):
     """The latest product that it waits for, and how many steps after that one it runs."""
     shape: Shape | None = None
     """Of a step without a product. Values of one shape and time share a step."""
+    number: int = 0
+    """Tells apart such steps, if there are too many values for one."""
 
 
 _START, _END = (-1, 0), (math.inf, 0)
+_MAX_READS = 8
+"""Tensors that a value is computed again from. Otherwise a residual stream's every layer would read all before it."""
+_MAX_RESULTS = 4
+"""Of a step without a product."""
 
 
 def is_intermediate(name: str) -> bool:
@@ -60,7 +67,10 @@ class _Partition:
         """For each value that an epilogue can compute: the product, and how the value lies on it."""
         self._ready: dict[int, tuple[float, int]] = {}
         """The time of the latest stored value that computing it reads."""
+        self._reads: dict[int, frozenset[int]] = {}
+        """The operands and stored values that computing it reads."""
         self._pairings: dict[int, Pairing] = {}
+        self._sharing: Counter[_Slot] = Counter()
         self.stored: dict[int, _Slot] = {}
         for index, node in enumerate(graph.nodes):
             if isinstance(node.op, Product):
@@ -73,8 +83,14 @@ class _Partition:
     def store(self, index: int, is_last: bool = False) -> _Slot:
         if index in self._owners:
             return self.stored.setdefault(index, _Slot((self._owners[index][0], 0)))
-        product, later = _END if is_last else self._ready[index]
-        return self.stored.setdefault(index, _Slot((product, later + 1), self._nodes[index].shape))
+        if index not in self.stored:
+            self.stored[index] = self._after(_END if is_last else self._ready[index], self._nodes[index].shape)
+        return self.stored[index]
+
+    def _after(self, time: tuple[float, int], shape: Shape) -> _Slot:
+        slot = _Slot((time[0], time[1] + 1), shape)
+        self._sharing[slot] += 1
+        return slot._replace(number=(self._sharing[slot] - 1) // _MAX_RESULTS)
 
     def _base(self, index: int) -> int:
         """What to store so that a later step can have this value."""
@@ -88,7 +104,9 @@ class _Partition:
 
     def _available(self, index: int) -> tuple[float, int]:
         """When any step can have a value. One from an epilogue is stored for that."""
-        return self.store(self._base(index)).time if index in self._owners else self._ready[index]
+        return (
+            self.store(self._base(index)).time if index in self._owners or index in self.stored else self._ready[index]
+        )
 
     def _add_product(self, index: int, node: Node) -> None:
         assert isinstance(node.op, Product)
@@ -116,8 +134,7 @@ class _Partition:
         if placement and can_reduce(placement.dims, node.op.over, len(self._nodes[product].shape)):
             slot = _Slot((product, 0))
         else:
-            latest, later = self._available(value)
-            slot = _Slot((latest, later + 1), self._nodes[value].shape)
+            slot = self._after(self._available(value), self._nodes[value].shape)
         self.stored[index], self._ready[index] = slot, slot.time
 
     def _add_element_wise(self, index: int, node: Node) -> None:
@@ -128,6 +145,10 @@ class _Partition:
             self._owners[index], self._ready[index] = (product, placement), ready
         else:
             self._ready[index] = max([ready, *map(self._available, own)])
+            below = ({source} if source in self.stored else self._reads.get(source, {source}) for source in node.inputs)
+            self._reads[index] = frozenset([index] if isinstance(node.op, Input) else []).union(*below)
+            if len(self._reads[index]) > _MAX_READS:
+                self.store(index)
 
     def _placement(self, node: Node, product: int, own: list[int]) -> Placement | None:
         """None if the product's epilogue cannot compute the node. `own` has its inputs from that epilogue."""

@@ -135,6 +135,7 @@ def _filled(shape: Shape, value: Any, element: DType, dtype: Any) -> Traced:
     """`dtype` is the function's own choice, if it made one."""
     element = element if dtype is None else read_dtype(dtype)
     check_fits(value, element)
+    value = detach(value) if is_traced(value) else value
     result = shaping.clone(shaping.expanded(exactly(_recording(), value, element), shape))
     return result if dtype is None else cast(result, element)
 
@@ -164,7 +165,7 @@ def full(size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -
 def tensor(data: Any, dtype: Any = None, device: Any = None) -> Traced:
     """Of one number."""
     if is_traced(data := as_operand(data)):
-        return shaping.clone(data if dtype is None else cast(data, dtype))
+        return shaping.clone(detach(data) if dtype is None else cast(detach(data), dtype))
     return full((), data, dtype=dtype)
 
 

@@ -8,12 +8,12 @@ from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.limits import MAX_EXTENT
 from cutlass_ops.arguments.symbolic import example
-from cutlass_ops.arguments.views import View, packed
+from cutlass_ops.arguments.views import View
 from cutlass_ops.families.choosing import Choice, choose, chosen
 from cutlass_ops.families.fusion import Fusion
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
 from cutlass_ops.families.reduce import ReduceProblem
-from cutlass_ops.families.schedule import ZEROED, Schedule
+from cutlass_ops.families.schedule import SCRATCH, Schedule
 from cutlass_ops.lowering.layouts import collapse, merged_where_possible, zero_empty_sums
 
 
@@ -42,10 +42,11 @@ def schedule_reductions(fusion: Fusion, config: Config, gpu: Gpu) -> Schedule:
     if 0 in (*batch, m, n):
         zero_empty_sums(schedule, fusion, gpu)
         return schedule
-    a, b = (packed(ZEROED, F32, (1, 0)).broadcast((*batch, extent, 0)) for extent in (m, n))
+    unread = schedule.reserve(SCRATCH, F32, (1, 1))
+    a, b = (unread.broadcast((*batch, extent, 1)) for extent in (m, n))
     fusion = collapse(GemmProblem(a, b, F32, fusion), MAX_EXTENT).fusion
     shape = fusion.outputs[0].view.shape
-    add_reduce(schedule, View(ZEROED, F32, (0, *shape), (*[0] * len(shape), 1)), fusion, gpu)
+    add_reduce(schedule, View(SCRATCH, F32, (0, *shape), (*[0] * len(shape), 1)), fusion, gpu)
     return schedule
 
 

@@ -81,14 +81,25 @@ def test_random_functions(first):
         assert_matches_pytorch(random_function(seed, splits=False), *given, msg=lambda text, s=seed: f"{s}: {text}")
 
 
+@pytest.mark.parametrize("depth", [60 if DEVICE == "cpu" else sweep(6)])
+def test_a_deep_residual_stream(depth):
+    def stack(x, w):
+        for _ in range(depth):
+            x = x + (F.layer_norm(x, (8,)) @ w).tanh()
+        return x
+
+    assert_matches_pytorch(stack, normal(4, 8, dtype=F64), normal(8, 8, dtype=F64) / 16)
+
+
 def test_a_weights_gradient_over_a_batch_of_any_strides():
     for x in (normal(5, 3, 16).transpose(0, 1), normal(1, 1, 16), normal(2, 1, 4, 16), normal(0, 3, 16)):
         assert_matches_pytorch(lambda x, w: F.linear(x, w), x, normal(8, 16), rtol=0.02, atol=0.02)
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_what_has_no_gradient_gets_none_and_the_rest_is_shared():
     def function(x, unused, frozen, scale):
-        return x + (x.round() - x).detach() * scale, x > 0, frozen.detach() * 2, x * x
+        return x + (x.round() - x).detach() * scale, x > 0, frozen.detach() * torch.tensor(frozen), x * x
 
     x = normal(8, 8, dtype=F64)
     found, expected = (

@@ -181,6 +181,29 @@ def test_parameters_are_written_after_their_last_use():
         torch.testing.assert_close((ops.jit(function)(*given), given), (function(*copies), copies), rtol=0.03, atol=0.1)
 
 
+def test_a_reduction_over_an_extent_of_one():
+    x = normal(5, 1, 24)
+    assert torch.equal(ops.jit(lambda x: x.sum(1))(x), x[:, 0])
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_step_reads_the_workspace_only_where_an_earlier_one_wrote(layer):
+    """Which `reference` cannot show, as it keeps each value in an array of its own."""
+    written = []
+    for launch in ops.jit(layer).lower(*arguments(LAYERS[layer][1:]))._spec.schedule().launches:
+        views = {
+            name: view for name, view in launch.arguments.views.items() if view.buffer == "<scratch>" and view.size
+        }
+        for name, view in views.items():
+            low, high = view.byte_range()
+            if name.startswith(("in_", "A", "B")):
+                assert any(start <= low and high <= end for start, end in written), name
+            else:
+                assert not any(low < end and start < high for start, end in written), name
+        written += [view.byte_range() for name, view in views.items() if name.startswith("out_")]
+    assert written
+
+
 def test_empty_tensors():
     layer = ops.jit(bert)
     assert layer(*arguments([(0, 64), *LAYERS[bert][2:]])).shape == (0, 64)
