@@ -304,10 +304,13 @@ class RandomFunction:
             trust = torch.where(is_unknown, UNKNOWN, trust)
         return self._shade(result, trust, wide, line)
 
+    def _numbers_in(self, fields):
+        values = [self._run(f"result = {text}", self.tensors) for field, text in fields.items() if field in "nko"]
+        return [each for each in values if not torch.is_tensor(each)]
+
     def _is_exact(self, line, fields, found, wide):
-        numbers = [self._run(f"result = {text}", self.tensors) for field, text in fields.items() if field in "nko"]
         is_exact = (found == wide) & (found.float() == found) & (found.signbit() == wide.signbit())
-        if line.kind in INEXACT or any(float(np.float32(n)) != n for n in numbers if not torch.is_tensor(n)):
+        if line.kind in INEXACT or any(float(np.float32(n)) != n for n in self._numbers_in(fields)):
             is_exact &= found.isinf()
         if line.kind == "extremum":  # Which of two zeros is the larger is not defined.
             is_exact &= found != 0
@@ -321,7 +324,8 @@ class RandomFunction:
                 is_extreme = (each.abs() > 1e18) | ((each.abs() < 1e-18) & (each != 0))
                 is_unsettled |= _per_result(is_extreme & (each.isfinite() | (line.kind == "activation")), line)
         if re.search(r"\*\*|pow", line.ours) and self.device == "cpu":  # There an exponent stays a double.
-            is_unsettled |= found.isnan() & (inputs[0] < 0)
+            is_odd_only_there = 2**40 + 1 in self._numbers_in(fields)  # In f32, as on a GPU, it is even.
+            is_unsettled |= (found.isnan() | is_odd_only_there) & (inputs[0] < 0)
         if "trunc" in line.ours and self.device == "cpu":  # There a quotient by one number is not rounded first.
             is_unsettled |= len(inputs) > 1 and inputs[-1].numel() == 1
         return is_unsettled
