@@ -35,7 +35,6 @@ class Passes(NamedTuple):
     """With a further result for each value that is saved."""
     backward: Graph
     """From the function's operands, the saved values and `gradient_of` each result, to `gradient_of` each operand."""
-    saved: tuple[str, ...]
     differentiable: tuple[str, ...]
     """The results that have a gradient."""
 
@@ -110,8 +109,8 @@ class _Backward:
             a, b = inputs
             return self._product(gradient, b.mT, len(a.sizes)), self._product(a.mT, gradient, len(b.sizes))
         if isinstance(op, Arrange):
-            dims = tuple(op.dims.index(dim) if dim in op.dims else None for dim in range(len(inputs[0].sizes)))
-            return [gradient.viewed(Arrange(dims), tuple(1 if dim is None else gradient.sizes[dim] for dim in dims))]
+            back = op.inverse(len(inputs[0].sizes))
+            return [gradient.viewed(back, tuple(1 if dim is None else gradient.sizes[dim] for dim in back.dims))]
         if isinstance(op, Reduce):
             return [self._of_reduced(op, gradient, inputs[0])]
         assert isinstance(op, Cast | Convert | Expand)
@@ -201,6 +200,5 @@ def differentiate(graph: Graph, wanted: Collection[str], are_equal: AreEqual) ->
     return Passes(
         replace(forward, requirements=graph.requirements),
         cut_out(joint, results, saved),
-        tuple(saved.values()),
         tuple(differentiable),
     )

@@ -77,6 +77,10 @@ class Arrange(Op):
 
     dims: tuple[int | None, ...]
 
+    def inverse(self, rank: int) -> Arrange:
+        """What leads back to an input of this rank."""
+        return Arrange(tuple(self.dims.index(dim) if dim in self.dims else None for dim in range(rank)))
+
 
 @dataclass(frozen=True)
 class Half(Op):

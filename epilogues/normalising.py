@@ -11,7 +11,6 @@ from cutlass_ops.arguments.dtypes import F32, F64, DType, computable
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.epilogues import functions, shaping, tensors
 from cutlass_ops.epilogues.applying import apply, as_traced, converted, exactly, with_derivative
-from cutlass_ops.epilogues.recording import product_of
 from cutlass_ops.epilogues.values import Traced, as_number, computed, number
 
 
@@ -70,8 +69,7 @@ def _centred(wide: Traced, dim: Any) -> Traced:
 
 
 def _count(x: Traced, dim: Any) -> Any:
-    axes = tensors.reduced_axes(x, dim)
-    return number(x.recording, product_of(size for axis, size in enumerate(x.sizes) if axis in axes))
+    return number(x.recording, tensors.reduced_count(x, dim))
 
 
 def _mean_square(x: Traced, dim: Any, correction: Any = 0) -> Traced:

@@ -172,12 +172,6 @@ class _Partition:
         return cut_out(self._graph, results, earlier)
 
 
-def _copy(graph: Graph, source: str, target: str) -> Graph:
-    index = graph.results[target]
-    node = graph.nodes[index]._replace(op=Input(source), inputs=())
-    return Graph(graph.name, (source,), (node,), (graph.lines[index],), {target: 0}, (), graph.definition)
-
-
 def _multiplies(graph: Graph, names: Collection[str]) -> bool:
     """Whether its product reads one of these operands."""
     factors = (source for node in graph.nodes if isinstance(node.op, Product) for source in node.inputs)
@@ -203,7 +197,9 @@ def partition(graph: Graph, written: Collection[str], are_equal: AreEqual) -> li
         shared = {names[index]: index for index, other in found.stored.items() if other == slot}
         step = found.cut_out(slot, own, names) if slot is slots[-1] else None
         if step is None or _multiplies(step, written):
-            copies += [_copy(graph, names[index], name) for name, index in own.items() if name in written]
+            copies += [
+                cut_out(graph, {name: index}, {index: names[index]}) for name, index in own.items() if name in written
+            ]
             step = found.cut_out(slot, {n: index for n, index in own.items() if n not in written} | shared, names)
         graphs.append(step)
     graphs[0] = replace(graphs[0], requirements=graph.requirements)

@@ -268,8 +268,7 @@ class Memory:
             dims = op.dims if isinstance(op, Arrange) else (*[None] * (len(shape) - len(before)), *range(len(before)))
             for size, dim in zip(shape, dims, strict=True):
                 recording.require(size, 1 if dim is None else before[dim], _REPEATED)
-            inverse = tuple(dims.index(dim) if dim in dims else None for dim in range(len(before)))
-            node = recording.add(Arrange(inverse), (node,), before, recording.nodes[node].dtype)
+            node = recording.add(Arrange(dims).inverse(len(before)), (node,), before, recording.nodes[node].dtype)
         self._contents = {r: held for r, held in self._contents.items() if r[: len(steps)] != steps} | {steps: node}
         self.version += 1
         for double in self.doubles:

@@ -80,13 +80,6 @@ def unmarked(nodes: Sequence[Node]) -> tuple[tuple[Node, ...], list[int]]:
     return tuple(changed), stands_for
 
 
-def without_derivatives(graph: Graph) -> Graph:
-    nodes, stands_for = unmarked(graph.nodes)
-    results = {name: stands_for[index] for name, index in graph.results.items()}
-    plain = cut_out(replace(graph, nodes=nodes), results, {})
-    return replace(plain, parameters=graph.parameters, requirements=graph.requirements)
-
-
 class _Rewrite(Builder):
     """A copy of a graph. The `rule` of `finish` gets each node, and returns the new node that stands for it."""
 
@@ -104,9 +97,9 @@ class _Rewrite(Builder):
         for index in order:
             self.copies[index] = rule(index)
             self._lines += [self._graph.lines[index]] * (len(self.nodes) - len(self._lines))
-        nodes, number = pruned(self.nodes, (self.copies[index] for index in self._graph.results.values()))
-        results = {name: number[self.copies[index]] for name, index in self._graph.results.items()}
-        return replace(self._graph, nodes=nodes, lines=tuple(self._lines[index] for index in number), results=results)
+        whole = replace(self._graph, nodes=tuple(self.nodes), lines=tuple(self._lines))
+        used = cut_out(whole, {name: self.copies[index] for name, index in whole.results.items()}, {})
+        return replace(used, requirements=whole.requirements)
 
 
 def _in_passes(builder: Builder, value: int, op: Reduce, dtype: DType) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from cutlass_ops.arguments.dtypes import BOOL, I64, KINDS, DType, as_dtype, computable
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
-from cutlass_ops.arguments.expressions import Arithmetic, Shape
+from cutlass_ops.arguments.expressions import Arithmetic, Expression, Shape
 from cutlass_ops.arguments.operands import Reduction
 from cutlass_ops.epilogues import shaping
 from cutlass_ops.epilogues.applying import (
@@ -91,6 +91,12 @@ def reduced_axes(x: Traced, dim: Any) -> frozenset[int]:
     return axes or frozenset(range(len(x.sizes)))
 
 
+def reduced_count(x: Traced, dim: Any) -> Expression:
+    """How many elements go into each result."""
+    axes = reduced_axes(x, dim)
+    return product_of(size for axis, size in enumerate(x.sizes) if axis in axes)
+
+
 def reduce(reduction: Reduction, x: Traced, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
     over, value = reduced_axes(x, dim), x if dtype is None else cast(x, dtype)
     shape = tuple(1 if axis in over else size for axis, size in enumerate(x.sizes) if keepdim or axis not in over)
@@ -103,7 +109,7 @@ def reduce(reduction: Reduction, x: Traced, dim: Any = None, keepdim: bool = Fal
 
 def mean(x: Traced, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
     (value,) = promoted(x if dtype is None else cast(x, dtype), to_float=True)
-    count = product_of(size for axis, size in enumerate(x.sizes) if axis in reduced_axes(x, dim))
+    count = reduced_count(x, dim)
     least = Arithmetic("maximum", count, 1)
     x.recording.require(least, count, "This is the mean of no elements, which has no value.")
     result = reduce("sum", apply("mul", value, 1.0 / number(x.recording, least)), dim, keepdim)

@@ -11,9 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from cutlass_ops.api.annotations import TensorType, check_call
-from cutlass_ops.api.conv import (
-    ConversionWarning,
-)
+from cutlass_ops.api.conv import ConversionWarning
 from cutlass_ops.api.jit_arguments import JitExtras, Parameters, Pointer, objects_in, pointed_at, weakly
 from cutlass_ops.api.jit_binding import Body
 from cutlass_ops.api.jit_gradients import Differentiable

@@ -41,7 +41,7 @@ from cutlass_ops.epilogues.flattening import flatten
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Graph, Input, Node, Product, Reduce
 from cutlass_ops.epilogues.partition import Step, is_intermediate, partition
 from cutlass_ops.epilogues.products import CHANNELS_FIRST
-from cutlass_ops.epilogues.rewrites import BySizes, without_derivatives
+from cutlass_ops.epilogues.rewrites import BySizes
 from cutlass_ops.epilogues.tracer import Trace
 from cutlass_ops.families.convolution import ConvProblem
 from cutlass_ops.families.problem import Config, Gpu
@@ -60,8 +60,8 @@ class Body:
     """A traced function as kernels."""
 
     def __init__(self, trace: Trace, verbose: bool) -> None:
-        self._trace, self._verbose = replace(trace, graph=without_derivatives(trace.graph)), verbose
-        graph, written = self._trace.graph, trace.written
+        self._trace, self._verbose = trace, verbose
+        graph, written = trace.graph, trace.written
         self._whole: _Steps = []
         """The function as one kernel, if its graph allows that."""
         with contextlib.suppress(EpilogueError, OperandError):
@@ -90,9 +90,13 @@ class Body:
             raise failure or error from None
 
 
+def _reduces(epilogue: Epilogue) -> bool:
+    return any(output.reduction for output in epilogue.outputs)
+
+
 def _plan_name(epilogue: Epilogue) -> str:
     if epilogue.factors is None:
-        return "Reduce" if any(output.reduction for output in epilogue.outputs) else "Elementwise"
+        return "Reduce" if _reduces(epilogue) else "Elementwise"
     return "Gemm" if epilogue.factors.window is None else "Conv2d"
 
 
@@ -121,8 +125,10 @@ def _bind_steps(
         known, silent = replace(operands, views=dict(views)), replace(trace, returned=None)
         if epilogue.factors:
             binding = _bind_product(silent, epilogue, known, options, warning)
+        elif _reduces(epilogue):
+            binding = _bind_reductions(silent, epilogue, known)
         else:
-            binding = (_bind_reductions if _plan_name(epilogue) == "Reduce" else _bind_formula)(silent, epilogue, known)
+            binding = bind_elementwise(silent, epilogue, known, {})
         bindings.append(replace(binding, lines=_lines(step.graph)))
         views |= {view.buffer: view for view in binding.outputs}
     whole = bindings[0] if len(bindings) == 1 else _joined(bindings)
@@ -159,10 +165,6 @@ def _joined(steps: Sequence[Binding]) -> Binding:
 
     fusions = [fusion for step in steps for fusion in step.fusions]
     return replace(steps[-1], fusions=fusions, outputs=outputs, evaluate=evaluate_all, planner=plan)
-
-
-def _bind_formula(trace: Trace, epilogue: Epilogue, operands: Operands) -> Binding:
-    return bind_elementwise(trace, epilogue, operands, {})
 
 
 def _bind_reductions(trace: Trace, epilogue: Epilogue, operands: Operands) -> Binding:

@@ -38,7 +38,7 @@ class Backward(Plan):
         unconditional = replace(trace, guards={}, aliases=None, check=None, tile=None)
         self._body = Body(_with_graph(unconditional, passes.backward), False) if passes.differentiable else None
         self.returned, self.results = trace.returned, tuple(trace.graph.results)
-        self.saved, self.differentiable = passes.saved, passes.differentiable
+        self.differentiable = passes.differentiable
         self.reads = frozenset(passes.backward.parameters)
 
     def run(self, operands: dict[str, Any], gradients: Mapping[str, Any]) -> dict[str, Any]:

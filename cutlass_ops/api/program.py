@@ -99,9 +99,9 @@ class Program:
         """For a `jit` function, a table of its steps."""
         if self._spec is None or not (steps := self._spec.bind().steps):
             return repr(self)
-        rows = [("Step", "Lines", "Kernels")]
+        rows, config = [("Step", "Lines", "Kernels")], self._spec.tuned().config
         for number, step in enumerate(steps, 1):
-            kernels = step.schedule(self._spec.gpu, self._spec.tuned().config).kernels
+            kernels = step.schedule(self._spec.gpu, config).kernels
             rows.append((str(number), ", ".join(map(str, step.lines)), " + ".join(each.name for each in kernels)))
         width = max(len(lines) for _, lines, _ in rows)
         return "\n".join(f"{number:<4}  {lines:<{width}}  {names}" for number, lines, names in rows)

@@ -16,7 +16,6 @@ class Backward(Protocol):
     returned: Any
     """What the function returns, with names in place of tensors."""
     results: tuple[str, ...]
-    saved: tuple[str, ...]
     differentiable: tuple[str, ...]
     reads: frozenset[str]
     """The tensors whose data it needs. Of the others it needs only the shapes."""
