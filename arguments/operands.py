@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ctypes import c_bool, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I64, DType
 from cutlass_ops.arguments.mirror import Array, Field, Member, Struct, Table, Tuple, struct
@@ -25,11 +25,21 @@ from cutlass_ops.arguments.views import Layout
 BATCH, ROW, COLUMN = 0, 1, 2
 """The axes of every view that a GEMM launch binds."""
 
-Reduction = Literal["sum", "max", "min"]
+Reduction = Literal[
+    "sum",
+    "max",
+    "min",
+    "argmax",  # of values that hold their own positions
+    "logsumexp",  # of values that each hold a maximum and a sum of powers
+    "first",  # of values that are the same along their row
+]
 OperandKind = Literal[
     "accumulator",  # the product
     "left",  # the first accumulator of a gated pair
     "right",  # the second
+    "shifted",  # the accumulator a few columns further on
+    "total",  # a reduction of the element's row, in a row kernel
+    "term",  # what goes into that
     "number",  # a scalar passed by value
     "index",  # an affine function of the position
     "scalar",  # one element in memory for each batch
@@ -37,6 +47,7 @@ OperandKind = Literal[
     "column",  # one element for each row
     "load",  # a matrix of any strides
     "store",
+    "window",  # a store of some of the columns
     "tma_load",  # a matrix that TMA moves through shared memory
     "tma_store",
     "C",  # the same, in the two slots of a stock kernel's collective
@@ -46,7 +57,7 @@ OperandKind = Literal[
     "to_scalar",
 ]
 TMA_KINDS = ("tma_load", "tma_store", "C", "D")
-PRODUCT_KINDS = ("accumulator", "left", "right")
+PRODUCT_KINDS = ("accumulator", "left", "right", "shifted")
 
 Grouping = Literal["listed", "stacked", "pixels"]
 """How a node finds its rows: by a group's own arguments, as a stretch of one matrix, or by image, line and position."""
@@ -58,6 +69,7 @@ PROGRESS = "progress"
 SWITCHED = "in_C"
 """The operand of the default epilogue's C, which a beta of 0 leaves unread."""
 
+WINDOW_STRIDES = ("head_stride", "column_stride")
 
 NUMBERS: dict[DType, Any] = {BOOL: c_bool, I64: c_int64, F32: c_float, F64: c_double}
 NULL = Field(c_void_p, ConstantValue())
@@ -65,6 +77,15 @@ ZERO = Field(c_int64, ConstantValue())
 REGION = struct("Region", data=Field(c_void_p, Pointer(WORKSPACE)), bytes=Field(c_uint64, Extent(WORKSPACE, 0)))
 
 _DIVISOR_PARTS = {"value": c_int64, "multiplier": c_uint64, "shift": c_int64}
+
+
+class ColumnRanges(NamedTuple):
+    """`heads` stretches of `width` columns of the accumulator, which start at `first` and are `period` apart."""
+
+    first: int
+    heads: int
+    width: int
+    period: int
 
 
 @dataclass(frozen=True)
@@ -81,6 +102,8 @@ class KernelOperand:
     partial: DType = F32
     """Reductions only: the type that they are carried out in."""
     grouping: Grouping | None = None
+    constants: tuple[int, ...] = ()
+    """The fields of a shifted accumulator's `Shift` or of a window's `ColumnRanges`, or the phase of a term."""
 
 
 def setting(name: str, ctype: Any = c_int32) -> Field:
@@ -156,6 +179,9 @@ def operand_arguments(operand: KernelOperand, boxes: Boxes | None = None) -> Str
         return struct("Number", value=Field(NUMBERS[operand.dtype], ScalarValue(name)))
     if operand.kind == "index":
         return struct("Index", first=Field(c_int64, Offset(name)), strides=_strides(name))
+    if operand.kind == "window":
+        steps = {part: setting(f"{name}.{part}", c_int64) for part in WINDOW_STRIDES}
+        return struct("Window", rows=operand_arguments(replace(operand, kind="store")), **steps)
     if boxes is not None:
         switch = {"is_read": Field(c_bool, IsRead(name))} if operand.kind == "tma_load" else {}
         return struct("Staged", map=Field(Encoded, boxes), **switch)
@@ -184,6 +210,11 @@ def visitor_arguments(operands: tuple[KernelOperand, ...]) -> Member:
 def second_of(operand: str) -> str:
     """The name of the view that has the second branches of a gated operand's pairs."""
     return f"{operand}.second"
+
+
+def addend_of(operand: str) -> str:
+    """The name of the view that takes an operand's place in the second product of a sum."""
+    return f"{operand}.addend"
 
 
 def divisor(name: str) -> Struct:

@@ -6,7 +6,7 @@ import enum
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from cutlass_ops.arguments.dtypes import DType, as_dtype
@@ -21,6 +21,9 @@ COMPLEMENTS: dict[Part, Part] = {"first": "second", "second": "first", "even": "
 
 MAX_ALIGNMENT = 16
 """No kernel asks for more, in bytes."""
+
+PADDED = "<padded"
+"""Starts the name of a buffer in the workspace whose rows are padded to that alignment."""
 
 
 def as_layout(value: Any, what: str) -> Layout:
@@ -92,6 +95,24 @@ class View:
         start, step = {"first": (0, 1), "second": (half, 1), "even": (0, 2), "odd": (1, 2)}[part]
         return self.narrowed(dim, start, half, step)
 
+    def reshaped(self, shape: Sequence[int]) -> View | None:
+        """The same elements in the same order, unless no strides can reach them."""
+        if self.size == 0:
+            return replace(self, shape=tuple(shape), strides=packed_strides(shape))
+        runs: list[tuple[int, int]] = []
+        """From the last axis on: the length and the stride of each stretch that is evenly spaced."""
+        for extent, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if runs and stride == runs[-1][0] * runs[-1][1]:
+                runs[-1] = runs[-1][0] * extent, runs[-1][1]
+            elif extent != 1:
+                runs.append((extent, stride))
+        strides, taken = list[int](), 1
+        for extent in reversed(shape):
+            strides.insert(0, taken * runs[0][1] if runs else 0)
+            if runs and (taken := taken * extent) == runs[0][0]:
+                runs, taken = runs[1:], 1
+        return None if runs else replace(self, shape=tuple(shape), strides=tuple(strides))
+
     def has_layout(self, layout: Layout) -> bool:
         """Whether the last axis (row-major) or the one before it is contiguous."""
         unit = -1 if layout == "row" else -2
@@ -112,6 +133,10 @@ class View:
         low = self.offset + sum(smallest(r, 0) for r in reach)
         high = self.offset + sum(largest(r, 0) for r in reach) + 1
         return low * self.dtype.bytes, high * self.dtype.bytes
+
+
+def is_padded(view: View) -> bool:
+    return view.buffer.startswith(PADDED)
 
 
 def packed(buffer: str, dtype: DType, shape: Sequence[int], layout: Layout = "row") -> View:

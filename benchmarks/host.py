@@ -52,7 +52,7 @@ def repeated_call() -> dict[str, float]:
     """Microseconds for 128 x 128 x 64."""
     A, W, D = (torch.randn(shape, device="cuda").bfloat16() for shape in ((128, 64), (128, 64), (128, 128)))
     plan, B = ops.Gemm(), W.T
-    return _alternating({"ours": lambda: plan.run(A, B, None, D), "peer": lambda: torch.mm(A, B, out=D)})
+    return alternating({"ours": lambda: plan.run(A, B, None, D), "peer": lambda: torch.mm(A, B, out=D)})
 
 
 def new_shapes() -> dict[str, float]:
@@ -71,7 +71,7 @@ def new_shapes() -> dict[str, float]:
 def repeated_activation() -> dict[str, float]:
     """Microseconds for 8 x (2 * 512)."""
     x, a, b, out = (torch.randn(8, width, device="cuda").bfloat16() for width in (1024, 512, 512, 512))
-    return _alternating({"ours": lambda: ops.activation.silu_and_mul(out, x), "peer": lambda: torch.mul(a, b, out=out)})
+    return alternating({"ours": lambda: ops.activation.silu_and_mul(out, x), "peer": lambda: torch.mul(a, b, out=out)})
 
 
 GAIN = 1.5
@@ -94,7 +94,7 @@ def watched_call() -> dict[str, float]:
     """Microseconds for a `jit` function that reads five globals and five attributes, and for its kernel without any."""
     x, out = (torch.randn(8, 512, device="cuda").bfloat16() for _ in range(2))
     watched, unwatched = ops.jit(_watched), ops.jit(_unwatched)
-    return _alternating({"ours": lambda: watched(x, out), "peer": lambda: unwatched(x, out)})
+    return alternating({"ours": lambda: watched(x, out), "peer": lambda: unwatched(x, out)})
 
 
 def activation_compile() -> float:
@@ -104,8 +104,8 @@ def activation_compile() -> float:
         return float(subprocess.check_output([sys.executable, "-c", _COMPILE], env=environment))
 
 
-def _alternating(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
-    rounds = [{name: _host_microseconds(call) for name, call in contenders.items()} for _ in range(23)][2:]
+def alternating(contenders: dict[str, Callable[[], object]], count: int = 500) -> dict[str, float]:
+    rounds = [{name: _host_microseconds(call, count) for name, call in contenders.items()} for _ in range(23)][2:]
     return {name: statistics.median(times[name] for times in rounds) for name in contenders}
 
 

@@ -123,10 +123,14 @@ class DirectKernel(Kernel):
     Its `types` declare `Arguments`, and each launch has the setting `BLOCKS`.
     """
 
-    threads: ClassVar[int]
     waits_for_predecessor: ClassVar[bool] = False
     private_members: ClassVar[tuple[str, ...]] = ()
     """Of CUTLASS's classes in its `Arguments`. NVRTC cannot name them, and proves those classes as wholes."""
+
+    @property
+    @abstractmethod
+    def threads(self) -> int:
+        """Of a block."""
 
     @property
     def shared_bytes(self) -> int:

@@ -22,6 +22,7 @@ _INPUT_NODES = {
 }
 _OUTPUT_NODES = {
     "store": "MatrixStore<TileMap, {element}>",
+    "window": "WindowStore<TileMap, {element}, {constants}>",
     "to_row": "ReduceToRow<TileMap, {reduction}, {element}, {partial}>",
     "to_column": "ReduceToColumn<TileMap, {reduction}, {element}, {partial}>",
     "to_scalar": "ReduceToScalar<TileMap, {reduction}, {element}, {partial}>",
@@ -35,6 +36,7 @@ def node_type(operand: KernelOperand, text: str | None = None) -> str:
     text = text or (_INPUT_NODES | _OUTPUT_NODES)[operand.kind]
     return (f"{operand.grouping.capitalize()}<{text}>" if operand.grouping else text).format(
         element=operand.dtype.cpp,
+        constants=", ".join(map(str, operand.constants)),
         reduction=(operand.reduction or "").capitalize(),
         partial=value_type(operand.partial.kind, operand.partial),
     )
@@ -65,6 +67,10 @@ class Visitor:
 
     def find(self, kind: str) -> KernelOperand | None:
         return next((operand for operand in self.operands if operand.kind == kind), None)
+
+    @property
+    def shifted(self) -> list[KernelOperand]:
+        return [operand for operand in self.inputs if operand.kind == "shifted"]
 
     def functor(self) -> str:
         """Declares `formula`, and `Formula`, which calls it."""
@@ -130,6 +136,8 @@ class Placement:
                 self.bytes += size * copies
 
     def _type(self, operand: KernelOperand, start: int) -> str:
+        if operand.kind == "shifted":
+            return f"Input<Accumulator<TileMap, {1 + self._visitor.shifted.index(operand)}>>"
         if operand.kind in _BRANCHES:
             return f"Input<Accumulator<TileMap, {_BRANCHES[operand.kind]}>>"
         node = node_type(operand, self._staged[operand.name].node if operand.name in self._staged else None)

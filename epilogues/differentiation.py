@@ -4,29 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cutlass_ops.arguments.dtypes import FP8
+from cutlass_ops.arguments.dtypes import FP8, I64
 from cutlass_ops.arguments.errors import EpilogueError
+from cutlass_ops.arguments.expressions import Expression, Shape
+from cutlass_ops.arguments.views import COMPLEMENTS
 from cutlass_ops.epilogues import shaping, spellings, tensors
 from cutlass_ops.epilogues.applying import apply, converted
-from cutlass_ops.epilogues.diagnostics import located
+from cutlass_ops.epilogues.diagnostics import line_of, located
+from cutlass_ops.epilogues.functions import counting
 from cutlass_ops.epilogues.graph import (
     Arrange,
     Cast,
+    Cat,
     Convert,
+    Cut,
     Expand,
     Graph,
-    Half,
     Input,
     Node,
     Product,
     Reduce,
+    Reshape,
+    Scalar,
+    Slice,
+    Span,
+    Take,
     WithDerivative,
 )
+from cutlass_ops.epilogues.indexing import taken
 from cutlass_ops.epilogues.operations import Operation
-from cutlass_ops.epilogues.recording import Recording
-from cutlass_ops.epilogues.rewrites import AreEqual, cut_out, unmarked
+from cutlass_ops.epilogues.recording import RECORDING, Recording, minus, plus, with_size
+from cutlass_ops.epilogues.rewrites import Extents, cut_out, unmarked
 from cutlass_ops.epilogues.values import Traced
 
 
@@ -50,11 +60,13 @@ def _differentiated_inputs(node: Node) -> tuple[int, ...]:
 class _Backward:
     """Adds the gradients' nodes after a graph's own."""
 
-    def __init__(self, graph: Graph, are_equal: AreEqual) -> None:
-        self._graph, self._are_equal = graph, are_equal
-        self.recording = Recording({}, spellings)
+    def __init__(self, graph: Graph, extents: Extents) -> None:
+        self._graph, self._extents = graph, extents
+        self.recording = Recording(extents.operands, spellings)
         self.recording.start_from(graph)
         self.gradients: dict[int, Traced] = {}
+        self.slices: dict[int, dict[Slice, Traced]] = {}
+        """Each value's slices that have gradients, with those."""
         self.pinned: set[int] = set()
         """Values that have to be saved, since computing them again need not give the same bits."""
 
@@ -65,24 +77,80 @@ class _Backward:
         """Sums it over the axes along which the value was broadcast."""
         _, _, shape, dtype = self._graph.nodes[index]
         added = len(gradient.sizes) - len(shape)
-        over = [
-            dim
-            for dim, size in enumerate(gradient.sizes)
-            if (dim < added or self._are_equal(shape[dim - added], 1)) and not self._are_equal(size, 1)
-        ]
-        if over:  # A bias's is returned as the reduction leaves it, which saves a kernel that only drops axes.
-            gradient = tensors.reduce("sum", gradient, over, keepdim=over != [*range(added)])
+        equal, sizes = self._extents.equal, gradient.sizes
+        over = [dim for dim in range(added, len(sizes)) if equal(shape[dim - added], 1) and not equal(sizes[dim], 1)]
+        if over or not all(equal(size, 1) for size in sizes[:added]):
+            gradient = tensors.reduce("sum", gradient, [*range(added), *over], keepdim=bool(over))
         added = len(gradient.sizes) - len(shape)
         gradient = gradient.viewed(Arrange(tuple(range(added, len(gradient.sizes)))), gradient.sizes[added:])
         gradient = converted(self.recording, gradient, dtype)
         self.gradients[index] = apply("add", self.gradients[index], gradient) if index in self.gradients else gradient
+
+    def _spread(self, index: int, op: Slice, gradient: Traced) -> Traced:
+        """A slice's gradient, with zeros for the rest of the value."""
+        (_, _, shape, dtype), dim, part = self._graph.nodes[index], op.dim, op.part
+        if isinstance(part, Span) and part.step > 1:
+            distance: Any = apply(
+                "sub",
+                counting(self.recording, shape[dim]),
+                self._value(self.recording.add(Scalar(part.start), (), (), I64)),
+            )
+            length = self._value(self.recording.add(Scalar(part.length), (), (), I64))
+            is_taken = (distance % part.step == 0) & (distance >= 0) & (distance // part.step < length)
+            along = shaping.arranged(is_taken, [0 if each == dim else None for each in range(len(shape))])
+            return taken(gradient, dim, distance // part.step).where(along, 0.0)
+        others: dict[Cut, Expression] = {}
+        if isinstance(part, Span):
+            spans = Span(0, part.start), Span(end := plus(part.start, part.length), minus(shape[dim], end))
+            others |= {span: span.length for span in spans if not self._extents.equal(span.length, 0)}
+        else:
+            others[COMPLEMENTS[part]] = gradient.sizes[dim]
+        zero = converted(self.recording, 0.0, dtype)
+        zeros = [zero.viewed(Expand(), with_size(shape, dim, size)) for size in others.values()]
+        return gradient.derived(Cat(dim, (part, *others)), shape, dtype, zeros) if zeros else gradient
+
+    def _tiling(self, ops: Collection[Slice], shape: Shape) -> list[Slice]:
+        """Some of these that together are the whole value, if there are any."""
+        for op in ops:
+            if not isinstance(op.part, Span) and (other := Slice(op.dim, COMPLEMENTS[op.part])) in ops:
+                return [op, other]
+        for dim in {op.dim for op in ops}:
+            spans = [op.part for op in ops if op.dim == dim and isinstance(op.part, Span) and op.part.step == 1]
+            chain = list[Slice]()
+            end: Expression = 0
+            while span := next((each for each in spans if self._extents.equal(each.start, end)), None):
+                spans.remove(span)
+                chain, end = [*chain, Slice(dim, span)], plus(span.start, span.length)
+            if len(chain) > 1 and self._extents.equal(end, shape[dim]):
+                return chain
+        return []
+
+    def join_slices(self, index: int) -> None:
+        """Once all of a value's slices have their gradients."""
+        slices, (_, _, shape, dtype) = self.slices.pop(index, {}), self._graph.nodes[index]
+        while tiling := self._tiling(slices, shape):
+            first, *others = map(slices.pop, tiling)
+            self.accumulate(
+                index, first.derived(Cat(tiling[0].dim, tuple(op.part for op in tiling)), shape, dtype, others)
+            )
+        for op, gradient in slices.items():
+            self.accumulate(index, self._spread(index, op, gradient))
 
     def propagate(self, index: int, active: Collection[int]) -> None:
         node, count, line = self._graph.nodes[index], len(self.recording.nodes), self._graph.lines[index]
         if reason := self._objection(node):
             raise EpilogueError(located(reason, line or self._graph.definition))
         inputs = _differentiated_inputs(node)
-        gradients = self._of_inputs(index, self.gradients[index], *map(self._value, inputs))
+        if isinstance(node.op, Slice):
+            self.slices.setdefault(inputs[0], {})[node.op] = self.gradients[index]
+            return
+        token = RECORDING.set(self.recording)
+        try:
+            gradients = self._of_inputs(index, self.gradients[index], *map(self._value, inputs))
+        except Exception as error:  # A user's own derivative runs here.
+            raise EpilogueError(located(f"The derivative failed: {error}", line_of(error) or line)) from error
+        finally:
+            RECORDING.reset(token)
         for source, gradient in zip(inputs, gradients, strict=True):
             if source in active and gradient is not None:
                 self.accumulate(source, gradient)
@@ -90,10 +158,8 @@ class _Backward:
 
     def _objection(self, node: Node) -> str | None:
         op, types = node.op, {node.dtype, *(self._graph.nodes[source].dtype for source in node.inputs)}
-        if isinstance(op, Half):
-            return "A split has no derivative here. Split the tensor before the call; two weights are as fast as one."
         if isinstance(op, Operation) and op.derivative is None:
-            return f"`{op.name}` has no derivative. Write it with the built-in operations, or `detach` its argument."
+            return f"`{op.name}` has no derivative. Give `define_operation` one, or `detach` its argument."
         if isinstance(op, Product) and op.window:
             return "A convolution has no derivative here. Use `ops.Conv2d`'s gradients in a `torch.autograd.Function`."
         if types & {*FP8} or (isinstance(op, Product) and len(types) > 1):
@@ -113,6 +179,10 @@ class _Backward:
             return [gradient.viewed(back, tuple(1 if dim is None else gradient.sizes[dim] for dim in back.dims))]
         if isinstance(op, Reduce):
             return [self._of_reduced(op, gradient, inputs[0])]
+        if isinstance(op, Cat):
+            return [gradient.viewed(Slice(op.dim, part), x.sizes) for part, x in zip(op.parts, inputs, strict=True)]
+        if isinstance(op, Reshape):
+            return [gradient.viewed(op, inputs[0].sizes)]
         assert isinstance(op, Cast | Convert | Expand)
         return [gradient]
 
@@ -137,7 +207,7 @@ class _Backward:
         return apply("mul", apply("div", gradient, count), is_chosen)
 
 
-def _saved(nodes: Sequence[Node], count: int, roots: Collection[int], pinned: set[int], same: AreEqual) -> list[int]:
+def _saved(nodes: Sequence[Node], count: int, roots: Collection[int], pinned: set[int], extents: Extents) -> list[int]:
     """Among the first `count` nodes, which are the forward pass's. The backward pass computes the rest again.
 
     Products and reductions are saved, each as late as possible: a product with its bias added, for example.
@@ -160,8 +230,8 @@ def _saved(nodes: Sequence[Node], count: int, roots: Collection[int], pinned: se
     def latest(index: int) -> int:
         while len(users[index]) == 1 and (user := min(users[index])) < count:
             before, after = nodes[index], nodes[user]
-            is_as_large = len(before.shape) == len(after.shape) and all(map(same, before.shape, after.shape))
-            if isinstance(after.op, Arrange | Half) or not is_as_large or after.dtype.bytes > before.dtype.bytes:
+            is_moved = isinstance(after.op, Arrange | Slice | Cat | Reshape | Take)
+            if is_moved or not extents.same(before.shape, after.shape) or after.dtype.bytes > before.dtype.bytes:
                 break
             index = user
         return index
@@ -169,32 +239,35 @@ def _saved(nodes: Sequence[Node], count: int, roots: Collection[int], pinned: se
     return sorted({latest(index) for index in users if index < count and must_save(index)})
 
 
-def differentiate(graph: Graph, wanted: Collection[str], are_equal: AreEqual) -> Passes:
-    """For the gradients of the `wanted` operands. It holds for any sizes for which `are_equal` answers as it did."""
+def differentiate(graph: Graph, wanted: Collection[str], extents: Extents) -> Passes:
+    """For the gradients of the `wanted` operands. It holds for any sizes for which `extents` answers as it did."""
     active: set[int] = set()
     for index, node in enumerate(graph.nodes):
         is_wanted = isinstance(node.op, Input) and node.op.name in wanted
         if node.dtype.kind == "float" and (is_wanted or active.intersection(_differentiated_inputs(node))):
             active.add(index)
-    backward = _Backward(graph, are_equal)
+    backward = _Backward(graph, extents)
     recording, differentiable = backward.recording, {n: i for n, i in graph.results.items() if i in active}
     for name, index in differentiable.items():
         _, _, shape, dtype = graph.nodes[index]
         backward.accumulate(index, Traced.of(recording, recording.add(Input(gradient_of(name)), (), shape, dtype)))
     results = {}
     for index, node in reversed([*enumerate(graph.nodes)]):
+        backward.join_slices(index)
         if index in backward.gradients and isinstance(node.op, Input):
             results[gradient_of(node.op.name)] = backward.gradients[index].node
         elif index in backward.gradients:
             backward.propagate(index, active)
 
+    for guard in recording.guards:
+        extents.value(guard)
     nodes, stands_for = unmarked(recording.nodes)
     joint = replace(graph, nodes=nodes, lines=tuple(recording.lines))
     results = {name: stands_for[index] for name, index in results.items()}
     pinned = {stands_for[index] for index in backward.pinned}
     own = {name: stands_for[index] for name, index in graph.results.items()}
     names = {index: name for name, index in own.items()}
-    chosen = _saved(nodes, len(graph.nodes), results.values(), pinned, are_equal)
+    chosen = _saved(nodes, len(graph.nodes), results.values(), pinned, extents)
     saved = {index: names.get(index, f"saved[{number}]") for number, index in enumerate(chosen)}
     forward = cut_out(joint, own | {name: index for index, name in saved.items()}, {})
     return Passes(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -21,10 +21,15 @@ from cutlass_ops.epilogues.graph import (
     Cast,
     Constant,
     Convert,
+    Cut,
     Node,
     Op,
     Requirement,
     Scalar,
+    Shift,
+    Span,
+    Window,
+    draws,
     pruned,
     reachable,
 )
@@ -33,7 +38,7 @@ from cutlass_ops.epilogues.operations import OPERATIONS, Operation
 Pairing = Literal["halves", "interleaved"]
 PARTS: dict[Pairing, tuple[Part, Part]] = {"halves": ("first", "second"), "interleaved": ("even", "odd")}
 
-_COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
+_COMBINE = {"sum": "add", "max": "maximum", "min": "minimum", "argmax": "maximum"}
 
 _CUTS = {"first": ":half", "second": "half:", "even": "0::2", "odd": "1::2"}
 
@@ -45,16 +50,63 @@ class Axis(NamedTuple):
 
     target: int | None
     """The kernel's axis that it runs along. With None, it has an extent of 1."""
-    parts: tuple[Part, ...] = ()
-    """The halves that are taken of it first, in turn."""
+    parts: tuple[Cut, ...] = ()
+    """The slices that are taken of it first, in turn."""
+
+
+class Stored(NamedTuple):
+    """A value that lies in memory, with some strides."""
+
+    load: Load
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    value: Stored
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class ElementOffsets:
+    """Of a value's elements in memory, as they change along these of its axes."""
+
+    value: Stored
+    dims: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Load(Op):
     """Reads a tensor, with an entry for each of the tensor's axes."""
 
-    source: str | Arange
+    source: str | Arange | Reshaped | ElementOffsets
     axes: tuple[Axis, ...]
+
+    @property
+    def origin(self) -> str | Arange:
+        return self.source if isinstance(self.source, str | Arange) else self.source.value.load.origin
+
+
+@dataclass(frozen=True)
+class Pitch(Op):
+    """A value's stride along one axis."""
+
+    value: Stored
+    dim: int
+
+
+@dataclass(frozen=True)
+class Fetch(Op):
+    """Reads a value at an offset. One that lies outside it gives NaN, or else 0."""
+
+    value: Stored
+
+
+@dataclass(frozen=True)
+class Total(Op):
+    """A reduction of its input over the element's row."""
+
+    reduction: Reduction
 
 
 @dataclass(frozen=True)
@@ -74,6 +126,8 @@ class Output:
     reduction: Reduction | None = None
     part: Part | None = None
     """After folding: the columns of its buffer that this output fills."""
+    window: Window | None = None
+    """If it has only some of the accumulator's columns. `dims` then has only the other axes."""
 
 
 @dataclass(frozen=True)
@@ -81,12 +135,13 @@ class Factors:
     """The operands of a product that the function itself holds, as they lie in memory."""
 
     loads: tuple[tuple[Load, int], ...]
-    """A and B, or A and the two halves of B. Each has the rank that it is used at."""
+    """A and B, with any second half of B or second pair. Each has the rank that it is used at."""
     window: tuple[Any, ...] | None
     shape: Shape
     """The accumulator's."""
     line: Line | None
     sums_batch: bool
+    scatters: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +170,15 @@ class Epilogue:
         """For each output, the tensors that it reads."""
         below = ((self.nodes[index].op for index in reachable(self.nodes, [output.node])) for output in self.outputs)
         return tuple(tuple(op for op in ops if isinstance(op, Load)) for ops in below)
+
+    @cached_property
+    def draws(self) -> bool:
+        return draws(self.nodes)
+
+    @cached_property
+    def fetched(self) -> frozenset[str]:
+        """The tensors that it reads at computed positions."""
+        return frozenset(str(node.op.value.load.origin) for node in self.nodes if isinstance(node.op, Fetch))
 
     @cached_property
     def has_doubles(self) -> bool:
@@ -171,16 +235,32 @@ def fold(epilogue: Epilogue) -> Epilogue:
     return replace(epilogue, nodes=nodes, outputs=kept)
 
 
-def _load_text(load: Load, epilogue: Epilogue) -> str:
-    source, names = load.source, {ACCUMULATOR: epilogue.parameters[0]}
-    text = f"arange({as_python(source.length, names)})" if isinstance(source, Arange) else names.get(source, source)
+def _cut_text(cut: Cut, names: Mapping[str, str]) -> str:
+    if not isinstance(cut, Span):
+        return _CUTS[cut]
+    return f"{as_python(cut.start, names)}:{f':{cut.step}' * (cut.step > 1)}][..., :{as_python(cut.length, names)}"
+
+
+def _source_text(source: str | Arange | Reshaped | ElementOffsets, names: Mapping[str, str]) -> str:
+    if isinstance(source, str | Arange):
+        return f"arange({as_python(source.length, names)})" if isinstance(source, Arange) else names.get(source, source)
+    text = _load_text(source.value.load, len(source.value.shape), names)
+    if isinstance(source, ElementOffsets):
+        return f"offsets({text})"
+    return f"{text}.reshape({', '.join(as_python(size, names) for size in source.shape)})"
+
+
+def _load_text(load: Load, rank: int, names: Mapping[str, str]) -> str:
+    text = _source_text(load.source, names)
     along = {axis.target: dim for dim, axis in enumerate(load.axes) if axis.target is not None}
     order = [along[target] for target in sorted(along)]
     if order != sorted(order):
         text += ".T" if order == [1, 0] else f".permute{tuple(order)}"
     cuts = [
-        "][..., ".join(_CUTS[part] for part in load.axes[along[target]].parts) or ":" if target in along else "None"
-        for target in range(min(along, default=epilogue.rank), epilogue.rank)
+        "][..., ".join(_cut_text(part, names) for part in load.axes[along[target]].parts) or ":"
+        if target in along
+        else "None"
+        for target in range(min(along, default=rank), rank)
     ]
     if all(cut == ":" for cut in cuts):
         return text
@@ -191,22 +271,35 @@ def _load_text(load: Load, epilogue: Epilogue) -> str:
 
 def _label(node: Node, epilogue: Epilogue) -> str:
     """A leaf as Python would write it, or the name of an operation."""
-    op = node.op
+    op, names = node.op, {ACCUMULATOR: epilogue.parameters[0]}
     if isinstance(op, Load):
-        return _load_text(op, epilogue)
+        return _load_text(op, epilogue.rank, names)
+    if isinstance(op, Pitch | Fetch):
+        text = _load_text(op.value.load, len(op.value.shape), names)
+        return f"{text}.stride({op.dim})" if isinstance(op, Pitch) else f"fetch_from({text})"
+    if isinstance(op, Shift):
+        return f"{epilogue.parameters[0]}.roll({-op.distance}, -1)"
+    if isinstance(op, Total):
+        return f"{_method(op.reduction)}(-1, keepdim=True)"
     if isinstance(op, Constant):
         return op.text
     if isinstance(op, Scalar):
-        return as_python(op.expression, {ACCUMULATOR: epilogue.parameters[0]})
+        return as_python(op.expression, names)
     return (op.symbol or op.name) if isinstance(op, Operation) else f"to({node.dtype})"
+
+
+def _method(reduction: Reduction) -> str:
+    return f"a{reduction}" if reduction in ("max", "min") else reduction
 
 
 def _output_suffix(output: Output, rank: int) -> str:
     """The method calls that lead from an output's node to its buffer."""
     text, order = "", [dim for dim in output.dims if dim is not None]
-    if output.reduction is not None:
+    if output.window is not None:
+        return f".{output.window.columns}"
+    if output.reduction not in (None, "first"):
         over = tuple(dim - rank for dim in range(rank) if dim not in order)
-        name = "sum" if output.reduction == "sum" else f"a{output.reduction}"
+        name = _method(output.reduction or "sum")
         text = f".{name}({over[0] if len(over) == 1 else over}{', keepdim=True' if None in output.dims else ''})"
     if order != sorted(order):
         text += f".permute{tuple(sorted(order).index(dim) for dim in order)}"

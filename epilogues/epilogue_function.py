@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from cutlass_ops.arguments.dtypes import as_dtype
@@ -14,10 +15,12 @@ from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.expressions import Argument, Dim, leaves
 from cutlass_ops.arguments.symbolic import dynamic_size
 from cutlass_ops.arguments.views import TensorSpec, packed
+from cutlass_ops.epilogues.columns import with_laid_columns
 from cutlass_ops.epilogues.epilogue import Epilogue, Load
 from cutlass_ops.epilogues.flattening import flatten
 from cutlass_ops.epilogues.functions import FUNCTIONS, where
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange, Scalar
+from cutlass_ops.epilogues.rewrites import BySizes, Extents
 from cutlass_ops.epilogues.tracer import Fixed, Invocation, NumberOperand, Operand, TensorOperand, Trace, Tracer
 from cutlass_ops.epilogues.values import as_number, is_traced, kind_of
 
@@ -34,7 +37,7 @@ ACTIVATIONS = (
 
 def refuse_unused(tracer: Tracer[Any], operands: Mapping[str, Operand], trace: Trace, epilogue: Epilogue) -> None:
     ops = [node.op for node in epilogue.nodes]
-    sources = [op.source for op in ops if isinstance(op, Load)]
+    sources = [op.origin for op in ops if isinstance(op, Load)]
     sizes = [op.expression for op in ops if isinstance(op, Scalar)] + [s.length for s in sources if type(s) is Arange]
     found = [leaf for size in (*sizes, *(e for o in epilogue.outputs for e in o.extents)) for leaf in leaves(size)]
     used = {ACCUMULATOR, *trace.inspected, *sources, *(trace.aliases or ())}
@@ -48,15 +51,21 @@ def refuse_unused(tracer: Tracer[Any], operands: Mapping[str, Operand], trace: T
 
 class EpilogueFunction:
     def __init__(
-        self, function: Callable[..., Any], keywords: tuple[str, ...] = (), axes: tuple[int, ...] | None = None
+        self,
+        function: Callable[..., Any],
+        keywords: tuple[str, ...] = (),
+        axes: tuple[int, ...] | None = None,
+        moves_columns: bool = True,
     ) -> None:
         """`keywords` are those of the plan's `run` that are not `RESERVED` in every plan.
 
         A convolution's accumulator has its channels last, and the function sees it with its `axes` in this order.
+        Only a plain product's epilogue `moves_columns`.
         """
         if not callable(function):
             raise EpilogueError(f"epilogue is {function!r}, but must be a function of the accumulator.")
-        self._axes, self._tracer = axes, Tracer[Epilogue](function)
+        self._axes, self._tracer = axes, Tracer[BySizes[Epilogue]](function)
+        self._moves_columns = moves_columns
         reserved = RESERVED + keywords
         for parameter in self._parameters()[1:]:
             if parameter.name in reserved and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -105,17 +114,19 @@ class EpilogueFunction:
         """The accumulator is among the operands, as `ACCUMULATOR`."""
         invocation = Invocation(operands, self._invoke, axes=self._axes)
 
-        def finish(trace: Trace) -> Epilogue:
+        def flattened(trace: Trace, extents: Extents) -> Epilogue:
             graph, returns_dict = trace.graph, trace.returns_dict
             labels = trace.returned if returns_dict else {"D": trace.returned}
             graph = replace(graph, results={name: graph.results[label] for name, label in labels.items()})
+            graph = with_laid_columns(graph, extents, may_store=False) if self._moves_columns else graph
             epilogue = flatten(graph, invocation.values, returns_dict, axes=self._axes, product_refusal=_SECOND_PRODUCT)
             refuse_unused(self._tracer, operands, trace, epilogue)
             first, *others = (parameter.name for parameter in self._parameters())
-            given = (name for name in dict.fromkeys((*others, *sorted(graph.parameters))) if name in operands)
+            given = (name for name in dict.fromkeys((*others, *sorted(trace.graph.parameters))) if name in operands)
             return replace(epilogue, parameters=(first, *given))
 
-        return self._tracer.trace(invocation, finish, accepted)
+        trace, epilogues = self._tracer.trace(invocation, lambda new: BySizes(partial(flattened, new)), accepted)
+        return trace, epilogues.get(invocation.values)
 
 
 def _read_activation(activation: Any) -> tuple[str | None, tuple[Any, ...]]:

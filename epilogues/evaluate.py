@@ -7,21 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_ops.arguments.dtypes import F64, DType, rounded
+from cutlass_ops.arguments.dtypes import F64, I64, DType, rounded
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.expressions import as_python
 from cutlass_ops.arguments.expressions import evaluate as evaluate_size
 from cutlass_ops.arguments.sources import Computed
-from cutlass_ops.epilogues.epilogue import Epilogue, Load, Output
-from cutlass_ops.epilogues.fitting import buffer_shape, value_shape
+from cutlass_ops.arguments.views import packed, packed_strides
+from cutlass_ops.epilogues.epilogue import ElementOffsets, Epilogue, Fetch, Load, Output, Pitch, Reshaped, Stored, Total
+from cutlass_ops.epilogues.fitting import buffer_shape, positions, shape_of, value_shape
 from cutlass_ops.epilogues.graph import (
     ACCUMULATOR,
     Arange,
     Cast,
     Constant,
     Convert,
+    Cut,
     Node,
     Scalar,
+    Shift,
     WithDerivative,
     pruned,
 )
@@ -29,19 +32,51 @@ from cutlass_ops.epilogues.operations import OPERATIONS, Operation
 from cutlass_ops.epilogues.recording import Recording
 
 _WIDEST = {"bool": np.bool_, "int": np.int64, "float": np.float64}
-_REDUCTIONS: dict[str, Any] = {"sum": np.sum, "max": np.max, "min": np.min}
 _STEPS = tuple(OPERATIONS[name] for name in ("round", "floor", "ceil", "trunc"))
 """Their arguments are rounded as the kernel holds them, since further digits could move the result by a whole step."""
 
 
+def _logsumexp(pairs: Any, **options: Any) -> Any:
+    return np.logaddexp.reduce((pairs >> 32).astype(np.int32).view(np.float32).astype(np.float64), **options)
+
+
+_REDUCTIONS: dict[str, Any] = {
+    **{"sum": np.sum, "max": np.max, "min": np.min, "logsumexp": _logsumexp},
+    "argmax": lambda keys, **options: ~np.max(keys, **options) & 0xFFFFFFFF,
+    "first": lambda values, **options: values[..., :1],
+}
+
+
+def sliced(array: Any, dim: int, cut: Cut, operands: Mapping[str, Any]) -> Any:
+    start, length, step = positions(cut, array.shape[dim], operands)
+    return array[(np.s_[:],) * dim + (np.s_[start : start + length * step : step],)]
+
+
+def _read_stored(value: Stored, operands: Mapping[str, Any]) -> Any:
+    """Its offsets are taken to be those of a packed array."""
+    return np.broadcast_to(read_load(value.load, len(value.shape), operands), shape_of(value.shape, operands))
+
+
+def _read_source(source: str | Arange | Reshaped | ElementOffsets, operands: Mapping[str, Any]) -> Any:
+    if isinstance(source, str | Arange):
+        return np.arange(evaluate_size(source.length, operands)) if isinstance(source, Arange) else operands[source]
+    if isinstance(source, Reshaped):
+        return _read_stored(source.value, operands).reshape(shape_of(source.shape, operands))
+    view = packed("", I64, shape_of(source.value.shape, operands)).arranged(source.dims)
+    return sum(map(np.multiply, np.indices(view.shape, sparse=True), view.strides), np.zeros((), np.int64))
+
+
+def _fetched(value: Stored, offsets: Any, operands: Mapping[str, Any]) -> Any:
+    flat = _read_stored(value, operands).ravel()
+    outside = np.full(1, 0 if flat.dtype.kind in "biu" else np.nan).astype(flat.dtype)
+    return np.concatenate([flat, outside])[np.where((offsets >= 0) & (offsets < flat.size), offsets, -1)]
+
+
 def read_load(load: Load, rank: int, operands: Mapping[str, Any]) -> Any:
-    source = load.source
-    array = np.arange(evaluate_size(source.length, operands)) if isinstance(source, Arange) else operands[source]
+    array = _read_source(load.source, operands)
     for dim, axis in enumerate(load.axes):
         for part in axis.parts:
-            half = array.shape[dim] // 2
-            cut = {"first": np.s_[:half], "second": np.s_[half:], "even": np.s_[0::2], "odd": np.s_[1::2]}[part]
-            array = array if array.shape[dim] == 1 else array[(np.s_[:],) * dim + (cut,)]
+            array = sliced(array, dim, part, operands)
     extents = {axis.target: extent for axis, extent in zip(load.axes, array.shape, strict=True)}
     order = sorted(range(array.ndim), key=lambda dim: load.axes[dim].target or 0)
     return array.transpose(order).reshape([extents.get(dim, 1) for dim in range(rank)])
@@ -64,6 +99,14 @@ def _compute(node: Node, inputs: list[Any], rank: int, operands: Mapping[str, An
         return op.value
     if isinstance(op, Scalar):
         return _number(op, node.dtype, operands)
+    if isinstance(op, Shift):
+        return np.roll(operands[ACCUMULATOR], -op.distance, -1)
+    if isinstance(op, Total):
+        return _REDUCTIONS[op.reduction](np.broadcast_to(inputs[0], operands[ACCUMULATOR].shape), -1, keepdims=True)
+    if isinstance(op, Pitch):
+        return packed_strides(shape_of(op.value.shape, operands))[op.dim]
+    if isinstance(op, Fetch):
+        return _fetched(op.value, inputs[0], operands)
     return read_load(op, rank, operands) if isinstance(op, Load) else inputs[0]
 
 
@@ -73,7 +116,7 @@ def _held(value: Any, node: Node, real: DType) -> Any:
     Numbers and converted integers are rounded to `real`, since the kernel never has more of them.
     """
     if node.dtype.kind != "float":
-        wrapped = value if isinstance(node.op, Load) else value.astype(node.dtype.numpy, copy=False)
+        wrapped = value if isinstance(node.op, Load | Shift) else value.astype(node.dtype.numpy, copy=False)
         return wrapped.astype(_WIDEST[node.dtype.kind], copy=False)
     value = value.astype(np.float64, copy=False)
     if real is F64:
@@ -103,6 +146,12 @@ def _values(
 
 def _finish(output: Output, value: Any, product: tuple[int, ...]) -> Any:
     value = np.broadcast_to(value, value_shape(output, product))
+    if (window := output.window) is not None:
+        first, heads, width, period = window.columns
+        value = value[..., first + np.arange(heads)[:, None] * period + np.arange(width)]
+        dims = {window.head_dim: value.ndim - 2, window.column_dim: value.ndim - 1}
+        order = [dims.get(dim, source) for dim, source in enumerate(output.dims) if dims.get(dim, source) is not None]
+        return value.transpose([*dict.fromkeys((*order, *range(value.ndim)))]).reshape(buffer_shape(output, product))
     others = [dim for dim in range(len(product)) if dim not in output.dims]
     if output.reduction is not None:
         with np.errstate(all="ignore"):

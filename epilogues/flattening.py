@@ -7,38 +7,63 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cutlass_ops.arguments.dtypes import holds
+from cutlass_ops.arguments.dtypes import BOOL, I64, DType, holds
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
-from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression
+from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression, Shape
 from cutlass_ops.arguments.limits import MAX_COPIED_NODES
 from cutlass_ops.arguments.views import Part
 from cutlass_ops.epilogues.diagnostics import located
-from cutlass_ops.epilogues.epilogue import PARTS, Axis, Epilogue, Factors, Load, Output, compacted
+from cutlass_ops.epilogues.epilogue import (
+    PARTS,
+    Axis,
+    ElementOffsets,
+    Epilogue,
+    Factors,
+    Fetch,
+    Load,
+    Output,
+    Pitch,
+    Reshaped,
+    Stored,
+    Total,
+    compacted,
+)
 from cutlass_ops.epilogues.graph import (
     ACCUMULATOR,
     Arange,
     Arrange,
     Builder,
     Cast,
+    Cat,
     Constant,
     Convert,
     Expand,
     Graph,
-    Half,
     Input,
     Node,
     Product,
     Reduce,
     Requirement,
+    Reshape,
+    Scalar,
+    Shift,
+    Slice,
+    Span,
+    Take,
+    Window,
 )
 from cutlass_ops.epilogues.operations import OPERATIONS
-from cutlass_ops.epilogues.shaping import SLICES
 
 Axes = tuple[Axis, ...]
 
 _ADDED = -1
 """As a target: an axis of an output that the accumulator lacks."""
-_VIEWS = (Arrange, Half, Expand)
+_VIEWS = (Arrange, Slice, Expand)
+_MOVED = (
+    "This moves the accumulator's elements further than one kernel can, which is among nearby columns of a Gemm."
+    " Do it to the operands or to the result, or use `@ops.jit`."
+)
+_COMPUTED = "{} needs a tensor in memory, but this one is computed. Do it before the call, or use `@ops.jit`."
 
 
 class Placement(NamedTuple):
@@ -55,10 +80,14 @@ def placed(node: Node, inputs: Sequence[Placement], rank: int) -> Placement | st
     op, (dims, parts) = node.op, inputs[0]
     if isinstance(op, Arrange):
         return Placement(tuple(None if dim is None else dims[dim] for dim in op.dims), parts)
-    if isinstance(op, Half):
-        if parts or dims[op.dim] != rank - 1:
-            return f"The accumulator can be split only once, and only along its columns. {SLICES}"
+    if isinstance(op, Slice):
+        if parts or dims[op.dim] != rank - 1 or isinstance(op.part, Span):
+            return _MOVED
         return Placement(dims, frozenset([op.part]))
+    if isinstance(op, Reshape | Cat | Take):
+        return _MOVED
+    if isinstance(op, Window):
+        return Placement(op.dims, parts)
     orders = {(None,) * (len(node.shape) - len(each.dims)) + each.dims for each in inputs}
     if len(orders) > 1:
         return (
@@ -77,11 +106,17 @@ def can_reduce(dims: Sequence[int | None], over: Collection[int], rank: int) -> 
     return bool(reduced & {rank - 2, rank - 1}) and (batch <= reduced or not reduced & batch)
 
 
+def _as_they_are(shape: Shape) -> Axes:
+    return tuple(Axis(dim) for dim in range(len(shape)))
+
+
 def _axes_of_input(node: Node, axes: Axes, source: Node) -> Axes:
     op = node.op
+    if isinstance(op, Reduce | Window):
+        return _as_they_are(source.shape)
     if isinstance(op, Arrange):
         return tuple(axes[op.dims.index(dim)] if dim in op.dims else Axis(None) for dim in range(len(source.shape)))
-    if isinstance(op, Half):
+    if isinstance(op, Slice):
         return (*axes[: op.dim], Axis(axes[op.dim].target, (op.part, *axes[op.dim].parts)), *axes[op.dim + 1 :])
     last = axes[len(axes) - len(source.shape) :]
     return tuple(Axis(None) if size == 1 else axis for size, axis in zip(source.shape, last, strict=True))
@@ -92,7 +127,7 @@ class _Flattening(Builder):
         super().__init__()
         self._graph, self._operands = graph, operands
         self.requirements = list(graph.requirements)
-        self.axes = axes
+        self.axes, self.per_row = axes, frozenset[str]()
         self.rank = len(operands[ACCUMULATOR].shape) if ACCUMULATOR in operands else 0
         self._done: dict[tuple[int, Axes], int] = {}
         self._placements: dict[int, Placement] = {}
@@ -106,9 +141,15 @@ class _Flattening(Builder):
         if left != right:
             self.requirements.append(Requirement(left, right, message, self._graph.lines[index]))
 
-    def survey(self) -> None:
-        """Follows the accumulator and the reductions through the graph."""
+    def survey(self, has_totals: bool) -> None:
+        """Follows the accumulator and the reductions through the graph. A row kernel `has_totals` to go on with."""
+        used = {source for node in self._graph.nodes for source in node.inputs}
         for index, node in enumerate(self._graph.nodes):
+            if isinstance(node.op, Cat) or (isinstance(node.op, Window) and index in used):
+                message = _MOVED if self.rank else _COMPUTED.format("Joining or changing a part in place")
+                raise self._refuse(message, index)
+            if has_totals and isinstance(node.op, Reduce) and index in used:
+                continue
             reduced = [self._reductions[source] for source in node.inputs if source in self._reductions]
             if reduced and not isinstance(node.op, Cast | Expand):
                 raise self._refuse(
@@ -132,12 +173,12 @@ class _Flattening(Builder):
         while stack:
             index, own = stack[-1]
             node = nodes[index]
-            sources = () if isinstance(node.op, Product) else node.inputs
+            sources = () if isinstance(node.op, Product | Shift | Reshape) else node.inputs[isinstance(node.op, Take) :]
             keys = [(source, _axes_of_input(node, own, nodes[source])) for source in sources]
             if waiting := [key for key in keys if key not in done]:
                 stack += reversed(waiting)
             elif (key := stack.pop()) not in done:
-                done[key] = self._element(node, own, [done[each] for each in keys])
+                done[key] = self._element(index, own, [done[each] for each in keys])
             if len(done) > len(nodes) + MAX_COPIED_NODES:
                 raise self._refuse(
                     f"The function's slices and transposes repeat over {MAX_COPIED_NODES} operations, which is the"
@@ -146,15 +187,23 @@ class _Flattening(Builder):
                 )
         return done[root, axes]
 
-    def _element(self, node: Node, axes: Axes, inputs: list[int]) -> int:
-        op, dtype = node.op, node.dtype
+    def _element(self, index: int, axes: Axes, inputs: list[int]) -> int:
+        op, _, shape, dtype = node = self._graph.nodes[index]
+        if isinstance(op, Take):
+            return self._fetch(index, op, axes, inputs)
+        if isinstance(op, Reduce):  # It is rounded as it would be if it were stored.
+            total = self.add(Total(op.reduction), inputs, (), dtype if dtype.kind == "float" else I64)
+            return self.add(Cast(is_explicit=False) if dtype.kind == "float" else Convert(), [total], (), dtype)
         if isinstance(op, Product):
             parts = tuple(part for axis in axes for part in axis.parts)
             op = Load(ACCUMULATOR, tuple(Axis(dim, parts if dim == self.rank - 1 else ()) for dim in range(self.rank)))
         elif isinstance(op, Input | Arange):
             op = Load(op.name if isinstance(op, Input) else op, axes)
             self._refuse_enlarging(op)
-        elif isinstance(op, _VIEWS) or self._changes_nothing(node, inputs):
+        elif isinstance(op, Reshape):
+            stored, dtype = self._stored(node.inputs[0], _COMPUTED.format("A reshape"), index)
+            self._refuse_enlarging(op := Load(Reshaped(stored, shape), axes))
+        elif isinstance(op, (*_VIEWS, Window)) or self._changes_nothing(node, inputs):
             return inputs[0]
         elif op is OPERATIONS["div"] and isinstance(divisor := self.nodes[inputs[1]].op, Constant):
             value = divisor.value
@@ -163,18 +212,47 @@ class _Flattening(Builder):
                 op, inputs = OPERATIONS["mul"], [inputs[0], self.add(Constant(repr(1 / value)), (), (), dtype)]
         return self.add(op, inputs, (), dtype)
 
+    def _stored(self, index: int, refusal: str, user: int) -> tuple[Stored, DType]:
+        """With its type in memory."""
+        shape = self._graph.nodes[index].shape
+        node = self.nodes[self.pushed(index, _as_they_are(shape))]
+        while isinstance(node.op, Cast) and self.nodes[node.inputs[0]].dtype is node.dtype:
+            node = self.nodes[node.inputs[0]]
+        is_counting = isinstance(node.op, Load) and isinstance(node.op.origin, Arange)
+        if not isinstance(node.op, Load) or (is_counting and not isinstance(self._graph.nodes[user].op, Reshape)):
+            raise self._refuse(refusal, user)
+        return Stored(node.op, shape), node.dtype
+
+    def _fetch(self, index: int, op: Take, axes: Axes, positions: list[int]) -> int:
+        def whole(name: str, *args: int) -> int:
+            return self.add(OPERATIONS[name], args, (), I64 if name in ("add", "mul", "where") else BOOL)
+
+        value, dtype = self._stored(self._graph.nodes[index].inputs[0], _COMPUTED.format("An index"), index)
+        kept = {dim: axes[axis] for dim, axis in enumerate(op.axes) if axis is not None}
+        self._refuse_enlarging(load := Load(ElementOffsets(value, tuple(kept)), tuple(kept.values())))
+        zero, outside = (self.add(Constant(text), (), (), I64) for text in ("0", "-1"))
+        offset, is_inside = self.add(load, (), (), I64), self.add(Constant("True"), (), (), BOOL)
+        for dim, position in zip((dim for dim in range(len(op.axes)) if dim not in kept), positions, strict=True):
+            extent, pitch = (self.add(each, (), (), I64) for each in (Scalar(value.shape[dim]), Pitch(value, dim)))
+            is_position = whole("logical_and", whole("ge", position, zero), whole("lt", position, extent))
+            is_inside, offset = (
+                whole("logical_and", is_inside, is_position),
+                whole("add", offset, whole("mul", position, pitch)),
+            )
+        return self.add(Fetch(value), [whole("where", is_inside, offset, outside)], (), dtype)
+
     def _changes_nothing(self, node: Node, inputs: Sequence[int]) -> bool:
         if node.op not in (Convert(), Cast(is_explicit=False)):
             return False
         op, _, _, dtype = self.nodes[inputs[0]]
         if node.op == Convert():
             return dtype.kind == node.dtype.kind == "float" or holds(node.dtype, dtype)
-        is_rounded = isinstance(op, Cast) or (isinstance(op, Load) and op.source != ACCUMULATOR)
+        is_rounded = isinstance(op, Cast | Fetch) or (isinstance(op, Load) and op.source != ACCUMULATOR)
         return is_rounded and holds(node.dtype, dtype)
 
     def _refuse_enlarging(self, load: Load) -> None:
         if any(axis.target == _ADDED for axis in load.axes):
-            name = load.source
+            name = load.origin
             what = f"{name} has shape {self._operands[name].shape}, and is" if isinstance(name, str) else "An index is"
             raise OperandError(
                 f"{what} used so that it adds an axis to the accumulator's {self.rank}. An operand may broadcast"
@@ -186,22 +264,21 @@ class _Flattening(Builder):
         assert isinstance(op, Product)
         order = [(op.axes or range(len(shape))).index(dim) for dim in range(len(shape))]
         loads = tuple(self._factor(each, index) for each in inputs)
-        return Factors(loads, op.window, tuple(shape[dim] for dim in order), self._graph.lines[index], op.sums_batch)
+        return Factors(
+            loads, op.window, tuple(shape[dim] for dim in order), self._graph.lines[index], op.sums_batch, op.scatters
+        )
 
     def _factor(self, index: int, product: int) -> tuple[Load, int]:
-        shape = self._graph.nodes[index].shape
-        node = self.nodes[self.pushed(index, tuple(Axis(dim) for dim in range(len(shape))))]
-        while isinstance(node.op, Cast) and self.nodes[node.inputs[0]].dtype is node.dtype:
-            node = self.nodes[node.inputs[0]]
-        load = node.op
-        if not isinstance(load, Load) or not isinstance(load.source, str):
-            raise self._refuse("A product reads its operands from memory, but this one is computed.", product)
+        (load, shape), _ = self._stored(index, _COMPUTED.format("A product"), product)
         stored: list[Expression] = [1] * len(shape)
         for dim, (target, parts) in enumerate(load.axes):
             if target is not None:
-                stored[target] = Dim(load.source, dim)
-                for _ in parts:
-                    stored[target] = Arithmetic("floor_divide", stored[target], 2)
+                stored[target] = (
+                    load.source.shape[dim] if isinstance(load.source, Reshaped) else Dim(str(load.source), dim)
+                )
+                for part in parts:
+                    rule = ("minimum", part.length) if isinstance(part, Span) else ("floor_divide", 2)
+                    stored[target] = Arithmetic(rule[0], stored[target], rule[1])
         message = "A product's operand is expanded from {right} to {left}. Expand it before the call."
         for size, extent in zip(shape, stored, strict=True):
             self._require(size, extent, message, product)
@@ -209,7 +286,7 @@ class _Flattening(Builder):
 
     def _is_cast(self, index: int) -> bool:
         nodes = self._graph.nodes
-        while isinstance(nodes[index].op, _VIEWS):
+        while isinstance(nodes[index].op, (*_VIEWS, Window)):
             (index,) = nodes[index].inputs
         return nodes[index].op == Cast()
 
@@ -219,12 +296,25 @@ class _Flattening(Builder):
             message = "An elementwise kernel cannot reduce. Use `@ops.jit`, or cut the function before this line."
             raise self._refuse(message, self._reductions[index])
         _, _, shape, dtype = self._graph.nodes[index]
-        node = self.pushed(index, tuple(Axis(dim) for dim in range(len(shape))))
+        node = self.pushed(index, _as_they_are(shape))
         return Output(name, node, tuple(range(len(shape))), shape, dtype, self._is_cast(index))
+
+    def row_output(self, name: str, index: int) -> Output:
+        """Of a row kernel, with one value for each row."""
+        _, _, shape, dtype = self._graph.nodes[index]
+        dims = (*range(self.rank - 1), None)[: len(shape)]
+        node, rows = self.pushed(index, tuple(map(Axis, dims))), self._operands[ACCUMULATOR].shape
+        return Output(name, node, dims, rows, dtype, self._is_cast(index), reduction="first")
 
     def output(self, name: str, index: int) -> tuple[Output, frozenset[Part] | None]:
         """With the halves of the accumulator that it reads, or None if it does not read that."""
         nodes = self._graph.nodes
+        op, inputs, _, dtype = nodes[index]
+        if isinstance(op, Window):
+            node, extents = self.pushed(index, ()), nodes[inputs[0]].shape
+            return Output(name, node, op.dims, extents, dtype, self._is_cast(index), window=op), frozenset()
+        if name in self.per_row and index not in self._reductions:
+            return self.row_output(name, index), None
         value = nodes[self._reductions[index]].inputs[0] if index in self._reductions else index
         shape, placement = nodes[value].shape, self._placements.get(value)
         if placement is None and len(shape) != self.rank:
@@ -288,13 +378,16 @@ def flatten(
     *,
     axes: tuple[int, ...] | None = None,
     product_refusal: str | None = None,
+    per_row: frozenset[str] | None = None,
 ) -> Epilogue:
     """`operands` has the tensors' views, and any accumulator that the plan supplies, which is seen with these `axes`.
 
-    With a `product_refusal`, the function may hold no product of its own.
+    With a `product_refusal`, the function may hold no product of its own. With `per_row` it is for a row kernel, and
+    those results have one value for each row.
     """
     product, flattening = _product_in(graph, product_refusal), _Flattening(graph, operands, axes)
-    flattening.survey()
+    flattening.per_row = per_row or frozenset()
+    flattening.survey(has_totals=per_row is not None)
     factors = None if product is None else flattening.factors(product)
     parameters, pairing = ("accum" if flattening.rank else "", *graph.parameters), None
     if not flattening.rank:
@@ -310,6 +403,9 @@ def flatten(
             message = "The epilogue pairs the accumulator both by halves and by adjacent columns. Use one of the two."
             raise EpilogueError(located(message, graph.definition))
         pairing = pairings[0] if pairings else None
+        if pairing and any(o.reduction == "logsumexp" and parts == frozenset() for o, parts in found):
+            message = "A gated epilogue can take the `logsumexp` only of a value that combines the two halves."
+            raise EpilogueError(located(message, graph.definition))
         # An output that does not read the accumulator has no width of its own, and takes the pairs'.
         outputs = [replace(o, is_paired=pairing is not None and parts != frozenset()) for o, parts in found]
     nodes, kept = compacted(flattening.nodes, outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import re
@@ -31,13 +32,20 @@ def _function_for(operation: Operation) -> Callable[..., Any]:
 
 
 def define_operation(
-    name: str, cuda: str, numpy: Callable[..., Any], *, arity: int | None = None, cost: int = 10
+    name: str,
+    cuda: str,
+    numpy: Callable[..., Any],
+    *,
+    arity: int | None = None,
+    cost: int = 10,
+    derivative: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Makes an operation on floats that epilogues can call like any other function.
 
     `cuda` is a CUDA C++ expression with `{0}`, `{1}`, ... for the arguments; it is compiled as it stands.
     `numpy` computes the same on arrays, for `reference` and for calls outside a trace. `cost` is a rough
-    count of instructions, which steers the choice of a tile.
+    count of instructions, which steers the choice of a tile. `derivative` is traced, and maps the arguments to the
+    partial derivative by each.
     """
     if not isinstance(name, str) or not name.isidentifier():
         raise EpilogueError(f"An operation's name must be an identifier, but got {name!r}.")
@@ -49,7 +57,18 @@ def define_operation(
         )
     if not callable(numpy):
         raise EpilogueError(f"The NumPy form of {name} is {numpy!r}, but must be a function.")
-    return _function_for(Operation(name, arity or max(used) + 1, cuda, numpy, cost=cost))
+    if derivative is not None and not callable(derivative):
+        raise EpilogueError(f"The derivative of {name} is {derivative!r}, but must be a function.")
+    chained = None if derivative is None else functools.partial(_chained, name, derivative)
+    return _function_for(Operation(name, arity or max(used) + 1, cuda, numpy, cost=cost, derivative=chained))
+
+
+def _chained(name: str, partials: Callable[..., Any], gradient: Any, y: Any, *args: Any) -> list[Any]:
+    found = partials(*args)
+    slopes = found if isinstance(found, tuple | list) else [found]
+    if len(slopes) != len(args) or any(slope is None for slope in slopes):
+        raise EpilogueError(f"The derivative of {name} must return one value for each of its {len(args)} arguments.")
+    return [gradient * slope for slope in slopes]
 
 
 def _is_whole(x: Any) -> bool:
@@ -164,10 +183,15 @@ def _of_bounded(is_inside: Callable[[Any, Any], Any]) -> Derivative:
 _OF_CLAMPED = {"maximum": _of_bounded(operator.ge), "minimum": _of_bounded(operator.le)}
 
 
-def _of_flattened(gradient: Any, y: Any, x: Any, low: Any, high: Any = None) -> Any:
+def _of_flattened(gradient: Any, y: Any, x: Any, low: Any, high: Any) -> Any:
     """Unlike `clamp`, the activations pass no gradient at a corner."""
-    is_flat = x <= low if high is None else (x <= low) | (x >= high)
-    return gradient.where(~is_flat, 0.0), *[None] * (1 if high is None else 2)
+    return gradient.where(~((x <= low) | (x >= high)), 0.0), None, None
+
+
+def _of_rectified(gradient: Any, y: Any, x: Any, high: Any = None) -> Any:
+    """By the result, which is usually stored anyway."""
+    is_flat = y <= 0 if high is None else (y <= 0) | apply("ge", y, high, rounds=False)
+    return gradient.where(~is_flat, 0.0), *[None] * (high is not None)
 
 
 def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
@@ -220,11 +244,11 @@ def addcmul(x: Any, tensor1: Any, tensor2: Any, *, value: Any = None) -> Any:
 
 
 def relu(x: Any) -> Any:
-    return with_derivative(apply("maximum", x, 0), _of_flattened, x, 0)
+    return with_derivative(apply("maximum", x, 0), _of_rectified, x)
 
 
 def relu6(x: Any) -> Any:
-    return with_derivative(clamp(x, 0, 6), _of_flattened, x, 0, 6)
+    return with_derivative(clamp(x, 0, 6), _of_rectified, x, 6)
 
 
 def hardtanh(x: Any, min_val: Any = -1.0, max_val: Any = 1.0) -> Any:
@@ -263,8 +287,13 @@ def hardsigmoid(x: Any) -> Any:
     return apply("mul", relu6(apply("add", _floats(x), 3)), 1 / 6)
 
 
+def _of_hardswish(gradient: Any, y: Any, x: Any) -> Any:
+    is_flat, is_linear = apply("le", x, -3, rounds=False), apply("ge", x, 3, rounds=False)
+    return [gradient.where(is_linear, gradient * (x * (1 / 3) + 0.5)).where(~is_flat, 0.0)]
+
+
 def hardswish(x: Any) -> Any:
-    return apply("mul", x, hardsigmoid(x))
+    return with_derivative(apply("mul", x, hardsigmoid(x)), _of_hardswish, x)
 
 
 def _of_softplus(gradient: Any, y: Any, x: Any, beta: Any, threshold: Any) -> Any:

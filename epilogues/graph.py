@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import EpilogueError, Error
-from cutlass_ops.arguments.expressions import Expression, Shape
-from cutlass_ops.arguments.operands import Reduction
+from cutlass_ops.arguments.expressions import Argument, Expression, Shape
+from cutlass_ops.arguments.operands import ColumnRanges, Reduction
 from cutlass_ops.arguments.views import Part
 from cutlass_ops.epilogues.diagnostics import Line
 
 ACCUMULATOR = "<accum>"
 """The product's name among the operands. No parameter can have it."""
+SEED, SEED_ADDRESS = "<seed>", "<seed address>"
+"""The numbers that dropout reads. It adds to the first what lies at the second, unless that is 0."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,63 @@ class Arrange(Op):
         return Arrange(tuple(self.dims.index(dim) if dim in self.dims else None for dim in range(rank)))
 
 
+class Span(NamedTuple):
+    """Some positions along an axis, all of which exist."""
+
+    start: Expression
+    length: Expression
+    step: int = 1
+
+
+Cut = Part | Span
+"""A `Part` is one of two halves, which a gated kernel can pair."""
+
+
 @dataclass(frozen=True)
-class Half(Op):
+class Slice(Op):
     dim: int
-    part: Part
+    part: Cut
+
+
+@dataclass(frozen=True)
+class Cat(Op):
+    """Each input is one of these slices of the node, and together they are all of it."""
+
+    dim: int
+    parts: tuple[Cut, ...]
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """The same elements in the same order, in the node's shape."""
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """Reads its first input at the positions that the others hold. One out of range gives NaN, or else 0."""
+
+    axes: tuple[int | None, ...]
+    """For each axis of the first input, the node's that it runs along. With None, the next input indexes it."""
+
+
+@dataclass(frozen=True)
+class Shift(Op):
+    """For each element of a product, the one that is `distance` columns further on."""
+
+    distance: int
+    group: int
+    """No value that is used comes from beyond a multiple of this many columns."""
+
+
+@dataclass(frozen=True)
+class Window(Op):
+    """Some columns of a value that lies on a product, as a tensor of their own."""
+
+    columns: ColumnRanges
+    dims: tuple[int | None, ...]
+    """The product's axis along each of the node's, unless it is one of the next two."""
+    head_dim: int | None
+    column_dim: int | None
 
 
 @dataclass(frozen=True)
@@ -105,6 +160,7 @@ class Product(Op):
     """A matrix product or a convolution of its two inputs.
 
     In an epilogue it has none, as the plan supplies it. With a third, its second operand is the last two side by side.
+    With four, it is the sum of two products.
     """
 
     axes: tuple[int, ...] | None = None
@@ -113,6 +169,8 @@ class Product(Op):
     """A traced convolution's stride, padding, dilation and groups."""
     sums_batch: bool = False
     """Whether the products of a batch are added up, as for the gradient of a weight."""
+    scatters: bool = False
+    """Whether its first input has, for each row of the second, the row of the result that it is added to."""
 
 
 Derivative = Callable[..., Sequence[Any]]
@@ -172,10 +230,18 @@ def reachable(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
     return list(order)
 
 
-def pruned(nodes: Sequence[Node], roots: Iterable[int]) -> tuple[tuple[Node, ...], dict[int, int]]:
+def pruned(
+    nodes: Sequence[Node], roots: Iterable[int], *, keeps_order: bool = False
+) -> tuple[tuple[Node, ...], dict[int, int]]:
     """Only the reachable nodes, and the new index of each."""
-    number = {index: position for position, index in enumerate(reachable(nodes, roots))}
+    order = reachable(nodes, roots)
+    number = {index: position for position, index in enumerate(sorted(order) if keeps_order else order)}
     return tuple(nodes[i]._replace(inputs=tuple(number[j] for j in nodes[i].inputs)) for i in number), number
+
+
+def draws(nodes: Iterable[Node]) -> bool:
+    """Whether they need a seed."""
+    return any(isinstance(op, Scalar) and op.expression == Argument(SEED, "int") for op, *_ in nodes)
 
 
 class Builder:

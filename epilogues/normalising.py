@@ -1,4 +1,4 @@
-"""Softmax, variances and norms, written with reductions whose results are used further. They take several kernels."""
+"""Softmax, cross entropy, variances and norms, written with reductions whose results are used further."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
-from cutlass_ops.arguments.dtypes import F32, F64, DType, computable
+from cutlass_ops.arguments.dtypes import F32, F64, I64, DType, computable, promoted_type
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
-from cutlass_ops.epilogues import functions, shaping, tensors
+from cutlass_ops.epilogues import functions, indexing, shaping, tensors
 from cutlass_ops.epilogues.applying import apply, as_traced, converted, exactly, with_derivative
+from cutlass_ops.epilogues.graph import Reduce
+from cutlass_ops.epilogues.operations import Operation
 from cutlass_ops.epilogues.values import Traced, as_number, computed, number
 
 
@@ -31,16 +34,15 @@ def _shifted(x: Traced, dim: Any, dtype: Any) -> tuple[Traced, DType]:
     if dim is None:
         raise EpilogueError("Say which axis to normalise, as in `softmax(x, dim=-1)`.")
     x = x if dtype is None else tensors.cast(x, dtype)
-    wide = _widened(x)
-    return apply("sub", wide, tensors.detach(tensors.reduce("max", wide, dim, True))), _result_type(
-        x
-    ) if dtype is None else x.element
+    wide, result = _widened(x), _result_type(x) if dtype is None else x.element
+    return apply("sub", wide, tensors.detach(tensors.reduce("max", wide, dim, True))), result
 
 
 def softmax(x: Traced, dim: Any = None, dtype: Any = None, *, _stacklevel: Any = None) -> Traced:
     shifted, result = _shifted(x, dim, dtype)
     powers = apply("exp", shifted)
-    return converted(x.recording, apply("div", powers, tensors.reduce("sum", powers, dim, True)), result)
+    share = functions.reciprocal(tensors.reduce("sum", powers, dim, True))
+    return converted(x.recording, apply("mul", powers, share), result)
 
 
 def log_softmax(x: Traced, dim: Any = None, dtype: Any = None, *, _stacklevel: Any = None) -> Traced:
@@ -54,8 +56,28 @@ def _without(x: Traced, dim: Any, keepdim: bool) -> Traced:
     return x if keepdim or not x.sizes else shaping.squeeze(x, sorted(tensors.reduced_axes(x, dim)))
 
 
+def _paired(x: Any) -> Any:
+    return np.asarray(x, np.float32).view(np.int32).astype(np.int64) << 32 | int(np.float32(1).view(np.int32))
+
+
+_PAIRED = Operation("paired", 1, "cutlass_ops::paired(float({0}), 1.f)", _paired, cost=12)
+"""The bits of a float beside those of 1: the maximum and the sum of powers of a single element."""
+
+
+def _online_logsumexp(x: Traced, dim: Any, keepdim: bool) -> Traced:
+    """In one pass, for a plan's epilogue."""
+    if x.element is F64:
+        raise EpilogueError("An epilogue's `logsumexp` is computed in f32. Convert it, or use `@ops.jit`.")
+    over = tensors.reduced_axes(x, dim)
+    shape = tuple(1 if axis in over else size for axis, size in enumerate(x.sizes) if keepdim or axis not in over)
+    pairs = x.derived(_PAIRED, x.sizes, I64)
+    return pairs.derived(Reduce("logsumexp", over, bool(keepdim)), shape, _result_type(x))
+
+
 def logsumexp(x: Traced, dim: Any, keepdim: bool = False) -> Traced:
     x = x if x.element.kind == "float" else converted(x.recording, x, x.recording.default_float())
+    if x.recording.named_sizes is None:
+        return _online_logsumexp(x, dim, keepdim)
     wide = _widened(x)
     top = tensors.detach(tensors.reduce("max", wide, dim, True))
     top = functions.where(functions.isinf(top), 0.0, top)  # Infinity less itself would be NaN.
@@ -145,8 +167,79 @@ def normalize(x: Traced, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12) -> Traced
     return converted(x.recording, apply("div", wide, norm), _result_type(x))
 
 
+def _class_losses(
+    shifted: Traced, log_total: Traced, target: Traced, weight: Any, ignore_index: Any, smoothing: Any
+) -> tuple[Traced, Traced]:
+    """With the classes last: each row's loss and its weight, which keep an axis of 1 there."""
+    recording, last, target = shifted.recording, len(shifted.sizes) - 1, shaping.unsqueeze(target, -1)
+    is_counted = apply("ne", converted(recording, target, I64), ignore_index)
+    target = functions.where(is_counted, target, 0)
+    own = converted(recording, 1.0 if weight is None else indexing.take(weight, 0, target), shifted.element)
+    losses = apply("mul", apply("sub", log_total, indexing.picked(shifted, last, target)), own)
+    if smoothing != 0:
+        logs = apply("sub", shifted, log_total)
+        every = tensors.reduce("sum", logs if weight is None else apply("mul", logs, weight), last, True)
+        losses = functions.sub(apply("mul", losses, 1 - smoothing), every, alpha=smoothing / _count(logs, last))
+    return functions.where(is_counted, losses, 0.0), functions.where(is_counted, own, 0.0)
+
+
+def _of_weights(gradient: Any, y: Any, weight: Any) -> Any:
+    raise EpilogueError("the weights of cross entropy have none, as in PyTorch. `detach` them.")
+
+
+def cross_entropy(
+    x: Traced,
+    target: Any,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: Any = -100,
+    reduce: Any = None,
+    reduction: str = "mean",
+    label_smoothing: Any = 0.0,
+) -> Traced:
+    recording, target, result = x.recording, as_traced(target), _result_type(x)
+    if reduction not in ("none", "mean", "sum") or size_average is not None or reduce is not None:
+        raise EpilogueError(
+            f'reduction is {reduction!r}. Use "none", "mean" or "sum", and no `size_average` or `reduce`.'
+        )
+    if not (label_smoothing >= 0) & (label_smoothing <= 1):
+        raise EpilogueError(f"label_smoothing is {label_smoothing}, but must be from 0 to 1.")
+    axis, has_shares = min(len(x.sizes) - 1, 1), target.element.kind == "float"
+    wanted = x.sizes if has_shares else (*x.sizes[:axis], *x.sizes[axis + 1 :])
+    weight = None if weight is None else with_derivative(as_traced(weight), _of_weights, weight)
+    if not x.sizes or len(target.sizes) != len(wanted) or (weight is not None and len(weight.sizes) != 1):
+        raise OperandError(
+            "Cross entropy needs a class for each row, or a probability for each logit, and one weight a class."
+        )
+    message = "The target or the weight has an extent of {left}, where the logits have {right}."
+    for size, extent in zip(
+        (*target.sizes, *(weight.sizes if weight is not None else ())), (*wanted, x.sizes[axis]), strict=False
+    ):
+        recording.require(size, extent, message, OperandError)
+
+    shifted, _ = _shifted(shaping.movedim(x, axis, -1), -1, None)
+    log_total = apply("log", tensors.reduce("sum", apply("exp", shifted), -1, True))
+    if has_shares:
+        logs = apply("sub", shifted, log_total)
+        shares = shaping.movedim(converted(recording, target, logs.element), axis, -1)
+        if label_smoothing != 0:
+            shares = apply("add", apply("mul", shares, 1 - label_smoothing), label_smoothing / _count(logs, -1))
+        terms = apply("mul", logs, shares if weight is None else apply("mul", shares, weight))
+        losses = apply("neg", tensors.reduce("sum", terms, -1, True))
+        weights, result = tensors.full_like(losses, 1.0), promoted_type(result, target.element)
+    else:
+        losses, weights = _class_losses(shifted, log_total, target, weight, ignore_index, label_smoothing)
+    if reduction == "none":
+        return converted(recording, shaping.arranged(losses, range(len(losses.sizes) - 1)), result)
+    total = tensors.reduce("sum", losses)
+    if reduction == "mean":
+        total = apply("div", total, tensors.reduce("sum", shaping.expanded(weights, losses.sizes)))
+    return converted(recording, total, result)
+
+
 NORMALISING: dict[str, Callable[..., Traced]] = {
     **{each.__name__: each for each in (softmax, log_softmax, logsumexp, layer_norm, rms_norm, normalize)},
+    "cross_entropy": cross_entropy,
     "var": _spread(lambda variance: variance),
     "std": _spread(_root),
 }

@@ -102,8 +102,20 @@ def _of_step(g: Any, y: Any, *args: Any) -> Any:
     return [g.where(False, 0.0)] * len(args)
 
 
+_GELU_SLOPE = Operation(
+    "gelu_slope",
+    1,
+    "cutlass_ops::gelu_slope({0})",
+    lambda x: 0.5 + 0.5 * _erf(x * math.sqrt(0.5)) + x * np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi),
+    cost=38,
+    fast="cutlass_ops::fast::gelu_slope({0})",
+    fast_cost=13,
+)
+"""An operation of its own for the sake of its fast form, which a backward epilogue needs."""
+
+
 def _slope_of_gelu(x: Any, y: Any) -> Any:
-    return 0.5 + 0.5 * (x * math.sqrt(0.5)).erf() + x * (-0.5 * x * x).exp() * (1 / math.sqrt(2 * math.pi))
+    return x.derived(_GELU_SLOPE, x.sizes, x.element)
 
 
 def _slope_of_gelu_tanh(x: Any, y: Any) -> Any:

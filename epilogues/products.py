@@ -88,7 +88,7 @@ def conv2d(
 
     shape = (x.sizes[0], weight.sizes[0], side(0), side(1))
     product = x.derived(Product(CHANNELS_FIRST, window), shape, _product_type(x, weight), [weight])
-    return product if bias is None else _plus(product, shaping.getitem(as_traced(bias), (slice(None), None, None)))
+    return product if bias is None else _plus(product, shaping.unsqueeze(shaping.unsqueeze(as_traced(bias), 1), 2))
 
 
 def refuse(*args: Any, **kwargs: Any) -> None:

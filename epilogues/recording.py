@@ -9,12 +9,25 @@ from typing import Any, NamedTuple, Protocol
 
 from cutlass_ops.arguments.dtypes import F32, DType, as_dtype
 from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError
-from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression, Shape, evaluate, leaves
+from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression, Shape, as_python, evaluate, leaves
 from cutlass_ops.arguments.limits import MAX_NODES, MAX_OPERATIONS
 from cutlass_ops.arguments.symbolic import is_dynamic
 from cutlass_ops.arguments.views import COMPLEMENTS, TensorSpec, View
 from cutlass_ops.epilogues.diagnostics import Line, current_line, located
-from cutlass_ops.epilogues.graph import ACCUMULATOR, Arrange, Builder, Expand, Graph, Half, Op, Requirement
+from cutlass_ops.epilogues.graph import (
+    ACCUMULATOR,
+    Arrange,
+    Builder,
+    Cat,
+    Cut,
+    Expand,
+    Graph,
+    Op,
+    Requirement,
+    Reshape,
+    Slice,
+    Span,
+)
 from cutlass_ops.epilogues.operations import Operation
 
 RECORDING: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -94,9 +107,10 @@ class Recording(Builder):
         self.has_mutation = self.is_finished = False
         self.rebinds = False
         """Whether `x += y` means `x = x + y`."""
-        self.is_differentiated = False
+        self.is_differentiated = self.ignores_autocast = False
         self.gradient_objection = ""
         """Why the graph's derivative would not be PyTorch's, if it would not."""
+        self.dropouts = 0
         self._operations = 0
 
     def start_from(self, graph: Graph) -> None:
@@ -167,6 +181,23 @@ class Recording(Builder):
         value = evaluate(expression, self.operands)
         return value if isinstance(expression, int | float) else self.guards.setdefault(expression, value)
 
+    def assume(self, condition: Expression) -> bool:
+        """Its truth in this call. Other sizes get another trace, or are refused if they are dynamic."""
+        if dynamic_size_in(condition, self.operands) is None:
+            return bool(self.force(condition))
+        text = as_python(condition).replace("{", "{{").replace("}", "}}")
+        answer = bool(self.example(condition))
+        self.require(condition, answer, f"With dynamic sizes this needs {text} to be {{right}}. Fix those sizes.")
+        return answer
+
+    def are_equal(self, a: Expression, b: Expression) -> bool:
+        """For a shortcut: what follows from False must hold for equal sizes too."""
+        if a == b or (isinstance(a, int) and isinstance(b, int)):
+            return a == b
+        condition = Arithmetic("eq", a, b)
+        is_free = dynamic_size_in(condition, self.operands) is not None and not self.example(condition)
+        return not is_free and self.assume(condition)
+
     def is_packed(self, condition: Expression, is_seen: bool = False) -> bool:
         """`is_seen` says that the function gets the answer itself."""
         return (self.guards if is_seen else self.layouts).setdefault(condition, self.example(condition))
@@ -179,7 +210,7 @@ class Recording(Builder):
         return as_dtype(self.torch.get_default_dtype())
 
     def autocast_type(self) -> DType | None:
-        if self.torch is None:
+        if self.torch is None or self.ignores_autocast:
             return None
         self.settings.add("is_autocast_enabled")
         if not self.torch.is_autocast_enabled():
@@ -189,7 +220,7 @@ class Recording(Builder):
 
 
 class Step(NamedTuple):
-    op: Arrange | Half | Expand
+    op: Arrange | Slice | Expand | Reshape
     shape: Shape
     """Of its result."""
 
@@ -207,9 +238,26 @@ def extended(steps: Steps, step: Step, rank: int) -> Steps:
     return steps if is_identity else (*steps, Step(op, step.shape))
 
 
-def _are_disjoint(a: Steps, b: Steps) -> bool:
-    left, right = next(((x.op, y.op) for x, y in zip(a, b, strict=False) if x.op != y.op), (None, None))
-    return isinstance(left, Half) and right == Half(left.dim, COMPLEMENTS[left.part])
+def plus(a: Expression, b: Expression) -> Expression:
+    if isinstance(a, int) and isinstance(b, int):
+        return a + b
+    return b if a == 0 else a if b == 0 else Arithmetic("add", a, b)
+
+
+def minus(a: Expression, b: Expression) -> Expression:
+    return 0 if a == b else plus(a, -b) if isinstance(b, int) else Arithmetic("sub", a, b)
+
+
+def running_sums(sizes: Iterable[Expression]) -> list[Expression]:
+    """From 0 to their total."""
+    sums: list[Expression] = [0]
+    for size in sizes:
+        sums.append(plus(sums[-1], size))
+    return sums
+
+
+def with_size(shape: Shape, dim: int, size: Expression) -> Shape:
+    return (*shape[:dim], size, *shape[dim + 1 :])
 
 
 def product_of(sizes: Iterable[Expression]) -> Expression:
@@ -227,8 +275,7 @@ class Memory:
     def __init__(self, recording: Recording, node: int, strides: Shape | None = None, parameter: str = "") -> None:
         self._recording, self._strides, self.parameter = recording, strides, parameter
         self.shape = recording.nodes[node].shape
-        self._contents: dict[Steps, int] = {(): node}
-        """The whole, and any halves that were written after it."""
+        self._contents = node
         self.version = 0
         self.doubles: list[Memory] = []
         """Those that on real tensors may or may not be this very memory."""
@@ -246,16 +293,36 @@ class Memory:
             self._recording.uses[self.parameter] = len(self._recording.written)
 
     def read(self, steps: Steps) -> int:
-        holder = max((region for region in self._contents if steps[: len(region)] == region), key=len)
-        if self._is_lost or not all(r == steps[: len(r)] or _are_disjoint(r, steps) for r in self._contents):
+        if self._is_lost:
             raise EpilogueError(
                 "This value was changed in place through another view of it, which cannot be fused. Write that"
                 " step as `y = y + z` in place of `y += z`."
             )
-        node = self._contents[holder]
-        for op, shape in steps[len(holder) :]:
-            node = self._recording.add(op, (node,), shape, self._recording.nodes[node].dtype)
+        node = self._contents
+        for op, shape in steps:
+            node = self._viewed(node, op, shape)
         return node
+
+    def _viewed(self, node: int, op: Op, shape: Shape) -> int:
+        whole = self._recording.nodes[node]
+        if isinstance(op, Slice) and isinstance(whole.op, Cat) and op.dim == whole.op.dim and op.part in whole.op.parts:
+            return whole.inputs[whole.op.parts.index(op.part)]
+        return self._recording.add(op, (node,), shape, whole.dtype)
+
+    def _with_slice(self, whole: int, op: Slice, node: int) -> int:
+        """`whole`, with `node` in place of this slice."""
+        (_, _, shape, dtype), dim, part = self._recording.nodes[whole], op.dim, op.part
+        others: dict[Cut, Expression]
+        if not isinstance(part, Span):
+            others = {COMPLEMENTS[part]: self._recording.nodes[node].shape[dim]}
+        elif part.step == 1:
+            end = plus(part.start, part.length)
+            spans = Span(0, part.start), Span(end, minus(shape[dim], end))
+            others = {span: span.length for span in spans if not self._recording.are_equal(span.length, 0)}
+        else:
+            raise EpilogueError("A slice with a step cannot be changed in place. Write `x = where(mask, new, x)`.")
+        kept = (self._viewed(whole, Slice(dim, cut), with_size(shape, dim, size)) for cut, size in others.items())
+        return self._recording.add(Cat(dim, (part, *others)), (node, *kept), shape, dtype)
 
     def write(self, steps: Steps, node: int) -> None:
         """`node` has the view's shape and type."""
@@ -263,19 +330,24 @@ class Memory:
         self.note_use()
         if self.is_detached:
             recording.object_to_gradients("This changes in place a value that was detached. `clone` it first.")
-        while steps and not isinstance(op := steps[-1].op, Half):
-            shape, steps, before = steps[-1].shape, steps[:-1], steps[-2].shape if len(steps) > 1 else self.shape
-            dims = op.dims if isinstance(op, Arrange) else (*[None] * (len(shape) - len(before)), *range(len(before)))
-            for size, dim in zip(shape, dims, strict=True):
-                recording.require(size, 1 if dim is None else before[dim], _REPEATED)
-            node = recording.add(Arrange(dims).inverse(len(before)), (node,), before, recording.nodes[node].dtype)
-        self._contents = {r: held for r, held in self._contents.items() if r[: len(steps)] != steps} | {steps: node}
-        self.version += 1
+        while steps:
+            (op, shape), steps, before = steps[-1], steps[:-1], steps[-2].shape if len(steps) > 1 else self.shape
+            if isinstance(op, Slice):
+                node = self._with_slice(self.read(steps), op, node)
+                continue
+            if not isinstance(op, Reshape):
+                added = len(shape) - len(before)
+                dims = op.dims if isinstance(op, Arrange) else (*[None] * added, *range(len(before)))
+                for size, dim in zip(shape, dims, strict=True):
+                    recording.require(size, 1 if dim is None else before[dim], _REPEATED)
+                op = Arrange(dims).inverse(len(before))
+            node = recording.add(op, (node,), before, recording.nodes[node].dtype)
+        self._contents, self.version, recording.has_mutation = node, self.version + 1, True
         for double in self.doubles:
             double._is_lost, double.version = True, double.version + 1
-        recording.has_mutation = True
-        if self.parameter and self.parameter not in recording.written:
-            recording.written.append(self.parameter)
+        for memory in (self, *self.doubles):
+            if memory.parameter and memory.parameter not in recording.written:
+                recording.written.append(memory.parameter)
 
     def is_packed(self, steps: Steps) -> Expression | None:
         """Whether a view is contiguous, or None if that depends on how PyTorch lays out a computed value."""
@@ -289,7 +361,9 @@ class Memory:
                 kept = zip(strides, shape, after[len(after) - len(shape) :], strict=True)
                 added = (0,) * (len(after) - len(shape))
                 strides = (*added, *(Arithmetic("mul", s, Arithmetic("eq", a, b)) for s, a, b in kept))
-            elif op.part in ("even", "odd"):
-                strides = (*strides[: op.dim], Arithmetic("mul", strides[op.dim], 2), *strides[op.dim + 1 :])
+            elif isinstance(op, Reshape):
+                return None
+            elif (step := op.part.step if isinstance(op.part, Span) else 1 + (op.part in ("even", "odd"))) > 1:
+                strides = with_size(strides, op.dim, Arithmetic("mul", strides[op.dim], step))
             shape = after
         return Arithmetic("is_packed", *shape, *strides)

@@ -2,55 +2,75 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from cutlass_ops.arguments.dtypes import F32, DType
+from cutlass_ops.arguments.dtypes import BF16, F16, F32, DType
 from cutlass_ops.arguments.expressions import Arithmetic, Expression, Shape, evaluate
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.diagnostics import Line
 from cutlass_ops.epilogues.flattening import can_reduce
 from cutlass_ops.epilogues.graph import (
+    Arange,
     Arrange,
     Builder,
     Cast,
+    Cat,
     Convert,
+    Expand,
     Graph,
-    Half,
     Input,
     Node,
     Op,
-    Product,
     Reduce,
+    Reshape,
     WithDerivative,
     pruned,
-    reachable,
 )
-
-AreEqual = Callable[[Expression, Expression], bool]
-"""Whether two sizes are equal in the call at hand."""
+from cutlass_ops.epilogues.recording import with_size
 
 Made = TypeVar("Made")
+
+_MAX_KNOWN = 64
+
+
+class Extents:
+    """Answers a pass's questions about the sizes of the call at hand, and notes them."""
+
+    def __init__(self, operands: Mapping[str, Any]) -> None:
+        self.operands = operands
+        self.answers: dict[Expression, Any] = {}
+
+    def value(self, size: Expression) -> Any:
+        return size if isinstance(size, int) else self.answers.setdefault(size, evaluate(size, self.operands))
+
+    def equal(self, a: Expression, b: Expression) -> bool:
+        return a == b or self.value(Arithmetic("eq", a, b))
+
+    def same(self, a: Shape, b: Shape) -> bool:
+        return len(a) == len(b) and all(map(self.equal, a, b))
 
 
 class BySizes(Generic[Made]):
     """Keeps what a pass makes of a graph, for all calls whose sizes give the same answers to its questions."""
 
-    def __init__(self, make: Callable[[AreEqual], Made]) -> None:
+    def __init__(self, make: Callable[[Extents], Made]) -> None:
         self._make = make
-        self._known: list[tuple[dict[tuple[Expression, Expression], bool], Made]] = []
+        self._known: list[tuple[dict[Expression, Any], Made]] = []
 
-    def get(self, views: Mapping[str, View]) -> Made:
-        plain = {name: view.example() for name, view in views.items()}
+    def get(self, operands: Mapping[str, Any]) -> Made:
+        return self.with_answers(operands)[1]
+
+    def with_answers(self, operands: Mapping[str, Any]) -> tuple[dict[Expression, Any], Made]:
+        plain = {name: each.example() for name, each in operands.items() if isinstance(each, View)}
         for answers, made in self._known:
-            if all((evaluate(a, plain) == evaluate(b, plain)) == answer for (a, b), answer in answers.items()):
-                return made
-        asked: dict[tuple[Expression, Expression], bool] = {}
-        made = self._make(lambda a, b: asked.setdefault((a, b), evaluate(a, plain) == evaluate(b, plain)))
-        self._known = [*self._known, (asked, made)]
-        return made
+            if all(evaluate(question, plain) == answer for question, answer in answers.items()):
+                return answers, made
+        extents = Extents(plain)
+        self._known = [*self._known[1 - _MAX_KNOWN :], entry := (extents.answers, self._make(extents))]
+        return entry
 
 
 def cut_out(graph: Graph, results: Mapping[str, int], inputs: Mapping[int, str]) -> Graph:
@@ -58,7 +78,7 @@ def cut_out(graph: Graph, results: Mapping[str, int], inputs: Mapping[int, str])
     nodes = [
         node._replace(op=Input(inputs[i]), inputs=()) if i in inputs else node for i, node in enumerate(graph.nodes)
     ]
-    kept, number = pruned(nodes, results.values())
+    kept, number = pruned(nodes, results.values(), keeps_order=True)
     return replace(
         graph,
         parameters=tuple(node.op.name for node in kept if isinstance(node.op, Input)),
@@ -80,7 +100,7 @@ def unmarked(nodes: Sequence[Node]) -> tuple[tuple[Node, ...], list[int]]:
     return tuple(changed), stands_for
 
 
-class _Rewrite(Builder):
+class Rewrite(Builder):
     """A copy of a graph. The `rule` of `finish` gets each node, and returns the new node that stands for it."""
 
     def __init__(self, graph: Graph) -> None:
@@ -93,8 +113,8 @@ class _Rewrite(Builder):
         op, inputs, shape, dtype = self._graph.nodes[index]
         return self.add(op, [self.copies[source] for source in inputs], shape, dtype)
 
-    def finish(self, rule: Callable[[int], int], order: Sequence[int]) -> Graph:
-        for index in order:
+    def finish(self, rule: Callable[[int], int], first: Iterable[int] = ()) -> Graph:
+        for index in dict.fromkeys((*first, *range(len(self._graph.nodes)))):
             self.copies[index] = rule(index)
             self._lines += [self._graph.lines[index]] * (len(self.nodes) - len(self._lines))
         whole = replace(self._graph, nodes=tuple(self.nodes), lines=tuple(self._lines))
@@ -132,65 +152,58 @@ def _in_passes(builder: Builder, value: int, op: Reduce, dtype: DType) -> int:
     return value
 
 
+def use_counts(graph: Graph) -> Counter[int]:
+    return Counter([*graph.results.values(), *(source for node in graph.nodes for source in node.inputs)])
+
+
+def _reduced(builder: Builder, value: int, op: Reduce, shape: Shape, dtype: DType) -> int:
+    source, rank = builder.nodes[value], len(builder.nodes[value].shape)
+    if rank < 2 or not can_reduce(range(rank), op.over, rank):
+        return _in_passes(builder, value, op, dtype)
+    if not isinstance(source.op, Cat) or source.op.dim in op.over:
+        return builder.add(op, [value], shape, dtype)
+    # The kernels that make the parts can also reduce them.
+    joined, dim = source.op.dim, source.op.dim - sum(axis < source.op.dim for axis in op.over if not op.keepdim)
+    shapes = (with_size(shape, dim, builder.nodes[part].shape[joined]) for part in source.inputs)
+    parts = [builder.add(op, [part], own, dtype) for part, own in zip(source.inputs, shapes, strict=True)]
+    return builder.add(Cat(dim, source.op.parts), parts, shape, dtype)
+
+
 def with_simple_reductions(graph: Graph) -> Graph:
-    """Each reduction then runs over axes that one kernel can reduce."""
-    rewrite = _Rewrite(graph)
+    """Each reduction then runs over axes that one kernel can reduce, and has the type that it is returned in."""
+    rewrite, uses, results = Rewrite(graph), use_counts(graph), set(graph.results.values())
 
     def rule(index: int) -> int:
-        op, inputs, _, dtype = graph.nodes[index]
+        op, inputs, shape, dtype = graph.nodes[index]
         source = graph.nodes[inputs[0]] if inputs else None
-        if source and isinstance(op, Cast) and isinstance(source.op, Reduce) and source.dtype is dtype:
-            return rewrite.copies[inputs[0]]  # Storing it rounds it.
-        if source and isinstance(op, Reduce):
-            rank = len(source.shape)
-            if rank < 2 or not can_reduce(range(rank), op.over, rank):
-                return _in_passes(rewrite, rewrite.copies[inputs[0]], op, dtype)
+        if source and isinstance(op, Cast | Convert) and isinstance(source.op, Reduce):
+            if source.dtype is dtype:
+                return rewrite.copies[inputs[0]]  # Storing it rounds it.
+            if index in results and uses[inputs[0]] == 1 and source.dtype is F32 and dtype in (F16, BF16):
+                return _reduced(rewrite, rewrite.copies[source.inputs[0]], source.op, shape, dtype)
+        if isinstance(op, Reduce):
+            return _reduced(rewrite, rewrite.copies[inputs[0]], op, shape, dtype)
         return rewrite.copy(index)
 
-    return rewrite.finish(rule, range(len(graph.nodes)))
+    return rewrite.finish(rule)
 
 
-def _gated_pairs(nodes: Sequence[Node], are_equal: AreEqual) -> list[tuple[int, int]]:
-    """Products of one matrix with two like weights, whose results meet element by element."""
-    is_weight: list[bool] = []
-    """Whether it comes from no product, so that both weights can be ready before either product."""
-    products: list[frozenset[int]] = []
-    """Those that reach each node without passing through a product or a reduction."""
-    pairs: list[tuple[int, int]] = []
+def with_early_reshapes(graph: Graph, copies: bool) -> Graph:
+    """Before any widening, so that the narrower value is stored. With `copies`, each reshapes a packed copy."""
+    rewrite = Rewrite(graph)
 
-    def are_alike(first: Node, second: Node) -> bool:
-        (a, b), (other_a, other_b) = first.inputs, second.inputs
-        if a != other_a or first.dtype is not second.dtype or not (is_weight[b] and is_weight[other_b]):
-            return False
-        one, other = nodes[b], nodes[other_b]
-        is_like = one.dtype is other.dtype and len(one.shape) == len(other.shape)
-        return is_like and all(map(are_equal, one.shape, other.shape))
-
-    for index, (op, inputs, _, _) in enumerate(nodes):
-        is_weight.append(not isinstance(op, Product) and all(is_weight[source] for source in inputs))
-        below = [products[source] for source in inputs if not isinstance(op, Product | Reduce)]
-        products.append(frozenset([index]) if op == Product() else frozenset().union(*below))
-        for left, right in itertools.combinations(below, 2):
-            for first, second in itertools.product(sorted(left - right), sorted(right - left)):
-                is_free = not any(first in pair or second in pair for pair in pairs)
-                if is_free and are_alike(nodes[first], nodes[second]):
-                    pairs.append((first, second))
-    return pairs
-
-
-def with_gated_products(graph: Graph, are_equal: AreEqual) -> Graph:
-    """`f(x @ a) * (x @ b)` becomes one product that is twice as wide, whose halves its epilogue pairs."""
-    nodes, rewrite = graph.nodes, _Rewrite(graph)
-    pair_of = {index: pair for pair in _gated_pairs(nodes, are_equal) for index in pair}
+    def reshaped(value: int, shape: Shape) -> int:
+        op, inputs, before, dtype = rewrite.nodes[value]
+        if isinstance(op, Cast | Convert) and rewrite.nodes[inputs[0]].dtype.bytes < dtype.bytes:
+            return rewrite.add(op, [reshaped(inputs[0], shape)], shape, dtype)
+        if isinstance(op, Reshape):
+            (value,) = inputs
+        elif copies and not isinstance(op, Arange):
+            value = rewrite.add(Expand(), [value], before, dtype)
+        return rewrite.add(Reshape(), [value], shape, dtype)
 
     def rule(index: int) -> int:
-        if index not in pair_of:
-            return rewrite.copy(index)
-        first, second = (nodes[each] for each in pair_of[index])
-        inputs = [rewrite.copies[source] for source in (*first.inputs, second.inputs[1])]
-        wide = rewrite.add(first.op, inputs, (*first.shape[:-1], Arithmetic("mul", first.shape[-1], 2)), first.dtype)
-        half = Half(len(first.shape) - 1, "first" if index == pair_of[index][0] else "second")
-        return rewrite.add(half, [wide], nodes[index].shape, first.dtype)
+        op, inputs, shape, _ = graph.nodes[index]
+        return reshaped(rewrite.copies[inputs[0]], shape) if isinstance(op, Reshape) else rewrite.copy(index)
 
-    weights = reachable(nodes, (nodes[index].inputs[1] for index in pair_of))
-    return rewrite.finish(rule, [*dict.fromkeys((*weights, *range(len(nodes))))])
+    return rewrite.finish(rule)

@@ -1,4 +1,4 @@
-"""Transposing, indexing and splitting traced values. All of it ends up in the operands' strides."""
+"""Transposing, reshaping and expanding traced values. All of it ends up in the operands' strides."""
 
 from __future__ import annotations
 
@@ -6,17 +6,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass_ops.arguments.errors import EpilogueError
-from cutlass_ops.arguments.expressions import Arithmetic, Expression
-from cutlass_ops.arguments.views import Part
-from cutlass_ops.epilogues.graph import Arrange, Expand, Half
-from cutlass_ops.epilogues.recording import Memory, packed_stride_sizes
+from cutlass_ops.arguments.errors import EpilogueError, OperandError
+from cutlass_ops.arguments.expressions import Arithmetic, Expression, Shape, arguments_in
+from cutlass_ops.epilogues.graph import Arrange, Expand, Reshape
+from cutlass_ops.epilogues.recording import Memory, packed_stride_sizes, product_of, with_size
 from cutlass_ops.epilogues.values import Traced, as_scalar, expression_of, kind_of
-
-SLICES = (
-    "Only slices that pair columns can be fused: `x.chunk(2, dim=-1)`, `x[..., :d]` with `x[..., d:]` where d is"
-    " half the width, or `x[..., 0::2]` with `x[..., 1::2]`. For others, slice the operands or the result."
-)
 
 
 def normal_dim(dim: Any, rank: int) -> int:
@@ -33,12 +27,19 @@ def size_expression(value: Any) -> Expression | None:
     return None if scalar is None or kind_of(scalar) != "int" else expression_of(scalar)
 
 
+def known_size(x: Traced, value: Any) -> Expression:
+    """For the shape of a view of `x`, which may depend on the call's sizes but not on its numbers."""
+    if (size := size_expression(value)) is None:
+        raise EpilogueError(f"A size or a position must be an int, but got {value!r}.")
+    return x.recording.force(size) if arguments_in(size) else size
+
+
 def spread(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """PyTorch takes a list of axes or sizes either as one argument or as several."""
     return tuple(args[0]) if len(args) == 1 and isinstance(args[0], tuple | list) else args
 
 
-def _arranged(x: Traced, dims: Sequence[int | None]) -> Traced:
+def arranged(x: Traced, dims: Sequence[int | None]) -> Traced:
     for dim, size in enumerate(x.sizes):
         if dim not in dims:
             x.recording.require(size, 1, "Only an axis of extent 1 can be dropped, but this one has {left}.")
@@ -50,12 +51,12 @@ def permute(x: Traced, *order: Any, dims: Any = None) -> Traced:
     axes = [normal_dim(dim, len(x.sizes)) for dim in (spread(order) if dims is None else dims)]
     if sorted(axes) != list(range(len(x.sizes))):
         raise EpilogueError(f"{tuple(axes)} is not an order of the value's {len(x.sizes)} axes.")
-    return _arranged(x, axes)
+    return arranged(x, axes)
 
 
 def swapaxes(x: Traced, dim0: Any, dim1: Any) -> Traced:
     dims, a, b = list(range(len(x.sizes))), normal_dim(dim0, len(x.sizes)), normal_dim(dim1, len(x.sizes))
-    return _arranged(x, [b if dim == a else a if dim == b else dim for dim in dims])
+    return arranged(x, [b if dim == a else a if dim == b else dim for dim in dims])
 
 
 def numpy_transpose(x: Traced, axes: Any = None) -> Traced:
@@ -76,13 +77,13 @@ def movedim(x: Traced, source: Any, destination: Any) -> Traced:
     dims = [dim for dim in range(len(x.sizes)) if dim not in sources]
     for place, dim in sorted(zip(places, sources, strict=True)):
         dims.insert(place, dim)
-    return _arranged(x, dims[: len(x.sizes)])
+    return arranged(x, dims[: len(x.sizes)])
 
 
 def unsqueeze(x: Traced, dim: Any) -> Traced:
     dims: list[int | None] = list(range(len(x.sizes)))
     dims.insert(normal_dim(dim, len(x.sizes) + 1), None)
-    return _arranged(x, dims)
+    return arranged(x, dims)
 
 
 def _is_one(x: Traced, dim: int) -> bool:
@@ -93,26 +94,81 @@ def _is_one(x: Traced, dim: int) -> bool:
 
 def squeeze(x: Traced, dim: Any = None) -> Traced:
     chosen = range(len(x.sizes)) if dim is None else [normal_dim(d, len(x.sizes)) for d in spread((dim,))]
-    return _arranged(x, [d for d in range(len(x.sizes)) if d not in chosen or not _is_one(x, d)])
+    return arranged(x, [d for d in range(len(x.sizes)) if d not in chosen or not _is_one(x, d)])
+
+
+def _only_adds_or_drops_ones(x: Traced, shape: Shape) -> list[int | None] | None:
+    """The arrangement that it comes to, if so."""
+    recording = x.recording
+    old, new = ([*map(recording.example, each)] for each in (x.sizes, shape))
+    if [extent for extent in old if extent != 1] != [extent for extent in new if extent != 1]:
+        return None
+    left, dims = [*range(len(old))], list[int | None]()
+    for size, extent in zip(shape, new, strict=True):  # An axis of extent 1 stays what it was, if it can.
+        while left and old[left[0]] == 1 != extent:
+            recording.are_equal(x.sizes[left.pop(0)], 1)
+        dims.append(source := left.pop(0) if left and old[left[0]] == extent else None)
+        recording.are_equal(size, 1 if source is None else x.sizes[source])
+    for dim in left:
+        recording.are_equal(x.sizes[dim], 1)
+    return dims
+
+
+def reshaped(x: Traced, shape: Shape, is_view: bool = False) -> Traced:
+    """Of as many elements. Unless it `is_view`, PyTorch copies a tensor whose strides do not allow one."""
+    if (dims := _only_adds_or_drops_ones(x, shape)) is not None:
+        return arranged(x, dims)
+    condition = x._memory.is_packed(x._steps)
+    is_shared = is_view or (condition is not None and x.recording.is_packed(condition))
+    return (x if is_shared else _perhaps_copied(x)).viewed(Reshape(), shape)
+
+
+def _completed(x: Traced, before: Shape, sizes: Any) -> Shape:
+    """The new sizes for these axes, with any -1 worked out."""
+    recording, wanted = x.recording, [known_size(x, size) for size in spread(sizes)]
+    if wanted.count(-1) > 1 or any(size != -1 and recording.example(size) < 0 for size in wanted):
+        raise EpilogueError(f"A shape has sizes that are not negative, and at most one -1, but got {sizes!r}.")
+    if -1 in wanted:
+        left, others = [*before], []
+        for size in wanted:  # What both have cancels, which keeps a dynamic size out of the quotient.
+            left.remove(size) if size in left else others.append(size)
+        others.remove(-1)
+        if recording.example(product_of(size for size in wanted if size != -1)) == 0:
+            raise EpilogueError("With no elements, the -1 in this shape could be any size. Write the size.")
+        whole, divisor = product_of(left), product_of(others)
+        quotient = Arithmetic("floor_divide", whole, Arithmetic("maximum", divisor, 1))
+        wanted[wanted.index(-1)] = whole if divisor == 1 else quotient
+    message = "This reshapes {left} elements to a shape of {right}."
+    recording.require(product_of(before), product_of(wanted), message, OperandError)
+    return tuple(wanted)
 
 
 def reshape(x: Traced, *sizes: Any, shape: Any = None) -> Traced:
-    """Only adds and drops axes of extent 1."""
-    wanted = [size_expression(size) for size in spread(sizes if shape is None else (shape,))]
-    kept = [dim for dim, size in enumerate(x.sizes) if size != 1]
-    for dim in reversed(kept.copy()):
-        if len(kept) > sum(size != 1 for size in wanted) and _is_one(x, dim):
-            kept.remove(dim)
-    if len(kept) < sum(size != 1 for size in wanted) and wanted.count(-1) == 1:
-        wanted[wanted.index(-1)] = 1
-    problem = "A reshape can only add or drop axes of extent 1"
-    if len(kept) != sum(size != 1 for size in wanted) or None in wanted or wanted.count(-1) > 1:
-        raise EpilogueError(f"{problem}. Reshape the operand before the call, or the result after it.")
-    dims = [None if size == 1 else kept.pop(0) for size in wanted]
-    for source, size in zip(dims, wanted, strict=True):
-        if source is not None and size is not None and size != -1:
-            x.recording.require(x.sizes[source], size, problem + ", but this one turns {left} into {right}.")
-    return _arranged(x, dims)
+    return reshaped(x, _completed(x, x.sizes, sizes if shape is None else (shape,)))
+
+
+def view(x: Traced, *sizes: Any, size: Any = None) -> Traced:
+    return reshaped(x, _completed(x, x.sizes, sizes if size is None else (size,)), is_view=True)
+
+
+def flatten(x: Traced, start_dim: Any = 0, end_dim: Any = -1) -> Traced:
+    first, last = normal_dim(start_dim, len(x.sizes)), normal_dim(end_dim, len(x.sizes))
+    if first > last:
+        raise EpilogueError(f"start_dim is {start_dim}, which comes after the end_dim of {end_dim}.")
+    flat = reshaped(x, (*x.sizes[:first], product_of(x.sizes[first : last + 1]), *x.sizes[last + 1 :]))
+    return flat if x.recording.torch else clone(flat)  # NumPy's copies.
+
+
+def unflatten(x: Traced, dim: Any, sizes: Any) -> Traced:
+    axis = normal_dim(dim, len(x.sizes))
+    parts = _completed(x, x.sizes[axis : axis + 1], (sizes,))
+    return reshaped(x, (*x.sizes[:axis], *parts, *x.sizes[axis + 1 :]), is_view=True)
+
+
+def repeat_interleave(x: Traced, repeats: Any, dim: Any = None) -> Traced:
+    x, axis = (flatten(x), 0) if dim is None else (x, normal_dim(dim, len(x.sizes)))
+    wide = unsqueeze(x, axis + 1)
+    return clone(flatten(expanded(wide, with_size(wide.sizes, axis + 1, known_size(x, repeats))), axis, axis + 1))
 
 
 def expanded(x: Traced, shape: Sequence[Expression]) -> Traced:
@@ -140,81 +196,18 @@ def is_contiguous(x: Traced) -> bool:
     return x.recording.is_packed(condition, is_seen=True)
 
 
-def contiguous(x: Traced, memory_format: Any = "torch.contiguous_format") -> Traced:
-    """The very same tensor if it is contiguous, and otherwise a copy."""
-    condition = x._memory.is_packed(x._steps) if str(memory_format) == "torch.contiguous_format" else None
-    if condition is not None and x.recording.is_packed(condition):
-        return x
+def _perhaps_copied(x: Traced, memory_format: Any = None) -> Traced:
+    """Once either is changed in place, the other can no longer be read."""
     copy = clone(x, memory_format)
-    if condition is None:
-        copy._memory.doubles += [x._memory, *x._memory.doubles]
-        for memory in copy._memory.doubles:
-            memory.doubles.append(copy._memory)
+    copy._memory.doubles += [x._memory, *x._memory.doubles]
+    for memory in copy._memory.doubles:
+        memory.doubles.append(copy._memory)
     return copy
 
 
-def _half(x: Traced, dim: int, part: Part) -> Traced:
-    size = x.sizes[dim]
-    half = Arithmetic("floor_divide", size, 2)
-    x.recording.require(Arithmetic("mul", half, 2), size, "An extent of {right} is odd and cannot be split into pairs.")
-    return x.viewed(Half(dim, part), (*x.sizes[:dim], half, *x.sizes[dim + 1 :]))
-
-
-def _require_middle(x: Traced, dim: int, cut: Any) -> None:
-    position = size_expression(cut)
-    if position is None:
-        raise EpilogueError(f"A slice's bound must be an int or a size, but got {cut!r}. {SLICES}")
-    message = f"This cuts at {{left}}, but the middle is {{right}}. {SLICES}"
-    x.recording.require(Arithmetic("abs", position), Arithmetic("floor_divide", x.sizes[dim], 2), message)
-
-
-def _sliced(x: Traced, dim: int, cut: slice) -> Traced:
-    start, stop, step = (size_expression(v) if v is not None else None for v in (cut.start, cut.stop, cut.step))
-    if any(v is not None and size_expression(v) is None for v in (cut.start, cut.stop, cut.step)):
-        raise EpilogueError(f"A slice's bounds must be ints or sizes. {SLICES}")
-    from_start = start in (None, 0)
-    if from_start and step in (None, 1):
-        if stop is None or stop == x.sizes[dim]:
-            return x
-        _require_middle(x, dim, cut.stop)
-        return _half(x, dim, "first")
-    if stop is not None:
-        x.recording.require(stop, x.sizes[dim], f"This slice ends at {{left}} of {{right}}. {SLICES}")
-    if step in (None, 1):
-        _require_middle(x, dim, cut.start)
-        return _half(x, dim, "second")
-    if step == 2 and (from_start or start == 1):
-        return _half(x, dim, "even" if from_start else "odd")
-    raise EpilogueError(SLICES)
-
-
-def getitem(x: Traced, index: Any) -> Traced:
-    items = list(index) if isinstance(index, tuple) else [index]
-    if not all(item is None or item is Ellipsis or isinstance(item, slice) for item in items):
-        raise EpilogueError(f"{SLICES} To select by a mask, write `where(mask, x, 0)`.")
-    rest = len(x.sizes) - sum(isinstance(item, slice) for item in items)
-    if rest < 0 or items.count(Ellipsis) > 1:
-        raise EpilogueError(f"The index does not fit a value with {len(x.sizes)} axes.")
-    at = items.index(Ellipsis) if Ellipsis in items else len(items)
-    items[at : at + 1] = [slice(None)] * rest
-    dims: list[int | None] = []
-    for item in items:
-        dim = sum(d is not None for d in dims)
-        if item is not None:
-            x = _sliced(x, dim, item)
-        dims.append(None if item is None else dim)
-    return _arranged(x, dims)
-
-
-def chunk(x: Traced, chunks: Any, dim: Any = 0) -> tuple[Traced, Traced]:
-    if isinstance(chunks, tuple | list) or chunks != 2:
-        raise EpilogueError(f"This splits into {chunks} parts. {SLICES}")
-    axis = normal_dim(dim, len(x.sizes))
-    return _half(x, axis, "first"), _half(x, axis, "second")
-
-
-def split(x: Traced, split_size_or_sections: Any, dim: Any = 0) -> tuple[Traced, Traced]:
-    sections = spread((split_size_or_sections,))
-    for section in sections:
-        _require_middle(x, normal_dim(dim, len(x.sizes)), section)
-    return chunk(x, len(sections) if isinstance(split_size_or_sections, tuple | list) else 2, dim)
+def contiguous(x: Traced, memory_format: Any = "torch.contiguous_format") -> Traced:
+    """The very same tensor if it is contiguous, and otherwise a copy."""
+    condition = x._memory.is_packed(x._steps) if str(memory_format) == "torch.contiguous_format" else None
+    if condition is None:
+        return _perhaps_copied(x, memory_format)
+    return x if x.recording.is_packed(condition) else clone(x, memory_format)

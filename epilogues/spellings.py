@@ -13,7 +13,7 @@ import ml_dtypes
 
 from cutlass_ops.arguments import dtypes
 from cutlass_ops.arguments.errors import EpilogueError
-from cutlass_ops.epilogues import functions, products, shaping, tensors
+from cutlass_ops.epilogues import functions, products, shaping, slicing, tensors
 from cutlass_ops.epilogues.applying import (
     apply,
     as_traced,
@@ -23,7 +23,9 @@ from cutlass_ops.epilogues.applying import (
     exactly,
     recording_of,
 )
+from cutlass_ops.epilogues.dropout import dropout
 from cutlass_ops.epilogues.evaluate import constant_value
+from cutlass_ops.epilogues.indexing import INDEXING
 from cutlass_ops.epilogues.normalising import NORMALISING
 from cutlass_ops.epilogues.tensors import CREATORS, FACTORIES
 from cutlass_ops.epilogues.values import (
@@ -65,9 +67,9 @@ _ALIASES = {
         "swapaxes": "swapdims",
         "movedim": "moveaxis",
         "unsqueeze": "expand_dims",
-        "reshape": "view",
-        "view_as": "reshape_as",
-        "chunk": "tensor_split",
+        "tensor_split": "numpy.split",
+        "cat": "concat concatenate",
+        "split": "split_with_sizes",
         "expand": "broadcast_to",
         "clone": "copy numpy.positive",
         "dim": "ndimension numpy.ndim",
@@ -81,10 +83,9 @@ _CHANGES_NO_DATA = frozenset(("t", "transpose", "swapaxes", "unsqueeze", "squeez
 _F32_UNDER_AUTOCAST = frozenset(
     ("exp", "expm1", "log", "log2", "log10", "log1p", "pow", "square", "reciprocal", "rdiv", "rsqrt", "softplus", "sum")
 )
-_JOINS_ELEMENTS = """softmin group_norm batch_norm norm prod cumsum cumprod argmax argmin sort topk any all
-    cross_entropy scaled_dot_product_attention"""
-_MOVES_ELEMENTS = """cat concat concatenate stack hstack vstack flatten unflatten flip roll repeat repeat_interleave
-    tile pad gather scatter index_select embedding narrow select unbind take diagonal"""
+_JOINS_ELEMENTS = """softmin group_norm batch_norm norm prod cumsum cumprod sort topk any all
+    scaled_dot_product_attention"""
+_MOVES_ELEMENTS = "hstack vstack flip roll tile pad scatter take diagonal"
 _REMEDIES = {
     **dict.fromkeys(
         _JOINS_ELEMENTS.split(),
@@ -141,7 +142,7 @@ def _size(x: Traced, dim: Any = None) -> Any:
 
 
 def _glu(x: Traced, dim: Any = -1) -> Any:
-    value, gate = shaping.chunk(x, 2, dim)
+    value, gate = slicing.halves(x, dim)
     return apply("mul", value, apply("sigmoid", gate))
 
 
@@ -156,10 +157,10 @@ def _nan_to_num(x: Traced, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
     return functions.where(apply("eq", held, -math.inf, rounds=False), -largest if neginf is None else neginf, y)
 
 
-def _dropout(x: Traced, p: Any = 0.5, training: Any = True, train: Any = True) -> Traced:
-    if training and train and p != 0:
-        raise EpilogueError("Dropout cannot be fused while training. Make the mask outside the function, and pass it.")
-    return x
+def _setitem(target: Traced, index: Any, source: Any) -> None:
+    if any(map(is_traced, index if isinstance(index, tuple) else [index])):
+        raise EpilogueError("Assigning through a tensor of positions cannot be fused. Write `x = where(mask, new, x)`.")
+    tensors.assign(slicing.getitem(target, index), source)
 
 
 def _result_type(*args: Any) -> Any:
@@ -168,8 +169,8 @@ def _result_type(*args: Any) -> Any:
 
 
 _ON_TRACED: dict[str, Callable[..., Any]] = {
-    "getitem": shaping.getitem,
-    "setitem": tensors.setitem,
+    "getitem": slicing.getitem,
+    "setitem": _setitem,
     "copy_": tensors.assign,
     "fill_": tensors.assign,
     "zero_": lambda x: tensors.assign(x, 0),
@@ -182,13 +183,15 @@ _ON_TRACED: dict[str, Callable[..., Any]] = {
     "matrix_transpose": lambda x: shaping.swapaxes(x, -1, -2) if x.sizes else x,
     "unsqueeze": shaping.unsqueeze,
     "squeeze": shaping.squeeze,
-    "reshape": shaping.reshape,
-    "view_as": lambda x, other: shaping.reshape(x, as_traced(other).shape),
+    **{each.__name__: each for each in (shaping.reshape, shaping.view, shaping.flatten, shaping.unflatten)},
+    "reshape_as": lambda x, other: shaping.reshape(x, as_traced(other).shape),
+    "view_as": lambda x, other: shaping.view(x, as_traced(other).shape),
+    "repeat_interleave": shaping.repeat_interleave,
     "expand": shaping.expand,
     "expand_as": lambda x, other: shaping.expand(x, as_traced(other).shape),
-    "chunk": shaping.chunk,
-    "split": shaping.split,
-    "numpy.split": shaping.chunk,
+    **{each.__name__: each for each in (slicing.chunk, slicing.split, slicing.narrow, slicing.select, slicing.unbind)},
+    "tensor_split": slicing.even_split,
+    "repeat": slicing.repeat,
     "clone": shaping.clone,
     "contiguous": shaping.contiguous,
     "is_contiguous": shaping.is_contiguous,
@@ -196,7 +199,7 @@ _ON_TRACED: dict[str, Callable[..., Any]] = {
     "positive": lambda x: x,
     "glu": _glu,
     "nan_to_num": _nan_to_num,
-    "dropout": _dropout,
+    "dropout": dropout,
     "to": _to,
     "astype": functools.partial(_to, copy=True),
     "type": lambda x, dtype, non_blocking=False: tensors.cast(x, dtype),
@@ -213,6 +216,7 @@ _ON_TRACED: dict[str, Callable[..., Any]] = {
     "amin": functools.partial(tensors.reduce, "min"),
     "mean": tensors.mean,
     **NORMALISING,
+    **INDEXING,
     **{name: function for name, function in CREATORS.items() if name.startswith("new_") or name.endswith("_like")},
     **{
         name: functools.partial(tensors.cast, dtype=dtype)
@@ -232,6 +236,8 @@ _NAMES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("matmul", "mm", "bmm"), products.matmul),
     **{function.__name__: function for function in (products.linear, products.addmm, products.conv2d)},
     **dict.fromkeys(("dot", "einsum", "tensordot", "baddbmm", "mv", "inner"), products.refuse),
+    "cat": slicing.cat,
+    "stack": slicing.stack,
     "max": functools.partial(tensors.extremum, "max"),
     "min": functools.partial(tensors.extremum, "min"),
     "clamp_min": lambda x, min: functions.clamp(x, min=min),
@@ -276,10 +282,10 @@ def _under_autocast(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _check_normalising(spelling: str, x: Traced) -> None:
-    if x.recording.named_sizes is None:
+    if x.recording.named_sizes is None and spelling != "logsumexp":
         raise EpilogueError(
             f"`{spelling}` cannot be fused into one kernel, as it needs many elements at once. Use `@ops.jit`, which"
-            " takes several. An epilogue can return a `sum`, `mean`, `amax` or `amin`."
+            " takes several. An epilogue can return a `sum`, `mean`, `amax`, `amin`, `argmax` or `logsumexp`."
         )
     if spelling.startswith("numpy.") or (x.recording.torch is None and spelling in ("var", "std")):
         raise EpilogueError(f"NumPy's `{spelling}` has other defaults than PyTorch's. Write it with `mean`.")
@@ -296,7 +302,7 @@ def call(spelling: str, *args: Any, **kwargs: Any) -> Any:
     args = tuple(map(resolved, args))
     if args and not is_stand_in(args[0]) and as_scalar(args[0]) is None and hasattr(args[0], "shape"):
         raise captured(args[0])  # Whichever of its methods led here.
-    if name is None:
+    if name is None or spelling in ("numpy.select", "numpy.repeat"):  # These mean something else.
         raise _unknown(spelling)
     if kwargs.pop("out", None) is not None:
         raise EpilogueError(f"`{spelling}` cannot write to `out=` in a traced function. Use its result.")

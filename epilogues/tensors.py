@@ -76,13 +76,6 @@ def assign(target: Traced, source: Any, non_blocking: Any = None) -> Traced:
     return _store(target, cast(source, target.element) if is_traced(source) else filler(target, source))
 
 
-def setitem(target: Traced, index: Any, source: Any) -> None:
-    items = index if isinstance(index, tuple) else (index,)
-    if not all(item is Ellipsis or (isinstance(item, slice) and item == slice(None)) for item in items):
-        raise EpilogueError("Assigning to part of a value cannot be fused. Write `x = where(mask, new, x)`.")
-    assign(target, source)
-
-
 def reduced_axes(x: Traced, dim: Any) -> frozenset[int]:
     dims = dim if isinstance(dim, tuple | list) else () if dim is None else (dim,)
     axes = frozenset(normal_dim(d, len(x.sizes)) for d in dims)

@@ -331,8 +331,8 @@ class Tracer(Generic[Result]):
             return tensor.node
         except EpilogueError:
             raise EpilogueError(
-                f"{self.name} changes {name} through a view of a part of it, or of a copy that may be {name} itself."
-                f" Assign to the whole of it, as in `{name}[...] = value`, and pass the view as the argument."
+                f"{self.name} changes {name} through a reshape or a copy that may or may not be {name} itself."
+                f" Use `view`, or assign to it directly, as in `{name}[...] = value`."
             ) from None
 
 

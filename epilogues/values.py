@@ -26,7 +26,7 @@ from cutlass_ops.arguments.expressions import (
     as_python,
 )
 from cutlass_ops.arguments.limits import MAX_SIZE_TERMS
-from cutlass_ops.epilogues.graph import Arrange, Expand, Half, Op
+from cutlass_ops.epilogues.graph import Arrange, Expand, Op, Reshape, Slice
 from cutlass_ops.epilogues.recording import Memory, Recording, Step, Steps, dynamic_size_in, extended, jit_recording
 
 _BINARY = {
@@ -327,7 +327,7 @@ class Traced(StandIn):
         recording = self.recording
         return Traced.of(recording, recording.add(op, [value.node for value in (self, *others)], shape, dtype))
 
-    def viewed(self, op: Arrange | Half | Expand, shape: Shape) -> Traced:
+    def viewed(self, op: Arrange | Slice | Expand | Reshape, shape: Shape) -> Traced:
         """A tensor that shares this one's memory."""
         steps = extended(self._steps, Step(op, shape), len(self._memory.shape))
         is_same = isinstance(op, Arrange) and op.dims == tuple(range(len(self.sizes)))
@@ -369,7 +369,9 @@ class Traced(StandIn):
         return np.array(_call("item", self), dtype or self.element.numpy)
 
     def __iter__(self) -> Iterator[Any]:
-        raise EpilogueError("A traced value cannot be iterated or unpacked. To split it, write `x.chunk(2, dim=-1)`.")
+        raise EpilogueError(
+            "A traced value cannot be iterated. To split it, write `x.chunk(2, dim=-1)` or `x.unbind()`."
+        )
 
     def __len__(self) -> int:
         if not self.sizes:

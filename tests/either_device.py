@@ -8,6 +8,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from cutlass_ops.api.plan import Plan
+from cutlass_ops.epilogues.graph import SEED, SEED_ADDRESS
+from cutlass_ops.frameworks.torch_random import draw_seed
 from tests.machine import has_gpu
 
 DEVICE = "cuda" if has_gpu() else "cpu"
@@ -23,6 +25,9 @@ def _by_reference(plan, objects, stream, key=None, extras=None):
     operands = plan._read(copies, key if extras is None else extras)
     plan._lower(operands)
     binding = plan._bind(operands)
+    if binding.draws and SEED not in objects:
+        operands = operands.with_seed(draw_seed(-1))
+        objects |= {name: operands.values[name] for name in (SEED, SEED_ADDRESS)}
     with mock.patch.object(plan, "_bind", return_value=replace(binding, results=dict)):
         results = plan._reference(operands)
     for name in results.keys() & objects.keys():

@@ -42,6 +42,13 @@ def block(x, gate, up, down):
     return x + (F.silu(h @ gate.T) * (h @ up.T) / 64) @ down.T
 
 
+@ops.jit
+def rotated(x, w, a, b, turns):
+    q, v = (x @ w.T + (x @ a.T / 64) @ b.T).unflatten(-1, (4, 64)).split([3, 1], -2)
+    first, second = q.chunk(2, -1)
+    return torch.cat((first - second * turns[:, None], second + first * turns[:, None]), -1), v
+
+
 def elastic(tile, width, swaps=False, **options):
     """Only tuning chooses a width, so no keyword does."""
     plan = ops.Gemm(api=3, tile=tile, scheduler="data_parallel", **options)
@@ -190,7 +197,12 @@ CASES = {
     "steps": (
         block,
         lambda new, m, n, k: {"x": new(m, k), "gate": new(n, k), "up": new(n, k), "down": new(k, n)},
-        [(64, 128, 64), (72, 136, 72), (3, 16, 8)],
+        [(64, 128, 72), (72, 136, 128), (3, 16, 8)],
+    ),
+    "rope": (
+        rotated,
+        lambda new, m, k: {"x": new(m, k), "w": new(256, k), "a": new(16, k), "b": new(256, 16), "turns": new(m, 32)},
+        [(40, 72), (201, 136), (3, 8)],
     ),
 }
 """The plan, what makes its keywords from `new` and some sizes, and sizes. The first are those that are exported."""
@@ -201,7 +213,7 @@ SCHEDULES_AND_LOADS = (
     *("two_weights", "mixed", "fp8", "conv_3x", "wgrad_3x"),
 )
 """With "gemm_3x", they have every schedule of the Hopper kernel, every kind of load and every way to multiply."""
-ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.config.api == 3} | {"conv_3x", "steps"}
+ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.config.api == 3} | {"conv_3x", "steps", "rope"}
 
 
 def larger_sizes(case):

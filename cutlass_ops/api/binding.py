@@ -31,7 +31,7 @@ from cutlass_ops.families.fusion import Fusion
 from cutlass_ops.families.problem import Config
 from cutlass_ops.frameworks.reading import read
 from cutlass_ops.lowering.binding import Binding, ByLabel
-from cutlass_ops.lowering.elementwise import schedule_elementwise
+from cutlass_ops.lowering.elementwise import schedule_formula
 from cutlass_ops.lowering.fusing import fuse, real_type
 from cutlass_ops.lowering.operands import Operands, is_output, output_label
 
@@ -212,5 +212,5 @@ def bind_elementwise(trace: Trace, epilogue: Epilogue, operands: Operands, buffe
         listed = ", ".join(f"{name} has {each}" for name, each in shapes.items())
         raise OperandError(f"One kernel's results have one shape, but {listed}. Cut the function, or `expand` them.")
     binding = bind_body(trace, epilogue, operands, buffers, packed(ACCUMULATOR, F32, shape))
-    planner = partial(schedule_elementwise, binding.fusion)
+    planner = partial(schedule_formula, binding.fusion)
     return binding.after(planner, Config(), lambda values: np.broadcast_to(0.0, shape))

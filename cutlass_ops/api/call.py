@@ -10,6 +10,7 @@ from cutlass_ops.api.overlap import OverlapCheck
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.packing import Template
 from cutlass_ops.emitter.kernels import fields_of
+from cutlass_ops.epilogues.graph import SEED, SEED_ADDRESS
 from cutlass_ops.epilogues.tracer import aliases_among, is_same
 from cutlass_ops.families.schedule import SCRATCH, ZEROED, Schedule
 from cutlass_ops.frameworks.library import Library
@@ -45,6 +46,12 @@ def _guard(operands: Operands, binding: Binding) -> Callable[[Mapping[str, Any],
     return fits if guards or names else None
 
 
+def _drawing() -> Callable[[dict[str, Any], Device, int], tuple[int, int]]:
+    from cutlass_ops.frameworks.torch_random import draw
+
+    return draw
+
+
 class Call:
     """Shared by threads, and so never changed after it is made."""
 
@@ -70,12 +77,10 @@ class Call:
         """Stands for it among the recent launches, which must not keep its function alive."""
 
         checks = [trace.check for trace in binding.traces if trace.check]
-        self._has_changed = (lambda: any(each() for each in checks)) if len(checks) > 1 else next(iter(checks), None)
+        self.has_changed = (lambda: any(each() for each in checks)) if len(checks) > 1 else next(iter(checks), None)
         """Whether something that the function read, other than its operands, has changed."""
-        self._fits = _guard(operands, binding)
+        self.fits = _guard(operands, binding)
         """Whether a call with the same signature takes the same way through the function."""
-        self.is_settled = not (self._has_changed or self._fits)
-        """Whether it serves every call with its signature."""
 
         self._outputs = {view.buffer for view in binding.outputs}
         self._unread = self._outputs - (operands.views.keys() if binding.keeps_outputs else set())
@@ -91,7 +96,9 @@ class Call:
         self._zeroed_bytes = schedule.workspace[ZEROED]
         self._clear = Clearing(self._zeroed_bytes, device) if self._zeroed_bytes else None
         self._workspace_bytes = sum(schedule.workspace.values())
-        names = [*operands.objects, *(view.buffer for view in self._allocated), ZEROED, SCRATCH]
+        self._draw = _drawing() if binding.draws and SEED not in operands.objects else None
+        seeds = (SEED, SEED_ADDRESS) if self._draw else ()
+        names = [*operands.objects, *(view.buffer for view in self._allocated), *seeds, ZEROED, SCRATCH]
         self._slots = {name: slot for slot, name in enumerate(names)}
         self._launches = [
             (
@@ -104,6 +111,7 @@ class Call:
         self._only_kernel = self._launches[0][0] if is_plain else None
         # As a key, 0.0 would pass for -0.0.
         self._is_repeatable = not any(key.is_zero and key.kind == "float" for key in operands.numbers.values())
+        self._is_repeatable &= not binding.draws
 
     def _refuse_mixed(self, device: int) -> int:
         names = " and ".join(library.name for library in self._streamed)
@@ -111,7 +119,7 @@ class Call:
 
     def serves(self, objects: Mapping[str, Any], values: Sequence[Any]) -> bool:
         """For a call with its signature."""
-        return not (self._has_changed and self._has_changed()) and (not self._fits or self._fits(objects, values))
+        return not (self.has_changed and self.has_changed()) and (not self.fits or self.fits(objects, values))
 
     def launch(self, objects: dict[str, Any], values: list[Any], stream: Any) -> Any:
         """`objects` and `values` are this call's own, and get the allocated outputs added."""
@@ -124,6 +132,8 @@ class Call:
         for view in self._allocated:
             objects[view.buffer], address = self._library.empty(view, self._index, handle)
             values.append(address)
+        if self._draw:
+            values += self._draw(objects, self._device, handle)
 
         if (kernel := self._only_kernel) is not None:  # The usual case, where every microsecond shows.
             prepared = _recent.get((self._token, handle, *values)) or self._prepare(objects, values, handle)
@@ -133,8 +143,7 @@ class Call:
             self._check(objects, values)
             self._launch_with_exchanges(objects, values, handle)
         else:
-            self._check(objects, values)
-            self._launch(values, handle)
+            self._launch(objects, values, handle)
         for name, note_written in self._written:
             note_written((objects[name],))
         for name in self._on_pointers:
@@ -152,19 +161,30 @@ class Call:
         ((kernel, pack),) = self._launches
         prepared = kernel.prepare(pack(values), stream)
         if self._is_repeatable:
-            if len(_recent) >= _MAX_RECENT:
-                _recent.clear()
-            _recent[(self._token, stream, *values)] = prepared
+            self._keep(prepared, values, stream)
         return prepared
 
-    def _launch(self, values: list[Any], stream: int) -> None:
+    def _prepare_all(self, objects: Mapping[str, Any] | None, values: list[Any], stream: int) -> tuple[Any, ...]:
+        """Before any launch, so that a number which does not fit is refused in time. Without `objects`, unchecked."""
+        if objects is not None:
+            self._check(objects, values)
+        prepared = tuple([(kernel, kernel.prepare(pack(values), stream)) for kernel, pack in self._launches])
+        if self._is_repeatable and objects is not None:
+            self._keep(prepared, values, stream)
+        return prepared
+
+    def _keep(self, prepared: tuple[Any, ...], values: list[Any], stream: int) -> None:
+        if len(_recent) >= _MAX_RECENT:
+            _recent.clear()
+        _recent[(self._token, stream, *values)] = prepared
+
+    def _launch(self, objects: Mapping[str, Any] | None, values: list[Any], stream: int) -> None:
         workspace, zeroed = None, 0
         if self._workspace_bytes:
             workspace, zeroed = self._allocator.workspace(self._workspace_bytes, self._index, stream)
             values += (zeroed, zeroed + self._zeroed_bytes)
         try:
-            # Everything is packed first, so that a number which does not fit is refused before any launch.
-            launches = [(kernel, kernel.prepare(pack(values), stream)) for kernel, pack in self._launches]
+            launches = _recent.get((self._token, stream, *values)) or self._prepare_all(objects, values, stream)
             if self._clear:
                 self._clear(zeroed, stream)
             for kernel, prepared in launches:
@@ -186,7 +206,7 @@ class Call:
                     staged[name].upload()
             for name, library in self._hooked.items():
                 library.before_launch(objects[name], self._index, stream)
-            self._launch(values, stream)
+            self._launch(None, values, stream)
             for name in staged.keys() & self._outputs:
                 staged[name].download()
         finally:

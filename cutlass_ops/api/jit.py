@@ -14,17 +14,16 @@ from cutlass_ops.api.annotations import TensorType, check_call
 from cutlass_ops.api.conv import ConversionWarning
 from cutlass_ops.api.jit_arguments import JitExtras, Parameters, Pointer, objects_in, pointed_at, weakly
 from cutlass_ops.api.jit_binding import Body
-from cutlass_ops.api.jit_gradients import Differentiable
+from cutlass_ops.api.jit_gradients import BackwardPlan, Differentiable
 from cutlass_ops.api.options import Options, read_options
 from cutlass_ops.api.plan import Plan
 from cutlass_ops.api.program import Program, par_compile
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
-from cutlass_ops.arguments.expressions import evaluate
-from cutlass_ops.arguments.views import TensorSpec
+from cutlass_ops.arguments.expressions import Expression, evaluate
+from cutlass_ops.arguments.views import TensorSpec, View
 from cutlass_ops.emitter.kernels import Tile
-from cutlass_ops.epilogues.epilogue import Epilogue
-from cutlass_ops.epilogues.fitting import buffer_shape
-from cutlass_ops.epilogues.partition import is_intermediate
+from cutlass_ops.epilogues.fitting import shape_of
+from cutlass_ops.epilogues.graph import Graph
 from cutlass_ops.epilogues.recording import is_tracing, jit_recording
 from cutlass_ops.epilogues.tracer import Fixed, Invocation, Trace, Tracer, tensor_stand_in
 from cutlass_ops.frameworks.callees import Allocation, Placeholder, Site, is_in_graph, needing_gradients, register
@@ -66,6 +65,8 @@ class Jit(Plan):
     """A function under `@ops.jit`. Call it as you would have, and with `stream=` if you like."""
 
     _kind = "jit"
+    _packs_gradients = False
+    """Whether PyTorch is to copy an incoming gradient that is not contiguous, which would need kernels of its own."""
 
     def __init__(self, function: Callable[..., Any], options: Options, verbose: bool) -> None:
         super().__init__(options)
@@ -98,16 +99,39 @@ class Jit(Plan):
             return self._tracer.function(*args, **kwargs)
         objects, extras = self._parameters.gather(args, kwargs)
         if wanted := needing_gradients(objects):
-            return self._call_with_gradients(
-                objects, extras._replace(key=(extras.key, wanted), differentiated=wanted), stream
-            )
+            return self._call_with_gradients(objects, with_gradients(extras, wanted), stream)
         return self._run(objects, stream, extras.key, extras)
 
     def _call_with_gradients(self, objects: dict[str, Any], extras: JitExtras, stream: Any) -> Any:
-        from cutlass_ops.frameworks.torch_autograd import call_with_gradients
-
         refused = extras.pointers if stream is None else ("stream",)
-        return call_with_gradients(lambda given: self._run(given, None, extras.key, extras), objects, refused)
+        return _autograd().call_with_gradients(
+            lambda given: self._run(given, None, extras.key, extras), objects, refused
+        )
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Program:
+        """`lower(...).compile()`. If an argument requires a gradient, it also builds the two passes of such a call."""
+        program, (objects, extras) = self.lower(*args, **kwargs), self._gather(*args, **kwargs)
+        wanted = needing_gradients(objects)
+        return par_compile([program, *(self._lower_passes(objects, with_gradients(extras, wanted)) if wanted else ())])[
+            0
+        ]
+
+    def _passes(self, objects: dict[str, Any], extras: JitExtras) -> tuple[Operands, BackwardPlan]:
+        operands = self._read(objects, extras)
+        _, body = self._trace(operands)
+        assert isinstance(body, Differentiable)
+        return operands, body.backward.get(operands.views)
+
+    def _lower_passes(self, objects: dict[str, Any], extras: JitExtras) -> list[Program]:
+        """With contiguous incoming gradients."""
+        operands, backward = self._passes(objects, extras)
+        found = {v.buffer: TensorSpec(v.shape, v.dtype, v.strides) for v in self._bind(operands).outputs}
+        kept = {
+            name: each for name, each in (objects | found).items() if name in backward.reads or name in operands.numbers
+        }
+        shapes = tuple((name, view.shape) for name, view in operands.views.items() if name not in kept)
+        gradients = {name: found[name] for name in backward.differentiable}
+        return [self._lower(operands), *([backward.lower(kept, shapes, gradients, False)] if gradients else [])]
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -129,9 +153,17 @@ class Jit(Plan):
         """This call in a torch.compile graph, with placeholders for its tensors."""
         objects, extras = self._parameters.gather_in_graph(args, kwargs)
         specs = {name: item.spec if isinstance(item, Placeholder) else item for name, item in objects.items()}
+        tensors = {name: item.tensor for name, item in objects.items() if isinstance(item, Placeholder)}
+        if wanted := needing_gradients(tensors):
+            extras = with_gradients(extras, wanted)
         operands = self._read(specs, extras)
-        (trace, _), binding = self._trace(operands), self._bind(operands)
-        allocated = _allocations(trace, binding.epilogues, objects, self._parameters.types)
+        (trace, body), binding = self._trace(operands), self._bind(operands)
+        answers, backward = (
+            body.backward.with_answers(operands.views) if isinstance(body, Differentiable) else ({}, None)
+        )
+        known = _guarded_sizes(trace, answers, objects, self._parameters.types)
+        graph = trace.graph if backward is None else backward.forward_graph
+        allocated = allocations(graph, [view for view in binding.outputs if view.buffer not in trace.written], known)
         key, restored = (
             extras.key,
             weakly(extras._replace(results={name: each.dtype for name, each in allocated.items()})),
@@ -140,7 +172,7 @@ class Jit(Plan):
         def run(real: dict[str, Any]) -> object:
             return self._run(real, None, key, restored())
 
-        return Site(objects, trace.written, allocated, trace.returned, key, run, trace.check)
+        return Site(objects, trace.written, allocated, trace.returned, key, run, trace.check, binding.draws, backward)
 
     def _trace(self, operands: Operands) -> tuple[Trace, Body | Differentiable]:
         extras: JitExtras = operands.extras
@@ -161,7 +193,7 @@ class Jit(Plan):
                     f"{trace.graph.name} has no result. Return a value, or write `out[...] = value`."
                 )
             if extras.differentiated:
-                return Differentiable(trace, extras.differentiated, self._options)
+                return Differentiable(trace, extras.differentiated, self._options, self._packs_gradients)
             return Body(trace, self._verbose)
 
         invocation = Invocation(
@@ -179,7 +211,7 @@ class Jit(Plan):
 
     def _bind(self, operands: Operands) -> Binding:
         (trace, body), declared = self._trace(operands), self._parameters.types
-        graph = trace.graph
+        graph = body.backward.get(operands.views).forward_graph if isinstance(body, Differentiable) else trace.graph
         results = {name: graph.nodes[node].dtype for name, node in graph.results.items() if name not in trace.written}
         if operands.extras.results not in (None, results):
             raise OperandError(
@@ -203,6 +235,18 @@ def jit(function: Callable[..., Any] | None = None, /, *, verbose: bool = False,
     return decorate if function is None else decorate(function)
 
 
+def with_gradients(extras: JitExtras, wanted: tuple[str, ...]) -> JitExtras:
+    return JitExtras(extras.constants, extras.pointers, (extras.key, wanted), extras.sizes, None, wanted)
+
+
+@functools.cache
+def _autograd() -> Any:
+    """It imports torch, and an import statement would take a microsecond of every call."""
+    from cutlass_ops.frameworks import torch_autograd
+
+    return torch_autograd
+
+
 def _constant_sizes(types: Mapping[str, TensorType], tensors: Mapping[str, Any]) -> Iterable[Any]:
     for name in types.keys() & tensors.keys():
         wanted, tensor = types[name], tensors[name]
@@ -221,10 +265,10 @@ def _strides(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple(strides[dim] for dim in range(len(shape)))
 
 
-def _allocations(
-    trace: Trace, epilogues: Sequence[Epilogue], objects: Mapping[str, Any], types: Mapping[str, TensorType]
-) -> dict[str, Allocation]:
-    """The results that are not among the arguments. It ties the graph to the sizes that the trace holds for.
+def _guarded_sizes(
+    trace: Trace, answers: Mapping[Expression, Any], objects: Mapping[str, Any], types: Mapping[str, TensorType]
+) -> dict[str, Any]:
+    """What expressions are evaluated on in a compiled graph. It ties that to the sizes that the trace holds for.
 
     The body was traced with the sizes of one example. Its shapes and conditions are expressions, so they can be
     evaluated on torch.compile's symbols, and comparing one of those makes it guard on the answer.
@@ -234,17 +278,16 @@ def _allocations(
     known |= {name: spec.view(name, {}) for name, spec in trace.made.items()}
     for size in _constant_sizes(types, tensors):
         int(size)
-    for guard, value in trace.guards.items():
+    for guard, value in {**trace.guards, **answers}.items():
         type(value)(evaluate(guard, known))
+    return known
 
+
+def allocations(graph: Graph, examples: Iterable[View], known: Mapping[str, Any]) -> dict[str, Allocation]:
+    """Results of a graph with the `known` sizes, whose axes are in the order that an eager call gives them."""
     found = {}
-    for epilogue in epilogues:
-        sizes = epilogue.factors.shape if epilogue.factors else epilogue.outputs[0].extents
-        for output in epilogue.outputs:
-            if output.name not in trace.written and not is_intermediate(output.name):
-                shape = buffer_shape(output, tuple(evaluate(size, known) for size in sizes))
-                order = list(range(len(output.dims)))
-                if epilogue.axes is not None:  # Channels-last, as in an eager call.
-                    order.sort(key=[-1 if dim is None else dim for dim in output.dims].__getitem__)
-                found[output.name] = Allocation(shape, _strides(shape, order), output.dtype)
+    for view in examples:
+        shape = shape_of(graph.nodes[graph.results[view.buffer]].shape, known)
+        order = sorted(range(view.rank), key=[-stride for stride in view.strides].__getitem__)
+        found[view.buffer] = Allocation(shape, _strides(shape, order), view.dtype)
     return found

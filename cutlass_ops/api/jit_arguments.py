@@ -44,9 +44,6 @@ class JitExtras(NamedTuple):
     """The operands that need gradients."""
 
 
-_NO_CONSTANTS = JitExtras({}, (), ())
-
-
 @dataclass(frozen=True)
 class Pointer:
     """What the function gets for a parameter that is annotated `ops.ptr`."""
@@ -154,8 +151,8 @@ class Parameters:
         self._function = inspect.unwrap(getattr(self._described, "__func__", self._described))
         self._known: tuple[Any, ...] = (None, None, None)
         """The function's two collections of defaults when they were last read, and all the defaults by name."""
-        self._only_operands: set[tuple[type, ...]] = set()
-        """The types of the arguments of calls that had no constants."""
+        self._usual: dict[tuple[type, ...] | None, JitExtras] = {}
+        """By the types of the arguments, for calls that had no constant but None."""
         self._names = tuple(parameters)
         self._positional = tuple(name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY)
         sizes = {(size.name, size.is_dynamic) for each in self.types.values() for size in each.names}
@@ -185,11 +182,18 @@ class Parameters:
 
     def gather(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], JitExtras]:
         kinds = None if kwargs or len(args) != len(self._names) else (*map(type, args),)
-        if kinds in self._only_operands:  # The usual call, where every microsecond shows.
-            return dict(zip(self._names, args, strict=True)), _NO_CONSTANTS
+        if (extras := self._usual.get(kinds)) is not None:  # The usual call, where every microsecond shows.
+            objects = dict(zip(self._names, args, strict=True))
+            for name in extras.constants:
+                del objects[name]
+            return objects, extras
         objects, extras = self._sorted(self._named(args, kwargs))
-        if kinds and not self._pointers and all(hasattr(kind, "__dlpack__") or kind is float for kind in kinds):
-            self._only_operands = {kinds, *itertools.islice(self._only_operands, _MAX_KINDS)}
+        if (
+            kinds
+            and not self._pointers
+            and all(hasattr(kind, "__dlpack__") or kind in (float, types.NoneType) for kind in kinds)
+        ):
+            self._usual = {kinds: extras, **dict(itertools.islice(self._usual.items(), _MAX_KINDS))}
         return objects, extras
 
     def gather_in_graph(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], JitExtras]:

@@ -46,7 +46,7 @@ def _phantom(view: View, address: int) -> Any:
 
 def refuse_reading_elsewhere(fusion: Fusion) -> None:
     """For a function that reads and writes one and the same parameter."""
-    read = {source.origin.buffer for source in fusion.inputs if isinstance(source.origin, View)}
+    read = {source.origin.buffer for source in fusion.inputs if isinstance(source.origin, View)} | fusion.fetched
     for name in read.intersection(output.view.buffer for output in fusion.outputs):
         if (name, name) not in in_place_pairs([fusion]):
             raise OperandError(

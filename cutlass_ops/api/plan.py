@@ -20,10 +20,11 @@ from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.views import View, packed
 from cutlass_ops.emitter.kernels import HOPPER, Tile, capability_of
 from cutlass_ops.epilogues.epilogue_function import EpilogueFunction, default_epilogue
-from cutlass_ops.epilogues.graph import ACCUMULATOR
+from cutlass_ops.epilogues.graph import ACCUMULATOR, SEED
 from cutlass_ops.epilogues.tracer import TensorOperand
 from cutlass_ops.families.problem import Config, Gpu
 from cutlass_ops.families.schedule import Schedule
+from cutlass_ops.frameworks.library import HOST
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, staged_view
 from cutlass_ops.frameworks.reading import matcher, quick_key, stream_handle
 from cutlass_ops.lowering.binding import Binding, CallSpec, Launcher
@@ -120,7 +121,8 @@ class Plan(ABC):
         except Exception:  # A new type, a new call or a bad operand: the careful path sorts them out.
             known = ()
         for matches, call in known:
-            if matches(*tensors) and (call.is_settled or call.serves(objects, values)):
+            is_current = matches(*tensors) and not (call.has_changed and call.has_changed())
+            if is_current and (not call.fits or call.fits(objects, values)):  # `serves`, without a further frame
                 return call.launch(objects, values, stream)
         operands = self._read(objects, key if extras is None else extras)
         signature, values = (key, *objects, *operands.keys), list(operands.values.values())
@@ -193,7 +195,7 @@ class Plan(ABC):
         return problem_of(f"{self._kind}{', tf32' * self._options.allow_tf32}", operands, binding, gpu.arch)
 
     def _tuned(self, operands: Operands, binding: Binding, gpu: Gpu) -> Config | None:
-        if operands.dynamic or len(binding.steps) > 1 or not has_records():
+        if operands.dynamic or binding.is_joined or not has_records():
             return None
         return tuned_config(self._problem(operands, binding, gpu), binding, gpu)
 
@@ -214,6 +216,7 @@ class Plan(ABC):
         index = operands.device()
         binding = self._bind_for_device(operands)
         has_arrays = any(tensor.library is NUMPY for tensor in operands.tensors.values())
+        operands = operands.with_seed(1) if binding.draws else operands
         spec = CallSpec.of(self, _on_device(operands), self._target(index, has_arrays))
         return Program(spec.kernels(binding), None if len(binding.steps) > 1 else binding.epilogue, spec)
 
@@ -233,7 +236,12 @@ class Plan(ABC):
 
     def _reference(self, operands: Operands) -> Any:
         operands.check_data()
-        binding, values = self._bind(operands), dict(operands.values)
+        binding = self._bind(operands)
+        if binding.draws and SEED not in operands.objects:
+            from cutlass_ops.frameworks.torch_random import draw_seed
+
+            operands = operands.with_seed(draw_seed(HOST if (index := operands.device()) is None else index))
+        values = dict(operands.values)
         outputs = {view.buffer for view in binding.outputs}
         for name, view in operands.views.items():
             tensor = operands.tensors.get(name)
@@ -296,7 +304,10 @@ class EpiloguePlan(Plan):
             )
         self._has_default_epilogue = epilogue is None
         self._epilogue = EpilogueFunction(
-            default_epilogue(activation) if epilogue is None else epilogue, self._KEYWORDS, self._axes
+            default_epilogue(activation) if epilogue is None else epilogue,
+            self._KEYWORDS,
+            self._axes,
+            self._kind == "gemm",
         )
 
     def _check_options(self) -> None:
@@ -312,6 +323,11 @@ class EpiloguePlan(Plan):
             TensorOperand(packed(ACCUMULATOR, dtype, shape), kind, device),
             operands.views[own[0]].dtype.storage,
         )
-        return bind_epilogue(
+        binding = bind_epilogue(
             self._epilogue, self._has_default_epilogue, operands.without(own), accumulator, like, self._options
         )
+        if self._kind == "grouped" and (binding.draws or binding.epilogue.fetched):
+            raise EpilogueError(
+                "A grouped epilogue cannot hold dropout or an index. Do that before the call or after it."
+            )
+        return binding

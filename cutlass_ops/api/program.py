@@ -84,7 +84,7 @@ class Program:
         The winner is kept on disk. This program, later calls of the same problem and exports of it then use it.
         Candidates that have not compiled within the budget are left out.
         """
-        if len(self._call_spec().bind().steps) > 1:
+        if self._call_spec().bind().is_joined:
             raise UnsupportedError("The function takes several steps, and only one can be tuned. Cut it in parts.")
         timings, self._spec = tune(self._call_spec(), budget_s)
         self.kernels = [*map(Kernel, dict.fromkeys(self._spec.kernels(self._spec.bind())))]

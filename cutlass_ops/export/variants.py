@@ -30,6 +30,7 @@ from cutlass_ops.arguments.sources import Computed, Deferred, IsRead, TensorMap
 from cutlass_ops.arguments.symbolic import Symbolic, as_expression, example, is_dynamic, recording, symbolic
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.kernels import BLOCKS, DirectKernel, fields_of
+from cutlass_ops.epilogues.graph import SEED_ADDRESS
 from cutlass_ops.export.project import Address, Assignment, Mapped, Step, Variant
 from cutlass_ops.families.copy import Copy
 from cutlass_ops.families.schedule import Launch
@@ -88,6 +89,8 @@ def _assignments(launch: Launch, spec: CallSpec, read: Callable[[Any], Expressio
     switches = {at for at, _, source in fields.placed if source == IsRead(SWITCHED) and switched_off(spec)}
     fields.check_ranges(entries := fields.entries(launch.arguments))
     for at, ctype, value in entries:
+        if isinstance(value, Deferred) and value.name == SEED_ADDRESS:  # An export's caller passes the seed itself.
+            continue
         if isinstance(value, Deferred):
             number = spec.operands.numbers.get(value.name)
             yield Assignment(

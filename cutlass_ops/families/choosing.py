@@ -15,6 +15,8 @@ from cutlass_ops.families.fusion import Fusion
 from cutlass_ops.families.groups import GroupedProblem
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
 from cutlass_ops.families.reduce import ReduceFamily, ReduceProblem
+from cutlass_ops.families.rows import RowFamily, RowProblem
+from cutlass_ops.families.scatter import ScatterFamily, ScatterProblem
 from cutlass_ops.families.schedule import Schedule
 from cutlass_ops.families.sm80.conv import Conv2xFamily
 from cutlass_ops.families.sm80.gemm import Gemm2xFamily
@@ -29,6 +31,8 @@ FAMILIES: dict[type, tuple[type[Family[Any]], ...]] = {
     GroupedProblem: (HopperGroupedFamily, Grouped2xFamily),
     ImplicitGemm: (HopperConvFamily, Conv2xFamily),
     ReduceProblem: (ReduceFamily,),
+    RowProblem: (RowFamily,),
+    ScatterProblem: (ScatterFamily,),
     CopyProblem: (CopyFamily,),
     Fusion: (ElementwiseFamily,),
 }

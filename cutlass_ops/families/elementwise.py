@@ -60,14 +60,9 @@ class ElementwiseKernel(DirectKernel):
     def mirror(self) -> Struct:
         return elementwise_arguments(self.visitor.operands, self.rank)
 
-    def _member(self, operand: KernelOperand) -> str:
-        if operand.kind == "number":
-            return value_type(operand.dtype.kind, operand.dtype)
-        return f"Counter<{self.rank}>" if operand.kind == "index" else f"Tensor<{operand.dtype.short}, {self.rank}>"
-
     def types(self) -> str:
         walk = (self.rank, self.vector, self.unroll, self.threads, str(self.has_short_vectors).lower())
-        members = "".join(f"  {self._member(operand)} {operand.name};\n" for operand in self.visitor.operands)
+        members = "".join(f"  {member_type(operand, self.rank)} {operand.name};\n" for operand in self.visitor.operands)
         return f"""\
 using Walk = WalkOf<{", ".join(map(str, walk))}>;
 
@@ -78,28 +73,34 @@ struct Arguments {{
     def device_code(self) -> str:
         return self.visitor.definition()
 
-    def _node(self, number: int, operand: KernelOperand) -> str:
-        argument = f"{{}}, arguments.{operand.name}"
-        if operand.kind in ("number", "index"):
-            return (
-                f"Index<Walk>{{{argument}}}"
-                if operand.kind == "index"
-                else f"Number<{self._member(operand)}>{{{argument}}}"
-            )
-        memory = f"Walk, {operand.dtype.short}, k{self.patterns[number]}, {number}"
-        if operand.kind == "store":
-            return f"Store<{memory}, {value_type(operand.dtype.kind, operand.dtype)}>{{{{{argument}}}}}"
-        return f"Load<{memory}>{{{{{argument}}}}}"
-
     def body(self) -> str:
         nodes = "".join(
-            f",\n      {self._node(number, operand)}" for number, operand in enumerate(self.visitor.operands)
+            f",\n      {node_of(operand, self.patterns[number], number)}"
+            for number, operand in enumerate(self.visitor.operands)
         )
         walk = "tiles" if self.is_tiled else "vectors"
         return f"Walk::{walk}(arguments.space, [](auto&&... values) {{ formula(values...); }}{nodes});"
 
 
-def _operand(operand: KernelOperand, rank: int) -> Member:
+def member_type(operand: KernelOperand, rank: int) -> str:
+    if operand.kind == "number":
+        return value_type(operand.dtype.kind, operand.dtype)
+    return f"Counter<{rank}>" if operand.kind == "index" else f"Tensor<{operand.dtype.short}, {rank}>"
+
+
+def node_of(operand: KernelOperand, pattern: Pattern, number: int, wrapper: str = "") -> str:
+    """C++ that makes an operand. A load may have a class derived from it."""
+    argument = f"{{}}, arguments.{operand.name}"
+    if operand.kind in ("number", "index"):
+        kind = "Index<Walk>" if operand.kind == "index" else f"Number<{member_type(operand, 0)}>"
+        return f"{kind}{{{argument}}}"
+    memory = f"Walk, {operand.dtype.short}, k{pattern}, {number}"
+    if operand.kind == "store":
+        return f"Store<{memory}, {value_type(operand.dtype.kind, operand.dtype)}>{{{{{argument}}}}}"
+    return f"{wrapper}<Walk, Load<{memory}>>{{{{{{{argument}}}}}}}" if wrapper else f"Load<{memory}>{{{{{argument}}}}}"
+
+
+def member_of(operand: KernelOperand, rank: int) -> Member:
     if operand.kind == "number":
         return Field(NUMBERS[operand.dtype], ScalarValue(operand.name))
     strides = Array(tuple(stride(operand.name, dim) for dim in range(rank)))
@@ -112,7 +113,7 @@ def elementwise_arguments(operands: tuple[KernelOperand, ...], rank: int) -> Str
     extents = {name: setting(name, c_int64) for name in ("steps", "rows", "columns")}
     space = struct("Space", **extents, along=Array(tuple(divisor(f"along{axis}") for axis in range(1, rank))))
     return struct(
-        "ElementwiseArguments", space=space, **{operand.name: _operand(operand, rank) for operand in operands}
+        "ElementwiseArguments", space=space, **{operand.name: member_of(operand, rank) for operand in operands}
     )
 
 
@@ -124,6 +125,10 @@ def _crossing_axis(view: View) -> int | None:
     return next((dim for dim in range(view.rank) if view.strides[dim] == 1 and view.shape[dim] >= _MIN_SIDE), None)
 
 
+def pattern_of(view: View) -> Pattern:
+    return "Packed" if view.strides[-1] == 1 else "Strided" if view.strides[-1] else "Repeated"
+
+
 def _patterns(views: dict[str, View]) -> dict[str, Pattern]:
     patterns: dict[str, Pattern] = {}
     room = _SHARED_BYTES
@@ -132,11 +137,11 @@ def _patterns(views: dict[str, View]) -> dict[str, Pattern]:
         if _crossing_axis(view) == view.rank - 2 and size <= room:
             patterns[name], room = "Crossing", room - size
         else:
-            patterns[name] = "Packed" if view.strides[-1] == 1 else "Strided" if view.strides[-1] else "Repeated"
+            patterns[name] = pattern_of(view)
     return patterns
 
 
-def _vector(views: dict[str, View], patterns: dict[str, Pattern]) -> int:
+def vector_for(views: dict[str, View], patterns: dict[str, Pattern]) -> int:
     """The elements in 16 bytes of the widest type, or as many as every contiguous line's start is aligned to."""
     count = MAX_ALIGNMENT // max(view.dtype.bytes for view in views.values())
     for name, view in views.items():
@@ -161,7 +166,7 @@ class ElementwiseFamily(Family[Fusion]):
     def _only_kernel(self) -> ElementwiseKernel:
         views = {name: view for name, view in operand_views(self.problem).items() if view.buffer != INDEX_BUFFER}
         patterns, visitor, (*_, rows, columns) = _patterns(views), direct_visitor(self.problem), self._shape
-        vector, cost = _vector(views, patterns), self.problem.formula.cost
+        vector, cost = vector_for(views, patterns), self.problem.formula.cost
         inputs = (operand if operand.name not in views else replace(operand, kind="load") for operand in visitor.inputs)
         return ElementwiseKernel(
             self.gpu.arch,

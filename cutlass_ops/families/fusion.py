@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import F32, F64, DType
-from cutlass_ops.arguments.operands import KernelOperand, OperandKind, Reduction
-from cutlass_ops.arguments.sources import Value
+from cutlass_ops.arguments.operands import ColumnRanges, KernelOperand, OperandKind, Reduction
+from cutlass_ops.arguments.sources import Deferred, Value
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.formula import Formula
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.epilogues.epilogue import Pairing
 from cutlass_ops.epilogues.fitting import INDEX_BUFFER
-from cutlass_ops.epilogues.graph import Input, Node
+from cutlass_ops.epilogues.graph import Input, Node, Shift
+from cutlass_ops.epilogues.operations import OPERATIONS
 
-Branch = Literal["accumulator", "left", "right"]
+Branch = Literal["accumulator", "left", "right", "shifted"]
 
 _LOADS: dict[tuple[bool, bool], OperandKind] = {
     (False, False): "scalar",
@@ -38,6 +39,7 @@ class FusionInput(NamedTuple):
     dtype: DType
     origin: View | Branch | Value
     is_read: bool = True
+    shift: Shift | None = None
 
 
 class FusionOutput(NamedTuple):
@@ -50,6 +52,19 @@ class FusionOutput(NamedTuple):
     reduced: tuple[bool, bool, bool] = (False, False, False)
     """Whether the batches, the rows and the columns are."""
     partial: DType = F32
+    columns: ColumnRanges | None = None
+    """If it stores only these. The view then has a column stride of 0."""
+    column_strides: tuple[int, ...] = ()
+    """From one of those ranges to the next, and along one."""
+
+
+class RowTotal(NamedTuple):
+    """A reduction of each row that the formula goes on with."""
+
+    reduction: Reduction
+    partial: DType
+    phase: int
+    """How many totals it has to wait for, one after another."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,23 @@ class Fusion:
     outputs: tuple[FusionOutput, ...]
     formula: Formula
     pairing: Pairing | None = None
+    totals: tuple[RowTotal, ...] = ()
+    """The formula reads each as `total_of` its number, and its last results are their terms."""
+
+    @property
+    def moves_columns(self) -> bool:
+        return any(source.shift for source in self.inputs) or any(output.columns for output in self.outputs)
+
+    @property
+    def fetched(self) -> set[str]:
+        """The buffers that the formula is given the addresses of, and the numbers of the call."""
+        return {source.origin.name for source in self.inputs if isinstance(source.origin, Deferred)}
+
+    def only(self, outputs: Sequence[FusionOutput]) -> Fusion:
+        """With some of its outputs, which are known by their names."""
+        nodes = dict(zip((output.name for output in self.outputs), self.formula.results, strict=True))
+        formula = replace(self.formula, results=tuple(nodes[output.name] for output in outputs))
+        return replace(self, outputs=tuple(outputs), formula=formula)
 
     @property
     def views(self) -> list[View]:
@@ -66,7 +98,7 @@ class Fusion:
     def with_views(self, change: Callable[[View], View]) -> Fusion:
         inputs = [s._replace(origin=change(s.origin)) if isinstance(s.origin, View) else s for s in self.inputs]
         outputs = [output._replace(view=change(output.view)) for output in self.outputs]
-        return Fusion(tuple(inputs), tuple(outputs), self.formula, self.pairing)
+        return Fusion(tuple(inputs), tuple(outputs), self.formula, self.pairing, self.totals)
 
     def example(self) -> Fusion:
         return self.with_views(View.example) if any(view.example() is not view for view in self.views) else self
@@ -78,6 +110,10 @@ class Fusion:
         return Fusion(fusion.inputs, tuple(outputs), self.formula, self.pairing)
 
 
+def total_of(number: int) -> str:
+    return f"total_{number}"
+
+
 def storing_accumulator(view: View) -> Fusion:
     """The epilogue that writes the product as it is."""
     node = Node(Input("in_accum"), (), (), view.dtype)
@@ -85,15 +121,30 @@ def storing_accumulator(view: View) -> Fusion:
     return Fusion((FusionInput("in_accum", view.dtype, "accumulator"),), (FusionOutput("out_0", view),), formula)
 
 
+def adding(fusion: Fusion, sums: View) -> Fusion:
+    """The same epilogue, on the accumulator plus a matrix."""
+    nodes, end = [*fusion.formula.nodes], len(fusion.formula.nodes)
+    at = next(index for index, node in enumerate(nodes) if node.op == Input("in_accum"))
+    nodes += [nodes[at], nodes[at]._replace(op=Input("in_sums"))]
+    nodes[at] = nodes[at]._replace(op=OPERATIONS["add"], inputs=(end, end + 1))
+    inputs = (*fusion.inputs, FusionInput("in_sums", sums.dtype, sums))
+    return replace(fusion, inputs=inputs, formula=replace(fusion.formula, nodes=tuple(nodes)))
+
+
 def _input(source: FusionInput) -> KernelOperand:
     origin = source.origin
     if not isinstance(origin, View):
-        return KernelOperand(source.name, origin if isinstance(origin, str) else "number", source.dtype)
+        constants = (source.shift.distance, source.shift.group) if source.shift else ()
+        return KernelOperand(
+            source.name, origin if isinstance(origin, str) else "number", source.dtype, constants=constants
+        )
     kind = "index" if origin.buffer == INDEX_BUFFER else _LOADS[bool(origin.strides[-2]), bool(origin.strides[-1])]
     return KernelOperand(source.name, kind, source.dtype)
 
 
 def _output(output: FusionOutput) -> KernelOperand:
+    if output.columns is not None:
+        return KernelOperand(output.name, "window", output.view.dtype.storage, constants=output.columns)
     # Merging a batch of single rows into M can leave nothing to reduce along either axis.
     if output.reduction is None or not any(output.reduced[1:]):
         return KernelOperand(output.name, "store", output.view.dtype.storage)
@@ -118,4 +169,4 @@ def operand_views(fusion: Fusion) -> dict[str, View]:
 
 def main_output(fusion: Fusion) -> FusionOutput | None:
     """The first full-size output, whose layout steers the kernel."""
-    return next((output for output in fusion.outputs if output.reduction is None), None)
+    return next((output for output in fusion.outputs if output.reduction is None and not output.columns), None)

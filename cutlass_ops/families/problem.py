@@ -102,6 +102,8 @@ class GemmProblem:
     second_a: View | None = None
     second_b: View | None = None
     """The second branches of a gated epilogue's pairs, as a matrix of their own. M and N count both branches."""
+    addend: tuple[View, ...] = ()
+    """The A and the B of a second product, which is added to the first. They have a K of their own."""
     dynamic: str = ""
     """In an `example`: which of "m", "n" and "k" are dynamic, and so may have any value."""
 
@@ -134,13 +136,12 @@ class GemmProblem:
 
     @property
     def views(self) -> list[View]:
-        return [self.a, self.b, *filter(None, (self.second_a, self.second_b)), *self.fusion.views]
+        return [self.a, self.b, *filter(None, (self.second_a, self.second_b)), *self.addend, *self.fusion.views]
 
     def with_views(self, change: Callable[[View], View]) -> GemmProblem:
         second_a, second_b = (view and change(view) for view in (self.second_a, self.second_b))
-        return GemmProblem(
-            change(self.a), change(self.b), self.accumulator, self.fusion.with_views(change), second_a, second_b
-        )
+        fusion, addend = self.fusion.with_views(change), tuple(map(change, self.addend))
+        return GemmProblem(change(self.a), change(self.b), self.accumulator, fusion, second_a, second_b, addend)
 
     def example(self) -> GemmProblem:
         """With plain numbers for its sizes."""
@@ -164,7 +165,8 @@ class GemmProblem:
 
     def transposed(self) -> GemmProblem:
         """The same results, computed as the transpose."""
-        return GemmProblem(self.b, self.a, self.accumulator, self.fusion.transposed(), self.second_b, self.second_a)
+        fusion, addend = self.fusion.transposed(), self.addend[::-1]
+        return GemmProblem(self.b, self.a, self.accumulator, fusion, self.second_b, self.second_a, addend)
 
 
 def branch(problem: GemmProblem, index: int) -> View:

@@ -11,15 +11,17 @@ from cutlass_ops.arguments.dtypes import I32, U8, DType
 from cutlass_ops.arguments.limits import MAX_LAUNCHES, check_limit
 from cutlass_ops.arguments.operands import (
     PROGRESS,
+    WINDOW_STRIDES,
     WORKSPACE,
+    addend_of,
     counters_of,
     group_of,
     partials_of,
     pitch_of,
     second_of,
 )
-from cutlass_ops.arguments.sources import LaunchArguments
-from cutlass_ops.arguments.symbolic import ceil_div, example, round_up, smallest
+from cutlass_ops.arguments.sources import Deferred, LaunchArguments, Value
+from cutlass_ops.arguments.symbolic import ceil_div, example, largest, round_up, smallest
 from cutlass_ops.arguments.views import View, packed
 from cutlass_ops.emitter.kernels import GemmKernel, Kernel
 from cutlass_ops.emitter.visitor import Visitor
@@ -68,19 +70,28 @@ class Schedule:
         """For results that a later kernel reads. Rows are padded, so that they cost it no alignment."""
         return self.reserve(SCRATCH, dtype, (*shape[:-1], round_up(shape[-1], 8))).narrowed(-1, 0, shape[-1])
 
-    def extend(self, other: Schedule, places: Mapping[str, View]) -> None:
-        """Adds another's launches, with its workspace after this one's. `places` has a home for further buffers."""
-        starts = {part: (part, size) for part, size in self.workspace.items()}
-        starts |= {name: (view.buffer, view.offset * view.dtype.bytes) for name, view in places.items()}
+    def extend(self, other: Schedule, places: Mapping[str, tuple[str, int]], scratch: int) -> None:
+        """Adds another's launches. `places` has a buffer and a byte for each of some buffers to start at.
+
+        Its scratch memory starts at `scratch`, and may be shared with that of earlier launches.
+        """
+        starts = {ZEROED: (ZEROED, self.workspace[ZEROED]), SCRATCH: (SCRATCH, scratch), **places}
 
         def moved(view: View) -> View:
             buffer, start = starts.get(view.buffer, (view.buffer, 0))
             return replace(view, buffer=buffer, offset=view.offset + start // view.dtype.bytes)
 
+        def moved_address(value: Value) -> Value:
+            if not isinstance(value, Deferred) or value.name not in starts:
+                return value
+            return Deferred(starts[value.name][0], starts[value.name][1] + value.offset)
+
         for launch in other.launches:
             views = {name: moved(view) for name, view in launch.arguments.views.items()}
-            self.launches.append(replace(launch, arguments=replace(launch.arguments, views=views)))
-        self.workspace = {part: size + other.workspace[part] for part, size in self.workspace.items()}
+            scalars = {name: moved_address(value) for name, value in launch.arguments.scalars.items()}
+            self.launches.append(replace(launch, arguments=replace(launch.arguments, views=views, scalars=scalars)))
+        self.workspace[ZEROED] += other.workspace[ZEROED]
+        self.workspace[SCRATCH] = largest(self.workspace[SCRATCH], scratch + other.workspace[SCRATCH])
         self.alternatives += other.alternatives
         self.time += other.time
 
@@ -143,6 +154,8 @@ def launch_arguments(
     fusion: Fusion, shared: LaunchArguments, views: Mapping[str, View], **settings: int
 ) -> LaunchArguments:
     """For one launch, whose views have a single batch axis. `views` are those that are not the epilogue's."""
+    for output in fusion.outputs:
+        settings |= {f"{output.name}.{name}": n for name, n in zip(WINDOW_STRIDES, output.column_strides, strict=False)}
     return LaunchArguments(
         settings={**shared.settings, **settings},
         views={**views, **operand_views(fusion), **shared.views},
@@ -154,6 +167,7 @@ def launch_arguments(
 def gemm_arguments(problem: GemmProblem, shared: LaunchArguments, **settings: int) -> LaunchArguments:
     extents = dict(zip(("m", "n", "k", "batches"), (*problem.outputs, problem.k, problem.batch[0]), strict=True))
     views = {"A": problem.a, "B": problem.b, second_of("A"): problem.second_a, second_of("B"): problem.second_b}
+    views |= dict(zip(map(addend_of, "AB"), problem.addend, strict=False))
     return launch_arguments(
         problem.fusion, shared, {name: view for name, view in views.items() if view}, **(extents | settings)
     )

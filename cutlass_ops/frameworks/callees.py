@@ -13,6 +13,9 @@ from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.epilogues.checks import Check
 
+SEED_TENSOR = "<seed tensor>"
+"""The name of the tensor at a call's `SEED_ADDRESS`."""
+
 
 @dataclass(frozen=True, eq=False)
 class Placeholder:
@@ -24,10 +27,32 @@ class Placeholder:
     """The fake one, whose sizes may be symbols."""
 
 
+Shapes = tuple[tuple[str, tuple[Any, ...]], ...]
+"""Some operands' names, each with its shape."""
+
+
 class Allocation(NamedTuple):
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
     dtype: DType
+
+
+class Backward(Protocol):
+    """The backward pass that goes with a forward one."""
+
+    returned: Any
+    """What the function returns, with names in place of tensors."""
+    results: tuple[str, ...]
+    differentiable: tuple[str, ...]
+    reads: frozenset[str]
+    """The tensors whose data it needs. Of the other operands it needs only the shapes."""
+    gradients: tuple[str, ...]
+    """The operands that it gives gradients."""
+
+    def run(
+        self, operands: dict[str, Any], shapes: Shapes, gradients: Mapping[str, Any], donates: bool
+    ) -> Mapping[str, Any]:
+        """The operands' gradients, from the results'. If it `donates` the saved values, they are overwritten."""
 
 
 class Site(NamedTuple):
@@ -45,6 +70,9 @@ class Site(NamedTuple):
     """Takes the real operands and the allocated results."""
     check: Check | None
     """Of what the function reads beside its arguments."""
+    draws: bool
+    backward: Backward | None
+    """If an operand needs a gradient. The saved values are then allocated too."""
 
 
 class Callee(Protocol):

@@ -13,7 +13,8 @@ import enum
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,13 @@ from cutlass_ops.arguments.errors import EpilogueError, OperandError, Unsupporte
 from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.epilogues.checks import Check
+from cutlass_ops.epilogues.differentiation import gradient_of
+from cutlass_ops.epilogues.graph import SEED, SEED_ADDRESS
 from cutlass_ops.epilogues.tracer import filled
-from cutlass_ops.frameworks.callees import CALLEES, Placeholder
-from cutlass_ops.frameworks.torch_operators import define, refuse_gradients
+from cutlass_ops.frameworks.callees import CALLEES, SEED_TENSOR, Backward, Placeholder, Shapes, Site
+from cutlass_ops.frameworks.torch_autograd import call_with_gradients
+from cutlass_ops.frameworks.torch_operators import define
+from cutlass_ops.frameworks.torch_random import seed_tensor
 
 _UNKNOWN_SIZE = 1024
 """Stands for a size that depends on data."""
@@ -127,7 +132,10 @@ def guard_on(check: Check) -> None:
 
 def _run(site: str, read: list[Any], written: list[Any], numbers: list[float]) -> None:
     names, run = _sites[site]
-    run(dict(zip(names, (*read, *written, *numbers), strict=True)))
+    operands: dict[str, Any] = dict(zip(names, (*read, *written, *numbers), strict=True))
+    if SEED_TENSOR in operands:
+        operands |= {SEED: 0, SEED_ADDRESS: operands.pop(SEED_TENSOR).data_ptr()}
+    run(operands)
 
 
 _OPERATOR = define(
@@ -135,7 +143,7 @@ _OPERATOR = define(
 )
 
 
-def _example(size: Any) -> int:
+def example_size(size: Any) -> int:
     """The value of a symbol in this call, without tying the graph to it."""
     if not isinstance(size, torch.SymInt):
         return size
@@ -145,12 +153,70 @@ def _example(size: Any) -> int:
 def _stand_in(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    return Placeholder(TensorSpec([*map(_example, value.shape)], value.dtype, [*map(_example, value.stride())]), value)
+    return Placeholder(
+        TensorSpec([*map(example_size, value.shape)], value.dtype, [*map(example_size, value.stride())]), value
+    )
 
 
 def _number_of(item: Any) -> int:
     with _lock:
         return _numbers.setdefault(item, len(_numbers))
+
+
+def _call(
+    key: tuple[Any, ...], run: Callable[[dict[str, Any]], object], operands: Mapping[str, Any], written: Sequence[str]
+) -> None:
+    """Adds the operator to the graph. `key` tells `run` from others."""
+    read = [name for name, each in operands.items() if isinstance(each, torch.Tensor) and name not in written]
+    numbers = [name for name, each in operands.items() if not isinstance(each, torch.Tensor)]
+    names = (*read, *written, *numbers)
+    _sites[label := f"{key[0]}.{_number_of((key, names))}"] = names, run
+    _OPERATOR(label, *([operands[name] for name in each] for each in (read, written, numbers)))
+
+
+class _BackwardInGraph:
+    """A backward pass as a call of the operator. An operand that it does not read comes as an empty tensor."""
+
+    def __init__(self, key: tuple[Any, ...], plan: Backward, operands: Mapping[str, Any]) -> None:
+        self.returned, self.results, self.differentiable = plan.returned, plan.results, plan.differentiable
+        self.reads, self.gradients, self._key, self._plan = plan.reads, plan.gradients, (*key, id(plan)), plan
+        self._likes = {name: (operands[name].shape, operands[name].dtype) for name in plan.gradients}
+
+    def run(
+        self, operands: dict[str, Any], shapes: Shapes, gradients: Mapping[str, Any], donates: bool
+    ) -> Mapping[str, Any]:
+        plan, first, unread = self._plan, next(iter(gradients.values())), [name for name, _ in shapes]
+        found = {name: first.new_empty(shape, dtype=dtype) for name, (shape, dtype) in self._likes.items()}
+        written = {gradient_of(name): each for name, each in found.items()}
+        given = {gradient_of(name): each for name, each in gradients.items()}
+        given |= {name: first.new_empty((0, *shape)) for name, shape in shapes}
+
+        def run(real: dict[str, Any]) -> object:
+            return plan.run(real, tuple((name, real.pop(name).shape[1:]) for name in unread), {}, False)
+
+        _call(self._key, run, operands | given | written, [*written])
+        return found
+
+
+def _forward(key: str, site: Site, operands: dict[str, Any]) -> dict[str, Any]:
+    """The results by name. It adds any seed to `operands`."""
+    device, run = next(each.device for each in operands.values() if isinstance(each, torch.Tensor)), site.run
+    if site.draws:
+        operands[SEED_TENSOR] = seed_tensor(device)
+    found = {
+        name: torch.empty_strided(shape, strides, dtype=getattr(torch, dtype.storage.name), device=device)
+        for name, (shape, strides, dtype) in site.allocated.items()
+    }
+    narrow = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+    if narrow is not None:  # A compiled graph runs without it.
+        run = partial(_under_autocast, narrow, run)
+    _call((key, site.key, narrow), run, operands | found, (*site.written, *found))
+    return found
+
+
+def _under_autocast(dtype: torch.dtype, run: Callable[[dict[str, Any]], object], operands: dict[str, Any]) -> object:
+    with torch.autocast("cuda", dtype):
+        return run(operands)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -174,24 +240,16 @@ def _trace(key: str, args: list[Any], keywords: list[tuple[str, Any]], has_strea
         raise EpilogueError(f"The function reads {changed}, which changes with every call. Pass it as an argument.")
     if site.check is not None:
         guard_on(site.check)
-    tensors = {name: item.tensor for name, item in site.operands.items() if isinstance(item, Placeholder)}
-    numbers = {name: item for name, item in site.operands.items() if name not in tensors}
-    refuse_gradients(tensors)
-    first = next(iter(tensors.values()))
-    for name, (shape, strides, dtype) in site.allocated.items():
-        tensors[name] = torch.empty_strided(
-            shape, strides, dtype=getattr(torch, dtype.storage.name), device=first.device
-        )
-
-    written = (*site.written, *site.allocated)
-    read = tuple(name for name in tensors if name not in written)
-    names = (*read, *written, *numbers)
-    label = f"{key}.{_number_of((key, names, site.key))}"
-    _sites[label] = names, site.run
-    _OPERATOR(label, [tensors[name] for name in read], [tensors[name] for name in written], [*numbers.values()])
+    operands = {name: item.tensor if isinstance(item, Placeholder) else item for name, item in site.operands.items()}
+    if site.backward is None:
+        returned = filled(site.returned, (operands | _forward(key, site, dict(operands))).__getitem__)
+    else:
+        backward = _BackwardInGraph((key,), site.backward, operands)
+        returned = call_with_gradients(lambda given: (_forward(key, site, given), backward), operands, ())
 
     results: list[Any] = []
-    filled(site.returned, lambda name: results.append(tensors[name]))
+    filled(returned, results.append)
+    first = next(each for each in operands.values() if isinstance(each, torch.Tensor))
     form = type(site.returned).__name__, tuple(site.returned) if isinstance(site.returned, dict) else ()
     setattr(_forms, f"form_{(number := _number_of(form))}", form)
     return *results, torch.empty((0, number), device=first.device)

@@ -13,12 +13,12 @@ from torch.autograd import forward_ad
 
 from cutlass_ops.arguments.dtypes import U8
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
-from cutlass_ops.arguments.views import View, packed
+from cutlass_ops.arguments.views import View
 from cutlass_ops.frameworks.library import HOST, Library
 
 NEEDS_GRADIENT = (
-    "requires a gradient, but this call is not differentiable. Use `ops.nn`, whose layers are; or call it under"
-    " `torch.no_grad()`, pass a detached tensor, or wrap the call in a `torch.autograd.Function`."
+    "requires a gradient, but this call is not differentiable. Use `@ops.jit` or `ops.nn`, which are; or call it"
+    " under `torch.no_grad()`, pass a detached tensor, or wrap the call in a `torch.autograd.Function`."
 )
 _NEGATED = "is a lazily negated view. Pass its `.resolve_neg()`."
 _ON_HOST = "is a torch tensor that is not on a GPU. Move it with `.cuda()`, or pass a NumPy array to have it copied."
@@ -95,7 +95,7 @@ class Torch(Library):
     def current_stream(self, device: int) -> int:
         return torch.cuda.current_stream(device).cuda_stream
 
-    def _on(self, device: int, stream: int) -> Any:
+    def on_stream(self, device: int, stream: int) -> Any:
         """The allocator ties memory to the current stream, and reuses it only in that stream's order."""
         if stream == self.current_stream(device):
             return contextlib.nullcontext()
@@ -104,14 +104,16 @@ class Torch(Library):
         )
 
     def empty(self, view: View, device: int, stream: int) -> tuple[Any, int]:
-        with self._on(device, stream):
-            tensor = torch.empty_strided(
-                view.shape, view.strides, dtype=getattr(torch, view.dtype.storage.name), device=device
-            )
+        dtype = getattr(torch, view.dtype.storage.name)
+        if stream == self.current_stream(device):  # The usual case, where every microsecond shows.
+            tensor = torch.empty_strided(view.shape, view.strides, dtype=dtype, device=device)
+        else:
+            with self.on_stream(device, stream):
+                tensor = torch.empty_strided(view.shape, view.strides, dtype=dtype, device=device)
         return tensor, tensor.data_ptr()
 
     def workspace(self, size: int, device: int, stream: int) -> tuple[Any, int]:
-        return self.empty(packed("workspace", U8, (size,)), device, stream)
+        return self.empty(View("workspace", U8, (size,), (1,)), device, stream)
 
     def to_numpy(self, tensor: Any, view: View, address: int, device: int) -> Any:
         # As integers, because torch cannot hand bf16 or fp8 to NumPy.

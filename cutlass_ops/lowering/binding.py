@@ -39,11 +39,13 @@ def in_place_pairs(fusions: Sequence[Fusion]) -> set[tuple[str, str]]:
     readers: dict[str, list[Fusion]] = {}
     for fusion in fusions:
         for output in fusion.outputs:
-            if output.reduction is None:
+            if output.reduction is None and output.columns is None:
                 written.setdefault(output.view.buffer, set()).add(_footprint(output.view))
         views = [source.origin for source in fusion.inputs if isinstance(source.origin, View)]
         for view in views:
             read.setdefault(view.buffer, set()).add(_footprint(view))
+        for name in fusion.fetched:
+            read.setdefault(name, set()).add(None)
         for name in {view.buffer for view in views}:
             readers.setdefault(name, []).append(fusion)
     # What several groups read, none of them may overwrite.
@@ -79,12 +81,19 @@ class Binding:
     """Outputs, each with an operand that it may not be even if that is read only where the output is written."""
     steps: Sequence[Binding] = ()
     """Of a `jit` function, in order. If there are several, `epilogue` is the last one's."""
+    is_joined: bool = False
+    """Whether it places its steps' buffers. No config of its own then reaches their kernels."""
     lines: Sequence[int] = ()
     """Of a step: the numbers of the lines of the function that it computes."""
 
     @property
     def epilogues(self) -> list[Epilogue]:
         return [step.epilogue for step in self.steps] or [self.epilogue]
+
+    @property
+    def draws(self) -> bool:
+        """Whether a call needs a seed."""
+        return any(epilogue.draws for epilogue in self.epilogues)
 
     @property
     def fusion(self) -> Fusion:

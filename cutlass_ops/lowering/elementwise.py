@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+from functools import partial
 
 from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.limits import MAX_EXTENT
+from cutlass_ops.arguments.operands import ColumnRanges
 from cutlass_ops.arguments.symbolic import example
-from cutlass_ops.arguments.views import View
+from cutlass_ops.arguments.views import View, layout_of
+from cutlass_ops.epilogues.epilogue import PARTS
+from cutlass_ops.epilogues.partition import FEW_ROWS, LONG_ROW
 from cutlass_ops.families.choosing import Choice, choose, chosen
-from cutlass_ops.families.fusion import Fusion
+from cutlass_ops.families.fusion import Fusion, FusionInput, FusionOutput
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
 from cutlass_ops.families.reduce import ReduceProblem
+from cutlass_ops.families.rows import RowProblem
+from cutlass_ops.families.scatter import ScatterProblem
 from cutlass_ops.families.schedule import SCRATCH, Schedule
 from cutlass_ops.lowering.layouts import collapse, merged_where_possible, zero_empty_sums
 
@@ -27,26 +34,93 @@ def _in_memory_order(fusion: Fusion) -> Fusion:
     return fusion.with_views(lambda view: view.arranged([*[None] * (2 - view.rank), *range(view.rank)]))
 
 
-def schedule_elementwise(fusion: Fusion, config: Config, gpu: Gpu) -> Schedule:
-    schedule = Schedule()
-    if fusion.outputs[0].view.size:
-        if not isinstance(found := choose(_in_memory_order(fusion), config, gpu), Choice):
-            raise UnsupportedError(f"{found[0]} Cut the function or the tensors in parts.")
-        found.add_to(schedule)
+def schedule_formula(fusion: Fusion, config: Config, gpu: Gpu) -> Schedule:
+    add_formula(schedule := Schedule(), fusion, gpu)
     return schedule
 
 
-def schedule_reductions(fusion: Fusion, config: Config, gpu: Gpu) -> Schedule:
-    """For a formula that reduces. It runs as the epilogue of a sum of no partial products."""
-    schedule, (*batch, m, n) = Schedule(), fusion.outputs[0].view.shape
-    if 0 in (*batch, m, n):
+def add_formula(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
+    """One that reads no accumulator."""
+    if not fusion.outputs[0].view.size:
         zero_empty_sums(schedule, fusion, gpu)
-        return schedule
+    elif not (fusion.totals or any(output.reduction for output in fusion.outputs)):
+        if not isinstance(found := choose(_in_memory_order(fusion), Config(), gpu), Choice):
+            raise UnsupportedError(f"{found[0]} Cut the function or the tensors in parts.")
+        found.add_to(schedule)
+    elif (rows := _as_rows(fusion)) is not None:
+        chosen(RowProblem(rows), Config(), gpu).add_to(schedule)
+    else:
+        _add_as_epilogue(schedule, fusion, gpu)
+
+
+def _as_rows(fusion: Fusion) -> Fusion | None:
+    """With as few axes as the strides allow, if a row kernel takes its reductions and would fill the GPU."""
+    *batch, _, _ = fusion.outputs[0].view.shape
+    kept = [dim for dim, extent in enumerate(batch) if extent != 1]
+    for output in (each for each in fusion.outputs if each.reduction):
+        batches, rows, columns = output.reduced
+        if output.reduction in ("argmax", "logsumexp") or rows == columns or (kept and batches != rows):
+            return None
+    fusion = merged_where_possible(fusion.with_views(lambda view: view.arranged([*kept, -2, -1])), len(kept) + 1)
+    if fusion.totals:
+        return fusion
+    matrices = [view.example() for view in fusion.views if all(view.example().strides)]
+    if matrices and all(view.rank == 2 and layout_of(view) == "column" for view in matrices):
+        fusion = fusion.transposed()
+    *outer, length = fusion.outputs[0].view.example().shape
+    is_idle = math.prod(outer) < FEW_ROWS and length > LONG_ROW and any(o.reduced[2] for o in fusion.outputs)
+    return None if is_idle else fusion
+
+
+def _add_as_epilogue(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
+    """Of a sum of no partial products. That kernel takes any reductions."""
+    *batch, m, n = fusion.outputs[0].view.shape
     unread = schedule.reserve(SCRATCH, F32, (1, 1))
     a, b = (unread.broadcast((*batch, extent, 1)) for extent in (m, n))
     fusion = collapse(GemmProblem(a, b, F32, fusion), MAX_EXTENT).fusion
     shape = fusion.outputs[0].view.shape
     add_reduce(schedule, View(SCRATCH, F32, (0, *shape), (*[0] * len(shape), 1)), fusion, gpu)
+
+
+def _in_window(view: View, columns: ColumnRanges) -> View:
+    """With an axis for the ranges, and one along each."""
+    step, view = view.strides[-1], view.narrowed(-1, columns.first, columns.width)
+    shape, strides = (*view.shape[:-1], columns.heads, columns.width), (*view.strides[:-1], columns.period * step, step)
+    return replace(view, shape=shape, strides=strides)
+
+
+def add_after_product(schedule: Schedule, fusion: Fusion, product: View, gpu: Gpu) -> None:
+    """An epilogue on a product that lies in memory, with room around its rows for any shifts."""
+
+    def stored(source: FusionInput) -> FusionInput:
+        if fusion.pairing:
+            return source._replace(origin=product.part(-1, PARTS[fusion.pairing][source.origin == "right"]))
+        distance = source.shift.distance if source.shift else 0
+        return source._replace(origin=product.narrowed(-1, distance, product.shape[-1]), shift=None)
+
+    fusion = replace(
+        fusion,
+        inputs=tuple(stored(each) if isinstance(each.origin, str) else each for each in fusion.inputs),
+        pairing=None,
+    )
+    for output in fusion.outputs:  # These come first, as the others may overwrite an operand.
+        if output.columns is not None:
+            part = fusion.only([output]).with_views(partial(_in_window, columns=output.columns))
+            view = replace(part.outputs[0].view, strides=(*output.view.strides[:-1], *output.column_strides))
+            add_formula(schedule, replace(part, outputs=(FusionOutput(output.name, view),)), gpu)
+    if whole := [output for output in fusion.outputs if output.columns is None]:
+        add_formula(schedule, fusion.only(whole), gpu)
+
+
+def schedule_scatter(positions: View, values: View, fusion: Fusion, config: Config, gpu: Gpu) -> Schedule:
+    """The epilogue takes a kernel of its own, unless it only stores."""
+    schedule, (output, *others) = Schedule(), fusion.outputs
+    is_stored = not (others or output.reduction or output.columns) and len(fusion.formula.nodes) == 1
+    sums = output.view if is_stored else schedule.reserve_matrices(fusion.formula.real, output.view.shape)
+    if sums.size:
+        chosen(ScatterProblem(positions, values, sums), Config(), gpu).add_to(schedule)
+    if not is_stored:
+        add_after_product(schedule, fusion, sums, gpu)
     return schedule
 
 

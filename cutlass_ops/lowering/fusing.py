@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from cutlass_ops.arguments.dtypes import F32, F64, I64, DType, arithmetic_type
+from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I64, DType, arithmetic_type
 from cutlass_ops.arguments.expressions import Argument, Symbol, leaves
 from cutlass_ops.arguments.limits import MAX_OPERANDS, check_limit
 from cutlass_ops.arguments.operands import SWITCHED
 from cutlass_ops.arguments.sources import Computed, Deferred, Value
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.formula import Formula
-from cutlass_ops.epilogues.epilogue import PARTS, Epilogue, Load, Output, fold
-from cutlass_ops.epilogues.fitting import place, value_shape
-from cutlass_ops.epilogues.graph import ACCUMULATOR, Cast, Constant, Input, Node, Scalar
-from cutlass_ops.families.fusion import Branch, Fusion, FusionInput, FusionOutput
+from cutlass_ops.epilogues.epilogue import PARTS, Epilogue, Fetch, Load, Output, Pitch, Stored, Total, fold
+from cutlass_ops.epilogues.fitting import place, stored_view, value_shape
+from cutlass_ops.epilogues.graph import ACCUMULATOR, Cast, Constant, Input, Node, Op, Scalar, Shift
+from cutlass_ops.epilogues.operations import Operation
+from cutlass_ops.families.fusion import Branch, Fusion, FusionInput, FusionOutput, RowTotal, total_of
 
 
 def _output(
@@ -23,6 +26,9 @@ def _output(
 ) -> FusionOutput:
     view = buffer.arranged([output.dims.index(dim) if dim in output.dims else None for dim in range(epilogue.rank)])
     view = (view.part(-1, output.part) if output.part else view).broadcast(shape)
+    if (window := output.window) is not None:
+        strides = tuple(0 if dim is None else buffer.strides[dim] for dim in (window.head_dim, window.column_dim))
+        return FusionOutput(name, view, columns=window.columns, column_strides=strides)
     if output.reduction is None:
         return FusionOutput(name, view)
     kept = [dim in output.dims for dim in range(epilogue.rank)]
@@ -43,14 +49,62 @@ def _number(op: Scalar, known: Mapping[str, Any]) -> Value:
     return computed if varies else computed.value({})
 
 
+@dataclass(frozen=True)
+class _Reach(Op):
+    """The lowest address of a value, or how many elements there are from that to its highest."""
+
+    value: Stored
+    is_address: bool
+
+
+@functools.cache
+def _fetching(dtype: DType) -> Operation:
+    outside = {"float": "0.f / 0.f" if dtype is not F64 else "0. / 0.", "int": "0LL", "bool": "false"}[dtype.kind]
+    element = dtype.short if dtype is BOOL else f"cutlass_ops::elementwise::{dtype.short}"
+    return Operation(
+        "fetch", 3, f"cutlass_ops::fetch<{element}>({{0}}, {{1}}, {{2}}, {outside})", NotImplemented, cost=4
+    )
+
+
+def _of_memory(op: Pitch | _Reach, known: Mapping[str, Any]) -> Value:
+    view = stored_view(op.value, known)
+    low, high = view.byte_range()
+    if isinstance(op, _Reach) and op.is_address:
+        return Deferred(view.buffer, low)
+    return view.strides[op.dim] if isinstance(op, Pitch) else (high - low) // view.dtype.bytes
+
+
+def _for_formula(epilogue: Epilogue, real: DType) -> tuple[list[Node], list[int], list[RowTotal]]:
+    """Its nodes, with only operations among the operands; the terms of the totals; and those."""
+    nodes, terms, totals, phases = [*epilogue.nodes], list[int](), list[RowTotal](), list[int]()
+    for index, (op, inputs, _, dtype) in enumerate(epilogue.nodes):
+        phase = max((phases[source] for source in inputs), default=0)
+        phases.append(phase + isinstance(op, Total))
+        if dtype.kind == "float" and not isinstance(op, Cast):  # Only casts tell floats apart in a kernel.
+            nodes[index] = nodes[index]._replace(dtype=real)
+        if isinstance(op, Total):
+            nodes[index] = nodes[index]._replace(op=Input(total_of(len(totals))), inputs=())
+            terms += inputs
+            totals.append(RowTotal(op.reduction, nodes[index].dtype, phase))
+        elif isinstance(op, Fetch):
+            reach = [Node(_Reach(op.value, is_address), (), (), I64) for is_address in (True, False)]
+            nodes += [node for node in reach if node not in nodes]
+            nodes[index] = nodes[index]._replace(op=_fetching(dtype), inputs=(*map(nodes.index, reach), *inputs))
+    return nodes, terms, totals
+
+
 def _input(node: Node, epilogue: Epilogue, known: Mapping[str, Any], real: DType) -> tuple[Any, FusionInput] | None:
     """For a node that comes from outside the formula, after what decides its place among the others."""
     op, dtype = node.op, arithmetic_type(node.dtype.kind, real)
     if isinstance(op, Scalar) or (isinstance(op, Constant) and op.is_passed):
         return (1, dtype.name), FusionInput("", dtype, _number(op, known) if isinstance(op, Scalar) else op.value)
+    if isinstance(op, Pitch | _Reach):
+        return (1, I64.name), FusionInput("", I64, _of_memory(op, known))
+    accumulator = known[ACCUMULATOR]
+    if isinstance(op, Shift):
+        return (0, str(op.distance)), FusionInput("", accumulator.dtype, "shifted", shift=op)
     if not isinstance(op, Load):
         return None
-    accumulator = known[ACCUMULATOR]
     if op.source != ACCUMULATOR:
         view = place(op, epilogue.rank, known).broadcast(value_shape(epilogue.outputs[0], accumulator.shape))
         axes = sorted(epilogue.rank - axis.target for axis in op.axes if axis.target is not None)
@@ -75,10 +129,7 @@ def fuse(
     epilogue = fold(epilogue)
     real, known = real_type(epilogue, (*views.values(), *outputs.values())), {**views, **(constants or {})}
 
-    # Only casts tell floats apart in a kernel.
-    nodes = [
-        n._replace(dtype=real) if n.dtype.kind == "float" and not isinstance(n.op, Cast) else n for n in epilogue.nodes
-    ]
+    nodes, terms, totals = _for_formula(epilogue, real)
     found = [(*each, index) for index, node in enumerate(nodes) if (each := _input(node, epilogue, known, real))]
     check_limit(
         len(found) + len(epilogue.outputs), MAX_OPERANDS, "inputs and outputs in one kernel", "Cut the function."
@@ -97,5 +148,5 @@ def fuse(
         for index, output in enumerate(epilogue.outputs)
     )
     is_fast = real is F32 and all(view.dtype.kind == "float" and view.dtype.bytes <= 2 for view in outputs.values())
-    formula = Formula(tuple(nodes), tuple(output.node for output in epilogue.outputs), real, is_fast)
-    return Fusion(tuple(inputs), tuple(written), formula, epilogue.pairing)
+    formula = Formula(tuple(nodes), (*(output.node for output in epilogue.outputs), *terms), real, is_fast)
+    return Fusion(tuple(inputs), tuple(written), formula, epilogue.pairing, tuple(totals))

@@ -33,9 +33,10 @@ def _batch_into_rows(problem: GemmProblem, max_rows: int) -> GemmProblem:
     """`(batch, tokens, K) @ weight` is one tall product, whose tiles are full even if `tokens` is small."""
     dim, fusion = len(problem.batch) - 1, problem.fusion
     if (
-        any(view.strides[dim] != 0 for view in (problem.b, problem.second_b) if view)
+        any(view.strides[dim] != 0 for view in (problem.b, problem.second_b, *problem.addend[1:]) if view)
         or problem.batch[dim] * problem.m > max_rows
-        or not all(can_merge(view, dim) for view in (problem.a, *fusion.views))
+        or not all(can_merge(view, dim) for view in (problem.a, *problem.addend[:1], *fusion.views))
+        or any(output.reduction in ("argmax", "logsumexp") and output.reduced[1] for output in fusion.outputs)
         or (problem.m > 1 and any(output.reduced[0] != output.reduced[1] for output in fusion.outputs))
     ):
         return problem
@@ -43,9 +44,9 @@ def _batch_into_rows(problem: GemmProblem, max_rows: int) -> GemmProblem:
     outputs = tuple(s._replace(reduced=(s.reduced[0], s.reduced[0], s.reduced[2])) for s in fusion.outputs)
     kept = [*range(dim), -2, -1]
     b, second = problem.b.arranged(kept), problem.second_b and problem.second_b.arranged(kept)
-    return replace(
-        problem, a=merged_with_next(problem.a, dim), b=b, second_b=second, fusion=replace(fusion, outputs=outputs)
-    )
+    addend = problem.addend and (merged_with_next(problem.addend[0], dim), problem.addend[1].arranged(kept))
+    fusion = replace(fusion, outputs=outputs)
+    return replace(problem, a=merged_with_next(problem.a, dim), b=b, second_b=second, addend=addend, fusion=fusion)
 
 
 def by_extent(extents: Sequence[int]) -> list[int]:
@@ -85,7 +86,7 @@ def add_zeroing(schedule: Schedule, view: View, gpu: Gpu) -> None:
 
 def zero_empty_sums(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
     """All that an empty product has to write."""
-    for output in fusion.outputs:
+    for output in (each for each in fusion.outputs if each.reduction):
         reduced = (output.reduced[0],) * (output.view.rank - 2) + output.reduced[1:]
         shape = tuple(1 if gone else extent for gone, extent in zip(reduced, output.view.shape, strict=True))
         add_zeroing(schedule, replace(output.view, shape=shape), gpu)

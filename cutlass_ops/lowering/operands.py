@@ -10,6 +10,7 @@ from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.limits import check_rank
 from cutlass_ops.arguments.symbolic import dynamic_size, example
 from cutlass_ops.arguments.views import TensorSpec, View
+from cutlass_ops.epilogues.graph import SEED, SEED_ADDRESS
 from cutlass_ops.epilogues.tracer import Fixed, NumberOperand, Operand, TensorOperand
 from cutlass_ops.frameworks.library import HOST, Described
 from cutlass_ops.frameworks.pointers import DeviceArray
@@ -98,7 +99,18 @@ class Operands:
         return Operands(picked(self.objects), views=views, traces=self.traces, **rest)
 
     def without(self, names: Collection[str]) -> Operands:
-        return self.renamed({name: name for name in self.objects if name not in names})
+        """And without any seed, which is not for the function to see."""
+        return self.renamed(
+            {name: name for name in self.objects if name not in names and name not in (SEED, SEED_ADDRESS)}
+        )
+
+    def with_seed(self, seed: int) -> Operands:
+        """As if the caller had passed dropout's."""
+        numbers = {SEED: seed, SEED_ADDRESS: 0}
+        keys = {name: read(name, number)[1] for name, number in numbers.items()}
+        return replace(
+            self, objects={**self.objects, **numbers}, values=self.values | numbers, numbers=self.numbers | keys
+        )
 
     def check_data(self) -> None:
         """That the tensors' memory can be used now."""

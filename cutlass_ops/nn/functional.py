@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.frameworks.torch_tensors import refuse_tangents
 from cutlass_ops.pytorch.activations import Given
-from cutlass_ops.pytorch.autograd import run_pass
+from cutlass_ops.pytorch.cross_entropy import Settings, run_cross_entropy
+from cutlass_ops.pytorch.operators import run_layer
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_CLASS_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _DENSE = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
@@ -97,7 +100,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Gi
         from cutlass_ops.nn.sharding import sharded_linear
 
         return sharded_linear(x, weight, bias, activation)
-    return run_pass("linear", activation, False, x, weight, bias)
+    return run_layer("linear", activation, x, weight, bias)
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Given = "silu") -> Tensor:
@@ -105,7 +108,7 @@ def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activati
     x, weight, bias = prepared(x, weight, bias)
     check_layer(x, weight, bias, True)
     _refuse_distributed(x, weight, bias)
-    return run_pass("linear", activation, True, x, weight, bias)
+    return run_layer("gated_linear", activation, x, weight, bias)
 
 
 def gated_mlp(x: Tensor, parameters: Sequence[Tensor | None], activation: Given) -> Tensor:
@@ -115,4 +118,46 @@ def gated_mlp(x: Tensor, parameters: Sequence[Tensor | None], activation: Given)
     check_layer(x, up, up_bias, False)
     check_layer(x, down, down_bias, False, gate.shape[0])
     _refuse_distributed(*tensors)
-    return run_pass("gated_mlp", activation, True, *tensors)
+    return run_layer("gated_mlp", activation, *tensors)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`F.cross_entropy(F.linear(input, linear_weight, linear_bias).float(), target, ...)`, without all the logits.
+
+    `input` is (..., H), and `target` (...) has class indices. `softcap=c` makes the logits `c * tanh(logits / c)`.
+    """
+    x, w, bias = prepared(input, linear_weight, linear_bias)
+    check_layer(x, w, bias, False)
+    if _is_distributed(x, w, bias, target, weight):
+        raise UnsupportedError("`linear_cross_entropy` takes no DTensors. Give each rank the whole weight.")
+    if not isinstance(target, Tensor) or target.dtype not in _CLASS_TYPES or target.shape != x.shape[:-1]:
+        raise OperandError(f"target must be a tensor of class indices with the shape {tuple(x.shape[:-1])}.")
+    if weight is not None and not (
+        isinstance(weight, Tensor) and weight.is_floating_point() and weight.shape == w.shape[:1]
+    ):
+        raise OperandError(f"weight must be a tensor with a float for each of the {w.shape[0]} classes.")
+    if weight is not None and weight.requires_grad and torch.is_grad_enabled():
+        raise OperandError("weight requires a gradient, but cross entropy has none for it. `detach` it.")
+    for name, tensor in (("target", target), ("weight", weight)):
+        if tensor is not None and tensor.device != x.device:
+            raise OperandError(f"{name} is on {tensor.device}, but input is on {x.device}. Move them to the same GPU.")
+    if reduction not in ("none", "mean", "sum"):
+        raise OperandError(f'reduction is {reduction!r}. Use "none", "mean" or "sum".')
+    if not 0 <= label_smoothing <= 1 or not (softcap is None or 0 < softcap < math.inf):
+        raise OperandError(
+            f"label_smoothing must be from 0 to 1 and softcap positive, but got {label_smoothing} and {softcap}."
+        )
+    settings = Settings(reduction, ignore_index, label_smoothing, softcap)
+    loss = run_cross_entropy(x.flatten(0, -2) if x.ndim > 1 else x[None], w, bias, target.flatten(), weight, settings)
+    return loss.view(target.shape) if reduction == "none" else loss

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -100,10 +100,9 @@ def lower(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Progr
         address = _ALIGNED_ADDRESS + tensor.storage_offset() * tensor.itemsize
         return from_pointer(address, tensor.shape, tensor.dtype, tensor.stride(), device)
 
-    def collect(plan: Any, *operands: Any, **named: Any) -> None:
-        operands, named = tree_map_only(Tensor, stand_in, (operands, named))
-        program = plan.lower(*operands, **named)
-        programs.setdefault(tuple(kernel.source for kernel in program.kernels), program)
+    def collect(lowered: Callable[[Any], Iterable[Program]], operands: Any) -> None:
+        for program in lowered(tree_map_only(Tensor, stand_in, operands)):
+            programs.setdefault(tuple(kernel.source for kernel in program.kernels), program)
 
     meta = MetaRun()
     args, kwargs, state = tree_map_only(Tensor, meta.stand_in, (args, kwargs, state))

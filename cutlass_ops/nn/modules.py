@@ -21,7 +21,7 @@ def _check(activation: Given, **sizes: Any) -> Activation:
         if not hasattr(size, "__index__") or size < 0:
             raise OperandError(f"{label} is {size!r}, but must be an integer and not negative.")
     name, settings = read_activation(activation, torch.float32)
-    (found := Activation(name, tuple(settings), False)).check()
+    (found := Activation(name, tuple(settings))).check()
     return found
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
-from cutlass_ops.pytorch.autograd import run_pass
+from cutlass_ops.pytorch.operators import run_layer
 
 
 class _Placements(NamedTuple):
@@ -62,6 +62,6 @@ def sharded_linear(x: DTensor, weight: DTensor, bias: DTensor | None, activation
     factors = _local(x, [axis.x for axis in axes], products), _local(weight, list(weight.placements), products)
     local_bias = None if bias is None else _local(bias, [axis.bias for axis in axes], summed)
     if summed == products or (bias is None and activation is None):
-        return distributed(run_pass("linear", activation, False, *factors, local_bias), products)
-    parts = distributed(run_pass("linear", None, False, *factors, None), products)
-    return distributed(run_pass("activate", activation, False, _local(parts, summed, summed), local_bias), summed)
+        return distributed(run_layer("linear", activation, *factors, local_bias), products)
+    parts = distributed(run_layer("linear", None, *factors, None), products)
+    return distributed(run_layer("activate", activation, _local(parts, summed, summed), local_bias), summed)

@@ -1,1 +1,1 @@
-"""The layers' forward and backward passes as PyTorch's custom operators, with their autograd formulas."""
+"""The layers as `jit` functions, and as PyTorch's custom operators with their autograd formulas."""

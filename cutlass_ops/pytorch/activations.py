@@ -1,4 +1,4 @@
-"""Each built-in activation with its derivative, both written as epilogues are."""
+"""What a layer's `activation` may be, as a text that an operator can carry and as a traced function."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from cutlass_ops.arguments.errors import EpilogueError
+from cutlass_ops.epilogues.applying import with_derivative
 from cutlass_ops.epilogues.epilogue_function import default_epilogue
-from cutlass_ops.epilogues.functions import FUNCTIONS, hardsigmoid, softplus, where
+from cutlass_ops.epilogues.functions import FUNCTIONS
 from cutlass_ops.frameworks.torch_compile import decode, encode, guard_on
 from cutlass_ops.pytorch.recorded import is_recorded, recorded, replay
 
@@ -18,16 +19,6 @@ IDENTITY = "identity"
 
 Given = str | tuple[Any, ...] | Callable[[Any], Any] | None
 """What a user passes as `activation`."""
-
-_IS_FLAT: dict[str, Callable[..., Any]] = {
-    "hardsigmoid": lambda x: ~((x > -3) & (x < 3)),
-    "hardswish": lambda x: x <= -3,
-    "hardtanh": lambda x, low=-1.0, high=1.0: (x <= low) | (x >= high),
-    "relu": lambda x: x <= 0,
-    "relu6": lambda x: (x <= 0) | (x >= 6),
-    "threshold": lambda x, threshold, value=0.0: x <= threshold,
-}
-"""There the gradient is 0, even if the incoming one is infinite. At a kink they take PyTorch's side."""
 
 
 def _squared_relu(x: Any) -> Any:
@@ -49,109 +40,19 @@ _HUGGING_FACE_NAMES: dict[str, Any] = {
 }
 
 
-def _sigmoid(x: Any) -> Any:
-    s = x.sigmoid()
-    return s * (1 - s)
-
-
-def _gating(x: Any, argument: Any, slope: Any) -> Any:
-    """Of `x * sigmoid(argument)`, where `slope` is the argument's own derivative."""
-    s = argument.sigmoid()
-    return s * (1 + x * (1 - s) * slope)
-
-
-def _gelu(x: Any) -> Any:
-    return 0.5 + 0.5 * (x * math.sqrt(0.5)).erf() + x * (-0.5 * x * x).exp() * (1 / math.sqrt(2 * math.pi))
-
-
-def _gelu_tanh(x: Any) -> Any:
-    """(1 + tanh(z)) / 2 is sigmoid(2 z), which has a fast form."""
-    linear, square = 2 * math.sqrt(2 / math.pi), x * x
-    cubic = 0.044715 * linear
-    return _gating(x, x * (linear + cubic * square), linear + 3 * cubic * square)
-
-
-def _elu(x: Any, alpha: float = 1.0) -> Any:
-    return where(x > 0, 1.0, alpha * x.exp())
-
-
-def _leaky_relu(x: Any, slope: float = 0.01) -> Any:
-    return where(x > 0, 1.0, slope)
-
-
-def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
-    return where(x * beta > threshold, 1.0, (x * beta).sigmoid())
-
-
-def _mish(x: Any) -> Any:
-    t = softplus(x).tanh()
-    return t + x * (1 - t * t) * x.sigmoid()
-
-
-_DERIVATIVES: dict[str, Callable[..., Any]] = {
-    "elu": _elu,
-    "gelu": _gelu,
-    "gelu_fast": _gelu_tanh,
-    "gelu_new": _gelu_tanh,
-    "gelu_quick": lambda x: _gating(x, 1.702 * x, 1.702),
-    "gelu_tanh": _gelu_tanh,
-    "hardsigmoid": lambda x: 1 / 6,
-    "hardswish": lambda x: hardsigmoid(x) + where(x < 3, x * (1 / 6), 0.0),
-    "leaky_relu": _leaky_relu,
-    "mish": _mish,
-    "sigmoid": _sigmoid,
-    "silu": lambda x: _gating(x, x, 1),
-    "softplus": _softplus,
-    "tanh": lambda x: 1 - x.tanh() ** 2,
-}
-"""Where they are not flat. The others have a slope of 1 there."""
-
-
 class Activation(NamedTuple):
     name: str
     """Or the text of a recorded function."""
     settings: tuple[float, ...]
-    is_gated: bool
-    """If so it applies to the first half of the columns, and the second half multiplies it."""
 
     def check(self) -> None:
         if not is_recorded(self.name):
             default_epilogue((self.name, *self.settings) if self.settings else self.name)
 
-    @property
-    def is_trivial(self) -> bool:
-        return self.name == IDENTITY and not self.is_gated
-
-    @property
-    def needs_input(self) -> bool:
-        """For its derivative. The ReLUs' is the same at their result, which is stored anyway."""
-        return self.is_gated or self.name not in (IDENTITY, "relu", "relu6")
-
-    def _value(self, x: Any) -> Any:
+    def apply(self, x: Any) -> Any:
         if is_recorded(self.name):
-            return replay(self.name, x)
+            return with_derivative(replay(self.name, x), lambda gradient, y, x: [replay(self.name, x, gradient)], x)
         return x if self.name == IDENTITY else FUNCTIONS[self.name](x, *self.settings)
-
-    def _chained(self, gradient: Any, x: Any) -> Any:
-        if is_recorded(self.name):
-            return replay(self.name, x, gradient)
-        if self.name in _DERIVATIVES:
-            gradient = gradient * _DERIVATIVES[self.name](x, *self.settings)
-        return where(_IS_FLAT[self.name](x, *self.settings), 0.0, gradient) if self.name in _IS_FLAT else gradient
-
-    def apply(self, x: Any, up: Any = None) -> Any:
-        """`up` is the second half, if that is apart."""
-        if not self.is_gated:
-            return self._value(x)
-        gate, up = x.chunk(2, dim=-1) if up is None else (x, up)
-        return self._value(gate) * up
-
-    def backward(self, gradient: Any, x: Any, up: Any) -> tuple[list[Any], Any]:
-        """The gradient of `x` and, if gated, that of `up`; and the forward result again."""
-        value = self._value(x)
-        if not self.is_gated:
-            return [self._chained(gradient, x)], value
-        return [self._chained(gradient * up, x), gradient * value], value * up
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

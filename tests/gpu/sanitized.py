@@ -3,6 +3,7 @@
 import sys
 
 import torch
+import torch.nn.functional as F
 
 import cutlass_ops as ops
 from tests.exports import CASES, called
@@ -24,5 +25,21 @@ def every_size(case):
         torch.cuda.synchronize()
 
 
+def training():
+    """Row kernels that hold their rows and that stream them, column sums, and indices out of range."""
+
+    @ops.jit
+    def layer(table, rows, scale):
+        return F.dropout(F.layer_norm(F.embedding(rows, table), scale.shape, scale))
+
+    rows = torch.arange(-3, 1200, device="cuda") % 47 - 1
+    for width in (24, 1001, 20003):
+        table, scale = normal(45, width).requires_grad_(), normal(width).requires_grad_()
+        (result := layer(table, rows[: 9 if width > 2000 else None], scale)).backward(result)
+    x, w = normal(300, 64).bfloat16().requires_grad_(), normal(43, 64).bfloat16().requires_grad_()
+    ops.nn.linear_cross_entropy(x, w, rows[:300], weight=normal(43)).backward()
+    torch.cuda.synchronize()
+
+
 if __name__ == "__main__":
-    overrun() if sys.argv[1] == "overrun" else every_size(sys.argv[1])
+    {"overrun": overrun, "training": training}.get(sys.argv[1], lambda: every_size(sys.argv[1]))()

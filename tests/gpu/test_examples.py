@@ -15,7 +15,7 @@ def run_example(name):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
 
 
-SMALL = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"demo", "resnet50", "llama_mlp"})
+SMALL = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"demo", "resnet50", "llama_mlp", "transformer"})
 
 
 @pytest.mark.parametrize("name", [sweep(name) if name == "moe" else name for name in SMALL])
@@ -38,6 +38,13 @@ def test_llama_mlp(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["llama_mlp.py"])
     run_example("llama_mlp")
     assert "torch.compile" in capsys.readouterr().out
+
+
+def test_a_transformers_loss_follows_eager_pytorchs(capsys):
+    run_example("transformer")
+    losses = [tuple(map(float, each)) for each in re.findall(r"eager (\S+), fused (\S+)", capsys.readouterr().out)]
+    assert losses[-1][0] < losses[0][0] / 2
+    assert all(fused == pytest.approx(eager, rel=0.05, abs=0.02) for eager, fused in losses)
 
 
 def test_demo(capsys):

@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import cutlass_ops as ops
 import cutlass_ops.nn  # It registers the operators.
+from cutlass_ops.pytorch.operators import run_layer
 from tests.gpu import support
 from tests.gpu.support import DEVICE, normal
 from tests.unit.test_nn import ACTIVATIONS, Llama, gated, in_torch
@@ -70,10 +71,9 @@ def test_gated_linear(bias):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_every_derivative(activation):
-    name, *settings = (activation,) if isinstance(activation, str) else activation
     x = (4 * normal(40, 24, dtype=F32)).requires_grad_()
     check(
-        lambda x: torch.ops.cutlass_ops.activate.default(x, None, name, settings, False, True)[0],
+        lambda x: run_layer("activate", activation, x, None),
         in_torch(activation),
         x,
     )
@@ -137,7 +137,7 @@ def test_second_derivatives_are_refused():
         torch.autograd.grad(ops.nn.linear(x, weight).sum(), x, create_graph=True)
 
 
-def test_a_call_without_gradients_skips_the_dispatcher():
+def test_an_eager_call_skips_the_dispatcher():
     ours, x = mlps()[0], normal(40, 16, dtype=F32)
     for needs_gradients in (False, True):
         with (
@@ -145,21 +145,19 @@ def test_a_call_without_gradients_skips_the_dispatcher():
             torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
         ):
             ours(x)
-        assert any(event.name == "cutlass_ops::gated_mlp" for event in profile.events()) == needs_gradients
+        assert not any(event.name.startswith("cutlass_ops::") for event in profile.events())
 
 
 def test_operators_pass_opcheck():
     x, weight, bias, down, down_bias, wide = leaves((40, 16), (48, 16), (48,), (16, 24), (16,), (40, 48))
-    backward = (x.detach(), down.detach(), wide.detach(), "silu", [], True, True, True)
+    layer, target = torch.ops.cutlass_ops.layer.default, torch.arange(40, device="cuda")
+    mlp = [x, *leaves((24, 16), (24,), (24, 16), (24,)), down, down_bias]
+    loss = torch.ops.cutlass_ops.linear_cross_entropy.default
     for operator, args in [
-        (torch.ops.cutlass_ops.linear.default, (x, weight, bias, "gelu", [], False, True)),
-        (torch.ops.cutlass_ops.activate.default, (wide, bias, "gelu", [], False, True)),
-        (
-            torch.ops.cutlass_ops.gated_mlp.default,
-            (x, *leaves((24, 16), (24,), (24, 16), (24,)), down, down_bias, "silu", [], True, True),
-        ),
-        (torch.ops.cutlass_ops.through_two_weights.default, (wide.detach(), *weight.detach().chunk(2))),
-        (torch.ops.cutlass_ops.activation_backward.default, backward),
+        (layer, ("linear", "gelu", [], [True] * 3, [True] * 3, [x, weight, bias])),
+        (layer, ("activate", "leaky_relu", [0.1], [True, False], [True], [wide])),
+        (layer, ("gated_mlp", "silu", [], [True] * 7, [True] * 7, mlp)),
+        (loss, (x, weight, bias, target, None, "mean", -100, 0.0, None, [True] * 3)),
     ]:
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 

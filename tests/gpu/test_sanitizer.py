@@ -25,7 +25,7 @@ def sanitized(tool, case):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, "training"])
 def test_no_access_is_out_of_bounds(case):
     if case in ON_HOPPER:
         require_hopper()
@@ -33,7 +33,9 @@ def test_no_access_is_out_of_bounds(case):
     assert status == 0 and "ERROR SUMMARY: 0 errors" in report, report[-4000:]
 
 
-@pytest.mark.parametrize("case", ["gemm_3x", "serial_3x", "sums_3x", "dgrad_3x", *SCHEDULES_AND_LOADS])
+@pytest.mark.parametrize(
+    "case", ["gemm_3x", "serial_3x", "sums_3x", "dgrad_3x", "training", "rope", *SCHEDULES_AND_LOADS]
+)
 def test_no_access_to_shared_memory_races(case):
     require_hopper()
     status, report = sanitized("racecheck", case)

@@ -4,53 +4,41 @@ import gc
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import cutlass_ops as ops
 from cutlass_ops.epilogues import define_operation
 from tests.either_device import DEVICE, assert_close, launches  # noqa: F401
 from tests.gpu.marks import sweep
-from tests.unit.test_steps import BF16, LAYERS, NORMALISING, arguments, bert, mlp, needs_gpu, normal, random_function
+from tests.layers import (
+    BF16,
+    F64,
+    LAYERS,
+    arguments,
+    assert_matches_pytorch,
+    assert_no_further,
+    assert_trains_as_closely_as_eager,
+    bert,
+    llama,
+    mlp,
+    needs_gpu,
+    normal,
+    with_gradients,
+)
+from tests.unit.test_steps import NORMALISING, random_function
 from tests.vocabulary import FLOAT_CASES
 
 pytestmark = pytest.mark.usefixtures("launches")
-F64 = torch.float64
 CORNERS = [0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.0, -2.0, 3.0, -3.0, 6.0, 20.0, 21.0, 800.0, -800.0]
 
 
-def with_gradients(function, given):
-    """The results, and then the arguments' gradients for seeded incoming ones."""
-    leaves = [each.detach().requires_grad_() for each in given]
-    results, seeded = tree_leaves(function(*leaves)), torch.Generator().manual_seed(0)
-    differentiable = [each for each in results if each.requires_grad]
-    incoming = [torch.randn(each.shape, generator=seeded).to(BF16).to(each) for each in differentiable]
-    if differentiable:
-        torch.autograd.backward(differentiable, incoming)
-    return [*results, [each.requires_grad for each in results], *(leaf.grad for leaf in leaves)]
-
-
-def assert_matches_pytorch(function, *given, **tolerances):
-    found, expected = with_gradients(ops.jit(function), given), with_gradients(function, given)
-    torch.testing.assert_close(found, expected, equal_nan=True, **tolerances)
-
-
-def assert_as_close_as_eager(found, eager, exact):
-    for ours, theirs, right in zip(found, eager, exact, strict=True):
-        if torch.is_tensor(right):
-            assert ours.dtype == theirs.dtype
-            assert (ours - right).norm() <= 2 * (theirs - right).norm() + 1e-6 * right.norm()
-
-
-@pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer.__name__ != "modulated"])
+@pytest.mark.parametrize("layer", LAYERS)
 def test_a_layers_gradients_are_as_close_to_float64_as_pytorchs(layer):
-    given = arguments(LAYERS[layer][1:])
-    found, eager = with_gradients(ops.jit(layer), given), with_gradients(layer, given)
-    exact = with_gradients(layer, [each.double() for each in given])
-    assert_as_close_as_eager(found, eager, exact)
+    assert_trains_as_closely_as_eager(layer, arguments(LAYERS[layer][1:]))
 
 
 @pytest.mark.parametrize("name", [name for name in FLOAT_CASES if name != "floor_divide"])  # PyTorch has none for it.
@@ -67,6 +55,14 @@ def test_the_gradients_of_softmax_and_norms(name):
     assert_matches_pytorch(lambda x: NORMALISING[name](x), x, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("name", [name if DEVICE == "cpu" else sweep(name) for name in FLOAT_CASES])
+def test_every_derivative_passes_gradcheck(name):
+    torch.manual_seed(0)
+    given = [(0.2 + 2 * torch.rand(3, 3, dtype=F64, device=DEVICE)).requires_grad_() for _ in range(2)]
+    function = ops.jit(lambda x, y: FLOAT_CASES[name](x, y).clamp(min=-100) + x + y)
+    assert torch.autograd.gradcheck(function, given, fast_mode=True)
+
+
 def test_gradcheck():
     given = [each.requires_grad_() for each in arguments([(2, 3, 4), (4, 4), (4,), (4,), (4,)], F64)]
     assert torch.autograd.gradcheck(ops.jit(bert), given, fast_mode=True)
@@ -78,7 +74,7 @@ def test_random_functions(first):
         torch.manual_seed(seed)
         batch = [(), (1,), (6,), (6, 6)][seed % 4]
         given = [normal(*shape, dtype=F64) for shape in ((*batch, 6, 6), (6, 6), (6,), (6, 1))]
-        assert_matches_pytorch(random_function(seed, splits=False), *given, msg=lambda text, s=seed: f"{s}: {text}")
+        assert_matches_pytorch(random_function(seed), *given, msg=lambda text, s=seed: f"{s}: {text}")
 
 
 @pytest.mark.parametrize("depth", [60 if DEVICE == "cpu" else sweep(6)])
@@ -145,11 +141,61 @@ def test_checkpointing(use_reentrant):
     torch.testing.assert_close(found, with_gradients(layer, given), rtol=0, atol=0)
 
 
+def test_a_graph_that_is_kept_keeps_its_saved_values():
+    """Only the last backward pass may overwrite them."""
+    given = [each.requires_grad_() for each in arguments(LAYERS[llama][1:])]
+    result, incoming = ops.jit(llama)(*given), normal(*given[0].shape)
+    first, *others = (torch.autograd.grad(result, given, incoming, retain_graph=keeps) for keeps in (True, True, False))
+    torch.testing.assert_close(others, [first, first], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_gpu)])
+@pytest.mark.parametrize("layer", [llama, bert])
+def test_under_torch_compile(layer, backend):
+    torch._dynamo.reset()
+    function, (_, _, *shapes) = ops.jit(layer), LAYERS[layer]
+    model = torch.compile(lambda *given: function(*given), fullgraph=True, dynamic=True, backend=backend)
+    for tokens in (40, 24):
+        given = arguments([(3, tokens, 64), *shapes])
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            torch.testing.assert_close(with_gradients(model, given), with_gradients(function, given), rtol=0, atol=0)
+
+
 @needs_gpu
-def test_under_autocast():
+def test_in_a_cuda_graph():
+    layer, given = ops.jit(llama), arguments(LAYERS[llama][1:])
+    graphed = torch.cuda.make_graphed_callables(layer, tuple(each.clone().requires_grad_() for each in given))
+    for _ in range(2):
+        given[0].normal_()
+        torch.testing.assert_close(with_gradients(graphed, given), with_gradients(layer, given), rtol=0, atol=0)
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(arguments(LAYERS[mlp][1:])[1:])
+
+    def forward(self, x, layer=ops.jit(mlp)):  # noqa: B008
+        return layer(x, *self.weights)
+
+
+def test_under_distributed_data_parallel():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        models, x = (Block(), torch.nn.parallel.DistributedDataParallel(Block())), normal(*LAYERS[mlp][1])
+        for model in (*models, *models):
+            model(x).backward(x)
+        torch.testing.assert_close(*([each.grad for each in model.parameters()] for model in models), rtol=0, atol=0)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@needs_gpu
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: torch.compile(lambda *given: f(*given), fullgraph=True)])
+def test_under_autocast(wrap):
     given = arguments(LAYERS[mlp][1:], torch.float32)
-    found, eager = (with_gradients(torch.autocast("cuda", BF16)(each), given) for each in (ops.jit(mlp), mlp))
-    assert_as_close_as_eager(found, eager, with_gradients(mlp, [each.double() for each in given]))
+    found, eager = (with_gradients(torch.autocast("cuda", BF16)(each), given) for each in (wrap(ops.jit(mlp)), mlp))
+    assert_no_further(found, eager, with_gradients(mlp, [each.double() for each in given]))
 
 
 class Reversed(torch.autograd.Function):
@@ -173,12 +219,24 @@ def writes(x):
 
 
 SOFTSIGN = define_operation("softsign", "{0} / (1 + fabs({0}))", lambda x: x / (1 + abs(x)))
+TWO_SLOPES = define_operation("twice", "2 * {0}", lambda x: 2 * x, derivative=lambda x: (2, 2))
+HYPOT = define_operation(
+    "hypot", "hypot({0}, {1})", np.hypot, derivative=lambda a, b: (a / HYPOT(a, b), b / HYPOT(a, b))
+)
+
+
+def test_an_operation_of_ones_own_with_its_derivative():
+    given = normal(8, 8, dtype=F64), normal(8, dtype=F64)
+    torch.testing.assert_close(
+        with_gradients(ops.jit(lambda a, b: HYPOT(a, b)), given), with_gradients(torch.hypot, given)
+    )
 
 
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: F.glu(x), r"(?s)split has no derivative.*F\.glu"),
+        (lambda x: TWO_SLOPES(x), "one value for each"),
+        (lambda x: F.cross_entropy(x, x.argmax(1), x[0]), "weights of cross entropy"),
         (lambda x: SOFTSIGN(x), "`softsign` has no derivative"),
         (lambda x: F.conv2d(x[None, None], x[None, None]), "convolution has no derivative"),
         (lambda x: x.to(torch.float8_e4m3fn).float(), "8-bit"),

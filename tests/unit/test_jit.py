@@ -121,14 +121,6 @@ def test_fixed_sizes_and_strides_are_checked():
             function.lower(x)
 
 
-def writes_a_part(x, w):
-    x[:, :4] = w[:, :4]
-
-
-def writes_a_view(x, w):
-    x.chunk(2, -1)[0][...] = w.chunk(2, -1)[0]
-
-
 def branches(x: ops.Tensor[[M, K]], w):
     return x if x.shape[0] > 4 else w
 
@@ -137,8 +129,6 @@ def branches(x: ops.Tensor[[M, K]], w):
     ("function", "message"),
     [
         (lambda x, w: torch.einsum("ij,jk", x, w), "Write the product with"),
-        (writes_a_part, "part of a value"),
-        (writes_a_view, "through a view"),
         (branches, "'M' is dynamic"),
         (lambda x, w: None, "has no result"),
         (lambda x, w: (x, 3), "returned 3"),

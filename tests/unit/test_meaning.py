@@ -73,7 +73,6 @@ def test_the_default_dtype_is_watched():
         (lambda x, s: x * getattr(x, "scale", 1), "`scale` cannot be fused"),
         (lambda x, s: x if x.requires_grad else -x, "`requires_grad` cannot be fused"),
         (lambda x, s: x * torch.rand(()).item(), "Make it a parameter"),
-        (lambda x, s: torch.nn.functional.dropout(x), "while training"),
         (lambda x, s: x.cpu(), "cannot be fused"),
         (lambda x, s: x.to("cpu"), "stay on the GPU"),
         (lambda x, s: torch.ops.aten.cumsum.default(x, 0), "cannot be fused"),

@@ -74,7 +74,7 @@ def test_lowering_finds_both_passes_and_leaves_the_model_alone():
     with torch.no_grad():
         assert {kernel.api for program in ops.nn.lower(mlp, x) for kernel in program.kernels} == {2}
     programs = ops.nn.lower(mlp.bfloat16(), x.bfloat16())
-    assert [[kernel.api for kernel in program.kernels] for program in programs] == [[3]] * 6
+    assert [[kernel.api for kernel in program.kernels] for program in programs] == [[3] * 2, [3] * 3]
     assert mlp.down_proj.weight.grad is None and not mlp.down_proj.weight.is_meta
 
 
@@ -90,7 +90,7 @@ def test_training_keeps_only_the_input_and_the_projections():
     mlp, shapes = ops.nn.GatedMLP(8, 12, device="meta", dtype=torch.bfloat16), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: shapes.append(tensor.shape) or tensor, lambda t: t):
         assert mlp(meta(5, 7, 8)).shape == (5, 7, 8)
-    assert sorted(shape[1] for shape in shapes if shape[0] == 35) == [8, 24]
+    assert sorted(shape[1] for shape in shapes if shape[0] == 35) == [8, 12, 12]
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def assert_same(function, reference):
 @pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_a_function_has_pytorchs_value_and_gradient(function, launches):  # noqa: F811
     assert_same(lambda x: activated(x, function), function)
-    assert len(launches) == 3
+    assert len(launches) == 2
 
 
 @pytest.mark.parametrize("name", NAMES.split())

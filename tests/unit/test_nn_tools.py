@@ -92,7 +92,7 @@ def test_lora_on_a_llama_matches_the_stock_model(targets, launches):  # noqa: F8
     adapted, merged = theirs(tokens).logits, ours.merge_and_unload()
     launches.clear()
     assert_close(merged(tokens).logits, adapted)
-    assert len(launches) == 4  # Two for each MLP
+    assert len(launches) == 2  # One call for each MLP
 
 
 def test_lora_adapts_a_plain_linear_and_leaves_an_activated_one_alone():

@@ -26,12 +26,6 @@ def assigning(accum):
     return accum
 
 
-def changing_through_a_view(accum):
-    gate, _ = accum.chunk(2, -1)
-    gate *= 2
-    return accum + 1
-
-
 def changing_what_may_be_a_copy(accum):
     x = accum * 2
     y = x.contiguous()
@@ -44,7 +38,6 @@ def changing_what_may_be_a_copy(accum):
     [
         (branching, "where(condition, a, b)", "if y > 0:"),
         (assigning, "where(mask, new, x)", "accum[accum < 0] = 0"),
-        (changing_through_a_view, "changed in place", "return accum + 1"),
         (changing_what_may_be_a_copy, "changed in place", "x * 1"),
         (lambda x: max(x, 0), "maximum(a, b)", "max(x, 0)"),
         (lambda x: math.exp(x), "in place of `math`'s", "math.exp"),
@@ -54,7 +47,7 @@ def changing_what_may_be_a_copy(accum):
         (lambda x: x.max(-1), "x.amax(dim)", "x.max(-1)"),
         (lambda x: torch.softmax(x, -1), "Use `@ops.jit`", "torch.softmax"),
         (lambda x: x.cumsum(-1), "before the call or after it", "x.cumsum"),
-        (lambda x: torch.cat([x, x]), "to the result after it", "torch.cat"),
+        (lambda x: torch.cat([x, x]), "or to the result", "torch.cat"),
         (lambda x: F.rms_norm(x, (16,)), "can return a `sum`", "F.rms_norm"),
         (lambda x: torch.atan(x), "define_operation", "torch.atan"),
         (lambda x: np.cumsum(x), "before the call or after it", "np.cumsum"),
@@ -66,14 +59,11 @@ def changing_what_may_be_a_copy(accum):
         (lambda x: torch.exp(x, out=x), "`out=`", "torch.exp"),
         (lambda x: x.sum(-1, initial=3), "with these arguments", "initial=3"),
         (lambda x: x & 1, "needs bools or integers", "x & 1"),
-        (lambda x: x[:, :4], "cuts at 4, but the middle is 8", "x[:, :4]"),
-        (lambda x: x[:, 0], "pair columns", "x[:, 0]"),
-        (lambda x: x[:, ::4], "pair columns", "x[:, ::4]"),
-        (lambda x: x[:3], "only along its columns", "x[:3]"),
-        (lambda x: x.chunk(4, -1)[0], "splits into 4", "chunk(4"),
-        (lambda x: x[:, ::2][:, ::2], "only once", "[:, ::2]"),
-        (lambda x: x.reshape(-1), "add or drop axes", "reshape"),
-        (lambda x: x.view(12, 8), "turns 6 into 12", "x.view"),
+        (lambda x: x[:3], "among nearby columns", "x[:3]"),
+        (lambda x: x.reshape(-1), "among nearby columns", "reshape"),
+        (lambda x: x.view(12, 8), "among nearby columns", "x.view"),
+        (lambda x: x.unflatten(-1, (4, 4)).mT.flatten(-2), "among nearby columns", "x.unflatten"),
+        (lambda x: x[:, :4].sum(-1), "among nearby columns", "x[:, :4]"),
         (lambda x: x.sum(2), "dim is 2", "x.sum(2)"),
         (lambda x: x + x.T, "transposed copy", "x + x.T"),
         (lambda x: x + x[:, ::2], "differ in width", "x + x["),

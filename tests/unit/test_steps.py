@@ -6,84 +6,28 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves
 
 import cutlass_ops as ops
 from tests import stand_in
 from tests.convolutions import channels_last
 from tests.either_device import DEVICE, assert_close, launches  # noqa: F401
 from tests.gpu.marks import sweep
+from tests.layers import (
+    BF16,
+    LAYERS,
+    arguments,
+    assert_as_close_as_eager,
+    bert,
+    launch_count,
+    llama,
+    lora,
+    mlp,
+    needs_gpu,
+    normal,
+)
 from tests.unit.test_properties import assert_stays_inside_its_memory
 
 pytestmark = pytest.mark.usefixtures("launches")
-needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-BF16 = torch.bfloat16
-
-
-def normal(*shape, dtype=BF16):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-def arguments(shapes, dtype=BF16):
-    """The first is an input, and later matrices are weights."""
-    torch.manual_seed(0)
-    scales = [shape[-1] ** -0.5 if index and len(shape) == 2 else 1 for index, shape in enumerate(shapes)]
-    return [normal(*shape, dtype=dtype) * scale for shape, scale in zip(shapes, scales, strict=True)]
-
-
-def mlp(x, w1, b1, w2, b2):
-    hidden = F.gelu(F.linear(x, w1, b1))
-    return F.linear(hidden, w2, b2)
-
-
-def gated_mlp(x, gate, up, down):
-    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
-
-
-def llama(x, norm, gate, up, down):
-    return x + gated_mlp(F.rms_norm(x, x.shape[-1:], norm, 1e-5), gate, up, down)
-
-
-def bert(x, w, bias, scale, shift):
-    return F.layer_norm(F.linear(x, w, bias) + x, x.shape[-1:], scale, shift)
-
-
-def lora(x, w, a, b):
-    return x @ w.T + (x @ a.T) @ b.T * 0.5
-
-
-def attention(q, k, v):
-    return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
-
-
-def modulated(x, condition, w):
-    scale, shift = F.linear(condition, w)[:, None].chunk(2, dim=-1)
-    return x * (1 + scale) + shift
-
-
-def projections(x, q, k):
-    return {"q": x @ q.T, "k": x @ k.T, "mean": x.float().mean((0, 1)), "top": x.amax(0)}
-
-
-X = (3, 40, 64)
-LAYERS = {
-    mlp: (2, X, (136, 64), (136,), (64, 136), (64,)),
-    gated_mlp: (2, X, (128, 64), (128, 64), (64, 128)),
-    llama: (4, X, (64,), (128, 64), (128, 64), (64, 128)),
-    bert: (3, X, (64, 64), (64,), (64,), (64,)),
-    lora: (3, X, (72, 64), (16, 64), (72, 16)),
-    attention: (4, (2, 3, 40, 32), (2, 3, 48, 32), (2, 3, 48, 32)),
-    modulated: (2, X, (3, 32), (128, 32)),
-    projections: (5, X, (64, 64), (32, 64)),
-}
-"""With the number of kernels on Hopper, and the arguments' shapes."""
-
-
-def assert_as_close_as_eager(function, given, found):
-    exact = function(*(each.double() for each in given))
-    for ours, eager, right in zip(*map(tree_leaves, (found, function(*given), exact)), strict=True):
-        assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape)
-        assert (ours - right).norm() <= 2 * (eager - right).norm() + 1e-6 * right.norm()
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -91,8 +35,7 @@ def test_a_layer_is_as_close_to_float64_as_pytorchs(layer):
     count, *shapes = LAYERS[layer]
     given = arguments(shapes)
     assert_as_close_as_eager(layer, given, ops.jit(layer)(*given))
-    table = str(ops.jit(layer, arch="sm_90a").lower(*(ops.TensorSpec(shape, BF16) for shape in shapes)))
-    assert table.count("cutlass_ops_") == count
+    assert launch_count(layer, *given) == count
 
 
 def test_a_program_prints_the_lines_of_each_step():
@@ -187,21 +130,37 @@ def test_a_reduction_over_an_extent_of_one():
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_step_reads_the_workspace_only_where_an_earlier_one_wrote(layer):
+def test_no_value_is_overwritten_before_its_last_use(layer):
     """Which `reference` cannot show, as it keeps each value in an array of its own."""
-    written = []
-    for launch in ops.jit(layer).lower(*arguments(LAYERS[layer][1:]))._spec.schedule().launches:
-        views = {
-            name: view for name, view in launch.arguments.views.items() if view.buffer == "<scratch>" and view.size
-        }
-        for name, view in views.items():
-            low, high = view.byte_range()
+    spec = ops.jit(layer).lower(*arguments(LAYERS[layer][1:]))._spec
+    own = (launch for step in spec.bind().steps for launch in step.schedule(spec.gpu).launches)
+    holders = {}
+    for launch, unplaced in zip(spec.schedule().launches, own, strict=True):
+        views = {name: v for name, v in launch.arguments.views.items() if v.buffer == "<scratch>" and v.size}
+        for name in sorted(views, key=lambda name: name.startswith("out_")):
+            low, high = views[name].byte_range()
+            blocks, value = range(low // 256, -(-high // 256)), unplaced.arguments.views[name].buffer
             if name.startswith(("in_", "A", "B")):
-                assert any(start <= low and high <= end for start, end in written), name
+                assert {holders[block] for block in blocks} == {value}, name
             else:
-                assert not any(low < end and start < high for start, end in written), name
-        written += [view.byte_range() for name, view in views.items() if name.startswith("out_")]
-    assert written
+                holders |= dict.fromkeys(blocks, value)
+    assert holders
+
+
+def test_the_workspace_does_not_grow_with_the_depth():
+    def stack(x, w, depth):
+        for _ in range(depth):
+            x = (F.layer_norm(x, (64,)) @ w).tanh()
+        return x
+
+    x, w = normal(512, 64), normal(64, 64)
+    assert sum(ops.jit(stack).lower(x, w, 8)._spec.schedule().workspace.values()) <= 2 * x.nbytes
+
+
+@pytest.mark.parametrize("options", [{"api": 2}, {"scheduler": "stream_k"}, {"tile": ops.Tile(128, 64, 64)}], ids=str)
+def test_a_sum_of_products_with_other_kernels(options):
+    given = arguments([(200, 136), (72, 136), (24, 136), (72, 24)])
+    assert_as_close_as_eager(lora, given, ops.jit(lora, **options)(*given))
 
 
 def test_empty_tensors():
@@ -227,7 +186,7 @@ def test_refusals(function, message):
         ops.jit(function)(normal(4, 8), normal(8, 8))
 
 
-def random_function(seed, splits=True):
+def random_function(seed):
     """Of tensors whose extents are all 6 or 1, so that any two values can meet."""
 
     def function(a, b, c, d):
@@ -242,8 +201,13 @@ def random_function(seed, splits=True):
                 steps += [lambda x, y, d=dims[0]: x.transpose(d, -1), lambda x, y: x[None] if x.ndim < 4 else x]
             if x.ndim and x.shape[-1] == 6:
                 steps += [lambda x, y: x @ b, lambda x, y: (x @ b).sin() * (x @ b.T), lambda x, y: x @ d]
-                steps += [lambda x, y: x * (x[..., 0::2] * x[..., 1::2]).sum(-1, keepdim=True)] * splits
-                steps += [lambda x, y: y + torch.mul(*x.chunk(2, -1)).amin(-1)] * splits
+                steps += [lambda x, y: x * (x[..., 0::2] * x[..., 1::2]).sum(-1, keepdim=True)]
+                steps += [lambda x, y: y + torch.mul(*x.chunk(2, -1)).amin(-1)]
+                steps += [lambda x, y: x @ b + (x @ b.T) @ b * 0.5, lambda x, y: F.layer_norm(x @ b, (6,), c)]
+                steps += [lambda x, y: torch.cat([x[..., 4:], -x[..., :3], x[..., 1, None]], -1)]
+                steps += [lambda x, y: x.unflatten(-1, (2, 3)).mT.flatten(-2), lambda x, y: x[..., c.argmax()]]
+                steps += [lambda x, y: torch.stack(x.chunk(2, -1)[::-1], -1).flatten(-2) * c]
+                steps += [lambda x, y: x * x[..., 1::3].reshape(-1).sum(), lambda x, y: x[..., (b @ b).argmin(0)]]
                 steps += [lambda x, y: x @ y] * 3 * (y.ndim > 1 and y.shape[-2] == 6)
             values.append(choose.choice(steps)(x, y))
         return values[-1], choose.choice(values[4:]) + 1

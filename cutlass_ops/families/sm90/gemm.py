@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from cutlass_ops.arguments.dtypes import FP8
-from cutlass_ops.arguments.symbolic import ceil_div, example
+from cutlass_ops.arguments.symbolic import ceil_div, example, round_up
 from cutlass_ops.arguments.views import layout_of
 from cutlass_ops.emitter.kernels import BLOCKS, Tile
 from cutlass_ops.emitter.visitor import Visitor
@@ -86,7 +86,11 @@ def _large_tile(problem: GemmProblem, cluster: tuple[int, int]) -> Tile:
 
 def _may_slice(problem: GemmProblem, asked: Config) -> bool:
     """Whether the library may take parallel split-K, which adds two kernels."""
-    is_free = not problem.second_b and asked.scheduler == "auto" and not (asked.api or asked.tile or asked.splits_k)
+    is_free = (
+        not (problem.second_b or problem.addend)
+        and asked.scheduler == "auto"
+        and not (asked.api or asked.tile or asked.splits_k)
+    )
     return is_free and _has_steps(problem, _STEPS_TO_SLICE) and problem.may_be("n", most=_NARROW)
 
 
@@ -162,10 +166,20 @@ class HopperGemmFamily(Family[GemmProblem]):
         if problem.fusion.pairing and _has_steps(problem, _STEPS_TO_PAIR):
             yield self._fixed(_tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
 
+    def _configs_to_move_columns(self) -> Iterator[Config]:
+        """A thread has whole rows of an unswapped tile, as far as the columns of its quad go."""
+        problem, k = self.problem, k_step(self.problem)
+        group = math.lcm(16, *(source.shift.group for source in problem.fusion.inputs if source.shift))
+        widths = [n for n in (128, 96, 160, 192, 256, 112, 144, 176, 208, 224, 240) if group and n % group == 0] or [
+            128
+        ]
+        large = _tile(128, widths[0], k, None, (2, 1), "pingpong" if widths[0] <= 128 else "cooperative")
+        yield from map(self._fixed, (large, _tile(64, widths[0], k, schedule="pingpong")))
+
     def _may_stream(self, is_elastic: bool) -> bool:
         """Elastic tiles fill the waves without it, unless the layer is narrow and may not be sliced."""
         problem, asked = self.problem, self.asked
-        if asked.scheduler != "auto" or not _has_steps(problem, _STEPS_TO_STREAM):
+        if asked.scheduler != "auto" or problem.addend or not _has_steps(problem, _STEPS_TO_STREAM):
             return False
         if asked.tile or (asked.api and problem.may_be("n", most=_NARROW)):
             return True
@@ -181,6 +195,11 @@ class HopperGemmFamily(Family[GemmProblem]):
 
     def configs(self) -> Iterator[Config]:
         problem, asked = self.problem, self.asked
+        if problem.fusion.moves_columns:
+            is_given = asked.tile or asked.splits_k
+            tile = asked.tile or _tile(128, 128, k_step(problem), cluster=(1, 2))
+            yield from [self._fixed(tile)] if is_given else self._configs_to_move_columns()
+            return
         can_swap = pairs_of(oriented(problem)) != "interleaved" and not uses_registers(problem)
         is_elastic, swaps = can_swap and _has_plain_mainloop(problem, asked), can_swap and self._swaps_asked_tile()
         may_stream = self._may_stream(is_elastic)
@@ -198,7 +217,9 @@ class HopperGemmFamily(Family[GemmProblem]):
     def kernel(self, config: Config) -> HopperGemm:
         kind = HopperStreamK if config.splits_k else HopperElastic if config.width else HopperGemm
         if (key := (kind, config.tile, config.swaps)) not in self._kernels:
-            self._kernels[key] = wgmma_kernel(kind, *self._seen(config.swaps), config)
+            self._kernels[key] = wgmma_kernel(
+                kind, *self._seen(config.swaps), config, has_addend=bool(self.problem.addend)
+            )
         return self._kernels[key]
 
     def problem_objection(self) -> str | None:
@@ -228,6 +249,9 @@ class HopperGemmFamily(Family[GemmProblem]):
         rows, across, batches = map(example, (seen.m, seen.n, math.prod(seen.batch)))
         is_read_once = across <= min(width, _MIN_ROWS) < rows and batches == 1
         common = {**box_settings(kernel, m, n, columns), "hint_A": EVICT_FIRST if is_read_once else EVICT_NORMAL}
+
+        if seen.addend:
+            common |= {"border": (border := round_up(seen.k, kernel.tile.k)), "k": border + seen.addend[0].shape[-1]}
 
         def settings_of(part: GemmProblem) -> dict[str, int]:
             settings = common | stripe_settings(kernel, (*part.batch, *part.outputs), columns, order, gpu)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from ctypes import c_bool, c_int64, c_uint64
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import F16, I8, TF32, DType
@@ -19,6 +19,7 @@ from cutlass_ops.arguments.operands import (
     PROGRESS,
     WORKSPACE,
     KernelOperand,
+    addend_of,
     divisor,
     operand_arguments,
     pointer,
@@ -98,6 +99,8 @@ class Side(NamedTuple):
 @dataclass(frozen=True)
 class HopperGemm(WgmmaKernel, DirectKernel):
     """With whole tiles of one width. Its subclasses have other schedules and loads."""
+
+    has_addend: bool = field(default=False, kw_only=True)
 
     namespace = "sm90"
     threads = 384
@@ -193,7 +196,13 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     def _loads(self) -> tuple[str, Struct]:
         """Likewise."""
-        return "TiledLoads<Tile, A, B>", tiled_loads(*map(self._operand_maps, self.sides))
+        maps = [*map(self._operand_maps, self.sides)]
+        if not self.has_addend:
+            return "TiledLoads<Tile, A, B>", tiled_loads(*maps)
+        second = operand_maps(*([replace(boxes, operand=addend_of(boxes.operand)) for boxes in each] for each in maps))
+        return "SummedLoads<Tile, A, B>", struct(
+            "SummedLoads", first=tiled_loads(*maps), second=second, border=setting("border")
+        )
 
     def mirror(self) -> Struct:
         operands = {
@@ -229,11 +238,12 @@ class HopperGemm(WgmmaKernel, DirectKernel):
         tile, teams = self.tile, 256 // self.team_threads
         unrolls = boolean(self.visitor.formula.cost <= _MAX_UNROLLED_COST and not self.pairs)
         shape = (tile.m, tile.n, tile.k, tile.stages, *tile.cluster, teams, _PAIRS[self.pairs], self.subtile_n, unrolls)
+        shifts = (operand.constants[0] for operand in self.visitor.shifted)
         mainloop = (f"Tile, A, B, {self.accumulator.cpp}, {self._multiply}", *map(self._atom, self.widths[::-1]))
         parts = ("Tile, Schedule, Loads, Mainloop, Formula", *map(alias_of, self.visitor.operands))
         return f"""\
-// Sides, stages, cluster, teams, pairs, subtile width, whether the epilogue is unrolled
-using Tile = {template("TileOf", shape)};
+// Sides, stages, cluster, teams, pairs, subtile width, whether the epilogue is unrolled, any shifts
+using Tile = {template("TileOf", (*shape, *shifts))};
 using TileMap = Tile::Map;
 // Element bytes, whether it is K-major, rows, branches, depth, line, blocks that share it
 {self._operand(self.sides[0])}

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from cutlass_ops.arguments.dtypes import BF16, F16, F32, F64, FP8, I8, I32, TF32, U8
 from cutlass_ops.arguments.operands import SWITCHED, KernelOperand, OperandKind
-from cutlass_ops.arguments.views import MAX_ALIGNMENT, View, layout_of, readable_layout
+from cutlass_ops.arguments.views import MAX_ALIGNMENT, View, is_padded, layout_of, readable_layout
 from cutlass_ops.emitter.kernels import HOPPER, GemmKernel, Matrix, Tile
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.families.fusion import Fusion, direct_visitor, main_output, operand_views
@@ -101,9 +101,10 @@ def tma_objection(view: View) -> str | None:
     layout = layout_of(view)
     if layout is None:
         return "it has no contiguous axis"
-    if (alignment := view.alignment(layout)) < MAX_ALIGNMENT:
-        return f"its address, strides and contiguous extent are multiples of only {alignment} bytes, and TMA needs 16"
     unit, lines = (-1, -2) if layout == "row" else (-2, -1)
+    whole = view.narrowed(unit, 0, MAX_ALIGNMENT) if is_padded(view) else view
+    if (alignment := whole.alignment(layout)) < MAX_ALIGNMENT:
+        return f"its address, strides and contiguous extent are multiples of only {alignment} bytes, and TMA needs 16"
     if view.shape[lines] > 1 and view.strides[lines] < view.shape[unit]:
         return "its rows overlap"
     if any(
@@ -191,6 +192,8 @@ def wgmma_objection(kernel: WgmmaKernel) -> str | None:
             f"a {tile.schedule} tile needs an m of {rows} to 256 in powers of two and an n that is a multiple of"
             f" {columns} up to 256, but it is {tile.label}"
         )
+    if any(not each.constants[1] or tile.n % each.constants[1] for each in kernel.visitor.shifted):
+        return f"the epilogue reads columns that a tile of {tile.label} would part"
     widths = (kernel.a.dtype.bytes, kernel.b.dtype.bytes)
     depths = [k for k in (16, 32, 64, 128, 256) if k * min(widths) >= 64 and k * max(widths) <= 512]
     if tile.k not in depths:
@@ -273,6 +276,11 @@ def operands_objection(problem: GemmProblem, gpu: Gpu) -> str | None:
             return f"TMA cannot address {'the product' if name.startswith('<') else name}: {reason}"
     if problem.fusion.pairing and uses_registers(problem):
         return "a mainloop that converts or transposes an operand cannot pair columns"
+    if problem.fusion.moves_columns and (uses_registers(problem) or problem.accumulator is F16):
+        return "a mainloop that converts or transposes an operand, or sums in f16, cannot move columns"
+    for view, first in zip(problem.addend, (problem.a, problem.b), strict=False):
+        if tma_objection(view) or layout_of(view) != layout_of(first):
+            return "the operands of the two products have different layouts"
     seen = oriented(problem)
     if seen.b.dtype is TF32 and readable_layout(seen.b) == "column":
         return "tf32 needs A or B to be contiguous along K"

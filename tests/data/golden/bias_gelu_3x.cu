@@ -7,7 +7,7 @@ namespace kernel {
 using namespace cutlass_ops;
 using namespace cutlass_ops::sm90;
 
-// Sides, stages, cluster, teams, pairs, subtile width, whether the epilogue is unrolled
+// Sides, stages, cluster, teams, pairs, subtile width, whether the epilogue is unrolled, any shifts
 using Tile = TileOf<128, 128, 64, 6, 1, 1, 2, kNoPairs, 64, true>;
 using TileMap = Tile::Map;
 // Element bytes, whether it is K-major, rows, branches, depth, line, blocks that share it

@@ -17,6 +17,8 @@ void __syncwarp(unsigned = ~0u);
 void __threadfence();
 unsigned atomicAdd(unsigned*, unsigned);
 float __int_as_float(int);
+int __float_as_int(float);
+unsigned __float_as_uint(float);
 template <class T> T __ldcg(T const*);
 template <class T> T __shfl_sync(unsigned, T, int, int = 32);
 template <class T> T __shfl_xor_sync(unsigned, T, int, int = 32);

@@ -1,7 +1,7 @@
 // The device functions that a generated formula calls. This needs no other library's headers.
 #pragma once
-#include "cutlass_ops/common/casts.hpp"
-#include "cutlass_ops/common/extrema.hpp"
+#include "cutlass_ops/common/combining.hpp"
+#include "cutlass_ops/common/elements.hpp"
 
 namespace cutlass_ops {
 
@@ -11,6 +11,10 @@ template <class T> __device__ __forceinline__ T gelu(T x) { return x * T(0.5) * 
 
 template <class T> __device__ __forceinline__ T gelu_tanh(T x) {
   return T(0.5) * x * (1 + tanh(T(0.79788456080286535588) * (x + T(0.044715) * x * x * x)));
+}
+
+template <class T> __device__ __forceinline__ T gelu_slope(T x) {
+  return T(0.5) * (1 + erf(x * T(0.70710678118654752440))) + x * exp(T(-0.5) * x * x) * T(0.39894228040143267794);
 }
 
 // Integers wrap, and a shift by 64 bits or by a negative count shifts everything out. C++ defines neither.
@@ -63,6 +67,23 @@ __device__ __forceinline__ long long power(long long base, long long exponent) {
   return result;
 }
 
+// The element at an offset from an address, or `outside` unless the offset is below `span`.
+template <class Element, class T> __device__ __forceinline__ T fetch(long long address, long long span, long long offset, T outside) {
+  return Unsigned(offset) < Unsigned(span) ? T(reinterpret_cast<Element const*>(address)[offset]) : outside;
+}
+
+// A CUDA graph's arguments never change, so there the seed comes from memory.
+__device__ __forceinline__ long long seed(long long number, long long address) {
+  return wrapping_add(number, fetch<long long>(address, address != 0, 0, 0LL));
+}
+
+// The upper half of a SplitMix64 sequence's value at any position.
+__device__ __forceinline__ long long random_bits(long long seed, long long position) {
+  Unsigned state = Unsigned(seed) + Unsigned(position) * 0x9e3779b97f4a7c15;
+  state = (state ^ state >> 30) * 0xbf58476d1ce4e5b9;
+  return (state ^ state >> 27) * 0x94d049bb133111eb >> 32;
+}
+
 // Forms built on the special-function unit. docs/epilogues.md states their errors.
 namespace fast {
 
@@ -91,14 +112,21 @@ __device__ __forceinline__ float gelu_tanh(float x) {
 
 // The polynomial is a weighted minimax fit of log2 of the normal distribution's tail. It keeps
 // falling past the fitted range [0, 7], so no clamp is needed.
-__device__ __forceinline__ float gelu(float x) {
+__device__ __forceinline__ float normal_distribution(float x) {
   float t = fabsf(x), p = -0.000339137536f;
   p = fmaf(p, t, 0.0062589352f);
   p = fmaf(p, t, -0.050231833f);
   p = fmaf(p, t, -0.461053669f);
   p = fmaf(p, t, -1.15064728f);
   float tail = exp2(fmaf(p, t, -1.00001621f));
-  return x * (x > 0.f ? 1.f - tail : tail);
+  return x > 0.f ? 1.f - tail : tail;
+}
+
+__device__ __forceinline__ float gelu(float x) { return x * normal_distribution(x); }
+
+__device__ __forceinline__ float gelu_slope(float x) {
+  constexpr float kLog2OfPeak = -1.32574806473615939900f;  // of the normal density
+  return fmaf(x, exp2(fmaf(x * x, -0.5f * kLog2E, kLog2OfPeak)), normal_distribution(x));
 }
 
 }  // namespace fast

@@ -83,4 +83,48 @@ template <class Map, class Element> struct MatrixStore : MatrixNode<Map, Element
   }
 };
 
+template <class Element> struct WindowArguments {
+  Strided<Element> rows;  // with a column stride of 0
+  int64_t head_stride, column_stride;
+};
+
+// Stores only kHeads stretches of kWidth columns, which start at kFirst and are kPeriod apart.
+template <class Map, class Element, int kFirst, int kHeads, int kWidth, int kPeriod>
+struct WindowStore : Node<Map, WindowArguments<Element>> {
+  using Node<Map, WindowArguments<Element>>::Node;
+  using Value = ValueType<Element>;
+  using Run = typename MatrixNode<Map, Element>::Run;
+  static constexpr bool kHasWholeRuns = (kFirst | kWidth | kPeriod) % Map::kRun == 0;
+
+  CUTLASS_DEVICE void store(Corner corner, Fragment<Value, Map::kRows * Map::kColumns> const& values) {
+    Strided<Element> const& rows = this->arguments.rows;
+    int64_t head_stride = this->arguments.head_stride, column_stride = this->arguments.column_stride;
+    Site const& site = this->site;
+    if (site.column + Map::kTileN <= kFirst || site.column >= kFirst + kHeads * kPeriod) return;
+    auto narrowed = convert<Element>(values);
+    uint64_t steps = cute::get<kBatch>(rows.strides) | cute::get<kRow>(rows.strides) | head_stride;
+    bool is_aligned = kHasWholeRuns && column_stride == 1 && (reinterpret_cast<uint64_t>(rows.data) | steps * sizeof(Element)) % alignof(Run) == 0;
+    auto put = [&](int i, int j, auto const& piece) {
+      int row = site.row + corner.row + Map::row(i);
+      unsigned column = site.column + corner.column + Map::column(j) - kFirst, head = column / kPeriod, place = column % kPeriod;
+      Element* target = rows.data + offset_of(rows.strides, site.batch, row, 0) + head * head_stride + place * column_stride;
+      if (row < site.m && head < kHeads && place < kWidth) *reinterpret_cast<cute::remove_cvref_t<decltype(piece)>*>(target) = piece;
+    };
+    if (is_aligned) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int e = 0; e < Map::kRows * Map::kColumns; e += Map::kRun) {
+        Run run;
+        CUTLASS_PRAGMA_UNROLL
+        for (int k = 0; k < Map::kRun; ++k) run.elements[k] = narrowed[Map::slot(e / Map::kColumns, e % Map::kColumns) + k];
+        put(e / Map::kColumns, e % Map::kColumns, run);
+      }
+    } else {
+      CUTLASS_PRAGMA_UNROLL
+      for (int e = 0; e < Map::kRows * Map::kColumns; ++e) {
+        put(e / Map::kColumns, e % Map::kColumns, narrowed[Map::slot(e / Map::kColumns, e % Map::kColumns)]);
+      }
+    }
+  }
+};
+
 }  // namespace cutlass_ops

@@ -7,10 +7,10 @@
 
 namespace cutlass_ops::fused {
 
-// One fragment's turn. Only a gated kernel has a second set of sums.
+// One fragment's turn. The further sets of sums are a gated pair's second branch, or shifted columns.
 template <class Map, class T> struct Subtile : Corner {
   int load_stage, store_stage;
-  Fragment<T, Map::kRows * Map::kColumns> sums[2];
+  Fragment<T, Map::kRows * Map::kColumns> sums[4];
 };
 
 template <class Map, int kBranch> struct Accumulator : Node<Map, Nothing> {

@@ -7,35 +7,14 @@
 #include "cutlass_ops/epilogue/fragment.hpp"
 
 #include "cutlass_ops/common/casts.hpp"
-#include "cutlass_ops/common/extrema.hpp"
+#include "cutlass_ops/common/combining.hpp"
 
 namespace cutlass_ops {
-
-template <class T> CUTLASS_DEVICE T largest() {
-  if constexpr (cute::is_std_integral<T>::value) return 0x7fffffffffffffffLL;
-  else return __int_as_float(0x7f800000);
-}
 
 template <class Element, class Partial> CUTLASS_DEVICE Element stored(Partial value) {
   if constexpr (cute::is_same_v<ValueType<Element>, long long>) return Element(to_integer<Element>(value));
   else return static_cast<Element>(static_cast<ValueType<Element>>(value));
 }
-
-struct Sum {
-  template <class T> CUTLASS_DEVICE static T identity() { return T(0); }
-  template <class T> CUTLASS_DEVICE static T combine(T a, T b) { return a + b; }
-};
-
-struct Max {
-  // For integers the negation is one short of the lowest value; for infinity the 1 makes no difference.
-  template <class T> CUTLASS_DEVICE static T identity() { return -largest<T>() - T(1); }
-  template <class T> CUTLASS_DEVICE static T combine(T a, T b) { return maximum(a, b); }
-};
-
-struct Min {
-  template <class T> CUTLASS_DEVICE static T identity() { return largest<T>(); }
-  template <class T> CUTLASS_DEVICE static T combine(T a, T b) { return minimum(a, b); }
-};
 
 template <class Element, class Partial> struct ReduceArguments {
   Element* data;
@@ -181,12 +160,12 @@ struct Reduce : Node<Map, ReduceArguments<Element, Partial>, ReduceStorage<Parti
     if constexpr (kIsScalar) {
       share(gather(partials, site.thread, parts, Map::kThreads));
       Map::sync();
-      if (site.thread == 0) *output = stored<Element>(across_warps(0));
+      if (site.thread == 0) *output = stored<Element>(Op::finish(across_warps(0)));
     } else {
       int extent = kKeepsRows ? site.m - site.row : site.n - site.column;
       for (int i = site.thread; i < kLength && i < extent; i += Map::kThreads) {
         output[i * (kKeepsRows ? cute::get<kRow>(strides) : cute::get<kColumn>(strides))] =
-            stored<Element>(gather(partials, i, parts * kLength, kLength));
+            stored<Element>(Op::finish(gather(partials, i, parts * kLength, kLength)));
       }
     }
   }

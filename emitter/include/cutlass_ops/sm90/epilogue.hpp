@@ -20,7 +20,32 @@ template <class Tile, class Mainloop> struct Current {
   static constexpr int kValues = Map::kRows * Map::kColumns, kRegisters = kValues * sizeof(Sum) / 4;
   static constexpr int kBranches = Tile::kPairs == kNoPairs ? 1 : 2, kDown = Map::kTileM / Map::kSubtileM;
 
-  Register registers[kBranches * kRegisters];
+  static constexpr int kSets = kBranches + Tile::Shifts::size();
+
+  Register registers[kSets * kRegisters];
+
+  // Of every eight columns, lane t of a quad has 2t and 2t + 1. Other distances than eights therefore take a shuffle.
+  template <int kDistance> CUTLASS_DEVICE static Register shifted(Register const (&line)[Mainloop::kRegisters], int own) {
+    int target = 8 * (own / 4) + own % 2 + kDistance + 256, lanes = target % 8 / 2, lane = threadIdx.x % 4;
+    auto from = [&](int eight) { return line[min(max(eight, 0), Mainloop::kRegisters / 4 - 1) * 4 + (own & 2) + target % 2]; };
+    if (lanes == 0) return from(target / 8 - 32);
+    return __shfl_sync(~0u, lane >= lanes ? from(target / 8 - 32) : from(target / 8 - 31), (lane + lanes) % 4, 4);
+  }
+
+  template <int... kDistances>
+  CUTLASS_DEVICE void shift(Register const (&line)[Mainloop::kRegisters], int first, cute::int_sequence<kDistances...>) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kRegisters; ++i) {
+      int set = 0;
+      (move(registers[++set * kRegisters + i], shifted<kDistances>(line, first + i)), ...);
+    }
+  }
+
+  // The compiler would turn plain moves into a chain of selects over all subtiles.
+  CUTLASS_DEVICE static void move(Register& target, Register value) {
+    if constexpr (cute::is_same_v<Register, float>) asm volatile("mov.f32 %0, %1;" : "=f"(target) : "f"(value));
+    else asm volatile("mov.b32 %0, %1;" : "=r"(target) : "r"(value));
+  }
 
   template <int kSubtile> CUTLASS_DEVICE bool fetch(typename Mainloop::Sums const& sums) {
     constexpr int kBlock = kSubtile % kDown, kFirst = kSubtile / kDown * kRegisters;
@@ -30,11 +55,10 @@ template <class Tile, class Mainloop> struct Current {
       Register value = Tile::kPairs == kPairedRows      ? sums[kBlock + branch * kDown][own]
                        : Tile::kPairs == kPairedColumns ? sums[kBlock][own + branch * Mainloop::kRegisters / 2]
                                                         : sums[kBlock][kBranches * kFirst + i];
-      // The compiler would turn plain moves into a chain of selects over all subtiles.
       if constexpr (kSubtile == 0) registers[i] = value;
-      else if constexpr (cute::is_same_v<Register, float>) asm volatile("mov.f32 %0, %1;" : "=f"(registers[i]) : "f"(value));
-      else asm volatile("mov.b32 %0, %1;" : "=r"(registers[i]) : "r"(value));
+      else move(registers[i], value);
     }
+    if constexpr (kSets > kBranches) shift(sums[kBlock], kFirst, typename Tile::Shifts{});
     return true;
   }
 
@@ -48,9 +72,9 @@ template <class Tile, class Mainloop> struct Current {
     else return registers[i];
   }
 
-  CUTLASS_DEVICE void unpack(Fragment<Value, kValues> (&branches)[2]) const {
+  CUTLASS_DEVICE void unpack(Fragment<Value, kValues> (&branches)[4]) const {
     CUTLASS_PRAGMA_UNROLL
-    for (int branch = 0; branch < kBranches; ++branch) {
+    for (int branch = 0; branch < kSets; ++branch) {
       CUTLASS_PRAGMA_UNROLL
       for (int v = 0; v < kValues; v += 2) {
         if constexpr (Tile::kPairs == kInterleaved) {

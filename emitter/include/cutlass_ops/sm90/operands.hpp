@@ -116,6 +116,29 @@ template <class Tile, class A, class B> struct TiledLoads {
   }
 };
 
+// For a sum of two products. The second's K follows the first's, which is rounded up to whole steps.
+template <class Tile, class A, class B> struct SummedLoads {
+  using First = TiledLoads<Tile, A, B>;
+  struct Arguments {
+    typename First::Arguments first;
+    OperandMaps<A, B> second;
+    int border;
+  };
+
+  CUTLASS_DEVICE static void prefetch_maps(Arguments const& arguments) { First::prefetch_maps(arguments.first); }
+
+  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int second = 0; second < 2; ++second) {
+      Work part = work;
+      if (second) part.k = max(work.k - arguments.border, 0), part.end -= arguments.border;
+      else part.end = min(work.end, arguments.border);
+      First::load(second ? arguments.second : arguments.first.maps, arguments.first.hint_a, work.width != arguments.first.width,
+                  work.batch, part, pipeline, stage);
+    }
+  }
+};
+
 // For lists of matrices: each group has maps of its own, in a table on the device.
 template <class Tile, class A, class B> struct ListedLoads {
   struct Arguments {

@@ -5,6 +5,7 @@
 
 #include "cute/arch/cluster_sm90.hpp"
 #include "cute/arch/copy_sm90.hpp"
+#include "cute/numeric/integer_sequence.hpp"
 
 namespace cutlass_ops::sm90 {
 
@@ -15,12 +16,13 @@ enum Pairs { kNoPairs, kPairedRows, kPairedColumns, kInterleaved };
 // kM and kN count accumulators, and the Map's sides count outputs. In ping-pong the two consumer warpgroups are two
 // teams, which take tiles in turn, so that one's epilogue hides behind the other's mainloop. Otherwise they are one.
 template <int kM_, int kN_, int kK_, int kStages_, int kClusterM_, int kClusterN_, int kTeams_, Pairs kPairs_, int kSubtileN,
-          bool kUnrolls_>
+          bool kUnrolls_, int... kShifts>
 struct TileOf {
   static constexpr int kM = kM_, kN = kN_, kK = kK_, kStages = kStages_, kTeams = kTeams_;
   static constexpr int kClusterM = kClusterM_, kClusterN = kClusterN_, kCluster = kClusterM * kClusterN;
   static constexpr Pairs kPairs = kPairs_;
   static constexpr bool kUnrolls = kUnrolls_;  // the epilogue's loop over subtiles
+  using Shifts = cute::int_sequence<kShifts...>;  // the distances at which the epilogue also reads the accumulators
   using Map = WgmmaMap<kPairs == kPairedRows ? kM / 2 : kM, kPairs >= kPairedColumns ? kN / 2 : kN, 256 / kTeams, kSubtileN>;
   static constexpr int kWarps = Map::kThreads / 32;
   static constexpr int kBlocks = kM / Map::kSubtileM;  // of 64 rows, for each warpgroup
