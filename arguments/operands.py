@@ -30,9 +30,12 @@ Reduction = Literal[
     "max",
     "min",
     "argmax",  # of values that hold their own positions
-    "logsumexp",  # of values that each hold a maximum and a sum of powers
+    "powers",  # of values that each hold a maximum and a sum of powers, to such a value
+    "logsumexp",  # of the same, to a float
     "first",  # of values that are the same along their row
 ]
+ENCODED = ("argmax", "powers", "logsumexp")
+"""The reductions that only a product's epilogue has. Even a single value has to go through them."""
 OperandKind = Literal[
     "accumulator",  # the product
     "left",  # the first accumulator of a gated pair

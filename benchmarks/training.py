@@ -132,15 +132,22 @@ def _row_kernel(name: str, rows: int, columns: int) -> Row:
     _check(name, found, expected)
     moved = sum(each.nbytes for each in (*calls[0].values(), *found))
     for call in calls:
-        call["source"] = torch.zeros(moved // 2, dtype=torch.uint8, device="cuda")
+        call["source"] = torch.randn(moved // 8, device="cuda")
     contenders = {"ours": lambda source, **given: ours(**given), "copy": lambda source, **_: source.clone()}
-    times = microseconds(contenders, calls)
+    times = microseconds(contenders | {"kernel": lambda source, **_: source.neg()}, calls)
     note = f"{moved / times['ours'] / 1e6:.2f} TB/s"
-    return Row("rows", "a device copy", f"{name} {rows}x{columns}", times["ours"], times["copy"], note=note)
+    return Row(
+        "rows",
+        "a device copy",
+        f"{name} {rows}x{columns}",
+        times["ours"],
+        min(times["copy"], times["kernel"]),
+        note=note,
+    )
 
 
 def row_kernels() -> Iterator[Row]:
-    """The copy reads and writes as many bytes as the kernel does."""
+    """The copy moves as many bytes. It is the driver's or an elementwise kernel's, whichever is faster."""
     shapes = (65536, 768), (16384, 3072), (8192, 4096), (4096, 12288)
     return (_row_kernel(name, *shape) for name in ROW_KERNELS for shape in shapes)
 

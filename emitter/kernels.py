@@ -138,6 +138,11 @@ class DirectKernel(Kernel):
         return 0
 
     @property
+    def resident_blocks(self) -> int:
+        """That must fit on an SM at once. With 0, the compiler chooses."""
+        return int(self.api == 3)
+
+    @property
     def cluster_size(self) -> int:
         return 1
 

@@ -32,7 +32,7 @@ using namespace cutlass_ops::{kernel.namespace};
 def _entry_point(kernel: Kernel) -> str:
     if isinstance(kernel, DirectKernel):
         return f"""\
-__global__ void __launch_bounds__({kernel.threads}{", 1" * (kernel.api == 3)})
+__global__ void __launch_bounds__({kernel.threads}{f", {kernel.resident_blocks}" * (kernel.resident_blocks > 0)})
 {kernel.name}(__grid_constant__ const Arguments arguments) {{
   {kernel.body()}
 }}"""

@@ -28,6 +28,7 @@ from cutlass_ops.epilogues.graph import (
     WithDerivative,
     pruned,
 )
+from cutlass_ops.epilogues.online import paired, powers
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
 from cutlass_ops.epilogues.recording import Recording
 
@@ -37,11 +38,13 @@ _STEPS = tuple(OPERATIONS[name] for name in ("round", "floor", "ceil", "trunc"))
 
 
 def _logsumexp(pairs: Any, **options: Any) -> Any:
-    return np.logaddexp.reduce((pairs >> 32).astype(np.int32).view(np.float32).astype(np.float64), **options)
+    top, total = powers(pairs, **options)
+    return top + np.log(total)
 
 
 _REDUCTIONS: dict[str, Any] = {
     **{"sum": np.sum, "max": np.max, "min": np.min, "logsumexp": _logsumexp},
+    "powers": lambda pairs, **options: paired(*powers(pairs, **options)),
     "argmax": lambda keys, **options: ~np.max(keys, **options) & 0xFFFFFFFF,
     "first": lambda values, **options: values[..., :1],
 }

@@ -49,6 +49,7 @@ from cutlass_ops.epilogues.graph import (
     Shift,
     Slice,
     Span,
+    Spill,
     Take,
     Window,
 )
@@ -58,7 +59,7 @@ Axes = tuple[Axis, ...]
 
 _ADDED = -1
 """As a target: an axis of an output that the accumulator lacks."""
-_VIEWS = (Arrange, Slice, Expand)
+_VIEWS = (Arrange, Slice, Expand, Spill)
 _MOVED = (
     "This moves the accumulator's elements further than one kernel can, which is among nearby columns of a Gemm."
     " Do it to the operands or to the result, or use `@ops.jit`."
@@ -84,7 +85,7 @@ def placed(node: Node, inputs: Sequence[Placement], rank: int) -> Placement | st
         if parts or dims[op.dim] != rank - 1 or isinstance(op.part, Span):
             return _MOVED
         return Placement(dims, frozenset([op.part]))
-    if isinstance(op, Reshape | Cat | Take):
+    if isinstance(op, Reshape | Cat | Take | Spill):
         return _MOVED
     if isinstance(op, Window):
         return Placement(op.dims, parts)

@@ -116,6 +116,11 @@ class Reshape(Op):
 
 
 @dataclass(frozen=True)
+class Spill(Op):
+    """Its input, read back from memory. What follows is thus never in the kernel that computes the input."""
+
+
+@dataclass(frozen=True)
 class Take(Op):
     """Reads its first input at the positions that the others hold. One out of range gives NaN, or else 0."""
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
-import numpy as np
 
 from cutlass_ops.arguments.dtypes import F32, F64, I64, DType, computable, promoted_type
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.epilogues import functions, indexing, shaping, tensors
 from cutlass_ops.epilogues.applying import apply, as_traced, converted, exactly, with_derivative
 from cutlass_ops.epilogues.graph import Reduce
-from cutlass_ops.epilogues.operations import Operation
+from cutlass_ops.epilogues.online import PAIRED, TOP, TOTAL
+from cutlass_ops.epilogues.recording import with_size
 from cutlass_ops.epilogues.values import Traced, as_number, computed, number
 
 
@@ -56,12 +56,11 @@ def _without(x: Traced, dim: Any, keepdim: bool) -> Traced:
     return x if keepdim or not x.sizes else shaping.squeeze(x, sorted(tensors.reduced_axes(x, dim)))
 
 
-def _paired(x: Any) -> Any:
-    return np.asarray(x, np.float32).view(np.int32).astype(np.int64) << 32 | int(np.float32(1).view(np.int32))
-
-
-_PAIRED = Operation("paired", 1, "cutlass_ops::paired(float({0}), 1.f)", _paired, cost=12)
-"""The bits of a float beside those of 1: the maximum and the sum of powers of a single element."""
+def softmax_statistics(x: Traced) -> tuple[Traced, Traced]:
+    """In a product's epilogue: each row's maximum, and the sum of `exp` of each value less that."""
+    rows = with_size(x.sizes, last := len(x.sizes) - 1, 1)
+    pairs = x.derived(PAIRED, x.sizes, I64).derived(Reduce("powers", frozenset([last]), True), rows, I64)
+    return pairs.derived(TOP, rows, F32), pairs.derived(TOTAL, rows, F32)
 
 
 def _online_logsumexp(x: Traced, dim: Any, keepdim: bool) -> Traced:
@@ -70,7 +69,7 @@ def _online_logsumexp(x: Traced, dim: Any, keepdim: bool) -> Traced:
         raise EpilogueError("An epilogue's `logsumexp` is computed in f32. Convert it, or use `@ops.jit`.")
     over = tensors.reduced_axes(x, dim)
     shape = tuple(1 if axis in over else size for axis, size in enumerate(x.sizes) if keepdim or axis not in over)
-    pairs = x.derived(_PAIRED, x.sizes, I64)
+    pairs = x.derived(PAIRED, x.sizes, I64)
     return pairs.derived(Reduce("logsumexp", over, bool(keepdim)), shape, _result_type(x))
 
 

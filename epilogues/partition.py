@@ -16,6 +16,7 @@ from typing import NamedTuple
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.arguments.expressions import Arithmetic, Shape
+from cutlass_ops.arguments.operands import ENCODED
 from cutlass_ops.arguments.views import PADDED
 from cutlass_ops.epilogues.columns import with_laid_columns
 from cutlass_ops.epilogues.epilogue import PARTS, Pairing
@@ -98,7 +99,11 @@ def _is_element_wise(node: Node) -> bool:
 
 
 def _is_along_rows(nodes: Sequence[Node], node: Node) -> bool:
-    return isinstance(node.op, Reduce) and node.op.over == {len(nodes[node.inputs[0]].shape) - 1}
+    return (
+        isinstance(node.op, Reduce)
+        and node.op.reduction not in ENCODED
+        and node.op.over == {len(nodes[node.inputs[0]].shape) - 1}
+    )
 
 
 def _for_row_kernels(nodes: Sequence[Node], extents: Extents) -> set[int]:

@@ -14,7 +14,7 @@ from cutlass_ops.api.binding import results_of
 from cutlass_ops.api.conv import ConversionWarning
 from cutlass_ops.api.jit_steps import bind_step, reduces
 from cutlass_ops.api.options import Options
-from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError, UnsupportedError
+from cutlass_ops.arguments.errors import EpilogueError, OperandError, UnsupportedError
 from cutlass_ops.arguments.symbolic import round_up
 from cutlass_ops.arguments.views import PADDED, View, dense, packed
 from cutlass_ops.epilogues.epilogue import Epilogue
@@ -65,15 +65,20 @@ class Body:
         self, operands: Operands, options: Options, warning: ConversionWarning, donated: Collection[str] = ()
     ) -> Binding:
         """The `donated` operands may be overwritten."""
-        trace, failures = self._trace, list[Error]()
+        trace = self._trace
         if (trace.tile or options.config.tile) and not any(isinstance(node.op, Product) for node in trace.graph.nodes):
             raise UnsupportedError(f"{trace.graph.name} has no product, and so no tile. Leave it out.")
-        for way in self._ways:
-            try:
-                return _bind_steps(trace, way(operands.views), operands, options, warning, donated)
-            except (EpilogueError, OperandError) as error:
-                failures.append(error)
-        raise failures[0]
+
+        def by(way: Callable[[Mapping[str, View]], _Steps]) -> Binding:
+            return _bind_steps(trace, way(operands.views), operands, options, warning, donated)
+
+        try:
+            return by(self._ways[0])
+        except (EpilogueError, OperandError):
+            for way in self._ways[1:]:
+                with contextlib.suppress(EpilogueError, OperandError):
+                    return by(way)
+            raise
 
 
 def _plan_name(epilogue: Epilogue) -> str:

@@ -100,4 +100,5 @@ class Differentiable:
     def bind(self, operands: Operands, options: Options, warning: ConversionWarning) -> Binding:
         backward = self.backward.get(operands.views)
         binding = backward.forward.bind(operands, options, warning)
-        return replace(binding, results=lambda found: (binding.results(found), backward))
+        results = binding.results  # A call keeps this, and the rest of the binding would keep its tensors alive.
+        return replace(binding, results=lambda found: (results(found), backward))

@@ -89,7 +89,7 @@ def member_type(operand: KernelOperand, rank: int) -> str:
 
 
 def node_of(operand: KernelOperand, pattern: Pattern, number: int, wrapper: str = "") -> str:
-    """C++ that makes an operand. A load may have a class derived from it."""
+    """C++ that makes an operand. A load may be the last template argument of a `wrapper`, whose text ends before it."""
     argument = f"{{}}, arguments.{operand.name}"
     if operand.kind in ("number", "index"):
         kind = "Index<Walk>" if operand.kind == "index" else f"Number<{member_type(operand, 0)}>"
@@ -97,7 +97,7 @@ def node_of(operand: KernelOperand, pattern: Pattern, number: int, wrapper: str 
     memory = f"Walk, {operand.dtype.short}, k{pattern}, {number}"
     if operand.kind == "store":
         return f"Store<{memory}, {value_type(operand.dtype.kind, operand.dtype)}>{{{{{argument}}}}}"
-    return f"{wrapper}<Walk, Load<{memory}>>{{{{{{{argument}}}}}}}" if wrapper else f"Load<{memory}>{{{{{argument}}}}}"
+    return f"{wrapper}Load<{memory}>>{{{{{{{argument}}}}}}}" if wrapper else f"Load<{memory}>{{{{{argument}}}}}"
 
 
 def member_of(operand: KernelOperand, rank: int) -> Member:
@@ -143,7 +143,9 @@ def _patterns(views: dict[str, View]) -> dict[str, Pattern]:
 
 def vector_for(views: dict[str, View], patterns: dict[str, Pattern]) -> int:
     """The elements in 16 bytes of the widest type, or as many as every contiguous line's start is aligned to."""
-    count = MAX_ALIGNMENT // max(view.dtype.bytes for view in views.values())
+    count = MAX_ALIGNMENT // max(
+        (v.dtype.bytes for name, v in views.items() if patterns[name] != "Repeated"), default=1
+    )
     for name, view in views.items():
         if patterns[name] in ("Packed", "Crossing"):
             lines = view if patterns[name] == "Packed" else view.transposed()

@@ -22,13 +22,13 @@ from cutlass_ops.families.elementwise import Pattern, member_of, member_type, no
 from cutlass_ops.families.family import Family
 from cutlass_ops.families.fusion import Fusion, FusionInput, FusionOutput, direct_visitor, operand_views, total_of
 from cutlass_ops.families.problem import Config, Gpu
-from cutlass_ops.families.schedule import Launch, Schedule, launch_arguments
+from cutlass_ops.families.schedule import SCRATCH, Launch, Schedule, launch_arguments
 
-_MAX_TEAM, _MAX_VECTOR, _USUAL_THREADS = 512, 8, 256
+_MAX_TEAM, _MAX_VECTOR, _FEW_THREADS = 512, 8, 128
 _IN_FLIGHT = 4
 """Vectors that a thread loads before it uses the first."""
-_RESIDENT_THREADS = 1024
-"""Of an SM, for a kernel that sums columns. Each block leaves a row of partial sums, so there should be few."""
+_RESERVED_BYTES, _MAX_STAGED_BYTES = 80, 128 * 1024
+"""Of shared memory: what each thread may need for sums, and the most that a block stages."""
 
 
 class Teams(NamedTuple):
@@ -39,7 +39,13 @@ class Teams(NamedTuple):
     at_once: int
     team: int
     teams: int
+    resident: int
+    """The blocks that stay on each SM, and take one turn after another. With 0, a block takes one turn."""
     streams: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.team * self.teams
 
     @property
     def span(self) -> int:
@@ -55,6 +61,7 @@ class RowKernel(DirectKernel):
     rank: int
     walk: Teams
     has_short_vectors: bool
+    staged_bytes: int
 
     namespace = "rows"
     uses_cutlass = False
@@ -62,7 +69,15 @@ class RowKernel(DirectKernel):
 
     @property
     def threads(self) -> int:
-        return self.walk.team * self.walk.teams
+        return self.walk.threads
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.staged_bytes
+
+    @property
+    def resident_blocks(self) -> int:
+        return self.walk.resident
 
     @property
     def name(self) -> str:
@@ -82,10 +97,13 @@ class RowKernel(DirectKernel):
         outputs, walk = self.visitor.outputs, self.walk
         last = max((operand.constants[0] + 1 for operand in outputs if operand.kind == "term"), default=0)
         has_row_outputs = any(each.kind == "to_column" and each.reduction != "first" for each in outputs)
-        flags = map(boolean, (walk.streams, self.has_short_vectors, has_row_outputs))
+        flags = map(
+            boolean, (walk.streams, walk.resident > 0 and not walk.streams, self.has_short_vectors, has_row_outputs)
+        )
         members = "".join(f"  {member_type(operand, self.rank)} {operand.name};\n" for operand in self._passed)
         return f"""\
-// Rank, vector, vectors, rows at once, team, teams, last phase, whether it streams, has short vectors, stores totals
+// Rank, vector, vectors, rows at once, team, teams, last phase,
+// and whether it streams, loads early, has short vectors, and stores reductions of rows
 using Walk = {template("RowsOf", (self.rank, *walk[:5], last, *flags))};
 
 struct Arguments {{
@@ -137,17 +155,15 @@ def _sums_columns(output: FusionOutput) -> bool:
 
 def _down_columns(vector: int, count: int, matrices: int, is_finishing: bool) -> Teams:
     """For `count` vectors in a row, none of which is reduced."""
-    team = min(1 << (count - 1).bit_length(), 8 if is_finishing else 32)
-    return Teams(
-        vector, 1, max(_IN_FLIGHT // matrices, 1), team, (_MAX_TEAM if is_finishing else _USUAL_THREADS) // team
-    )
+    team, at_once = min(1 << (count - 1).bit_length(), 8 if is_finishing else 32), max(_IN_FLIGHT // matrices, 1)
+    return Teams(vector, 1, at_once, team, _MAX_TEAM // team, 0 if is_finishing else 1)
 
 
 def _along_rows(vector: int, count: int, matrices: int, sums: int) -> Teams:
     """Few threads to a row save barriers, but each vector of a thread needs registers for every column sum."""
     most = 2 if sums or matrices > 2 else 4
     if count > most * _MAX_TEAM:
-        return Teams(vector, most, 1, _MAX_TEAM, 1, streams=True)
+        return Teams(vector, 2, 1, _MAX_TEAM, 1, 2, streams=True)
 
     def team_for(vectors: int) -> int:
         threads = ceil_div(count, vectors)
@@ -155,14 +171,9 @@ def _along_rows(vector: int, count: int, matrices: int, sums: int) -> Teams:
 
     choices = [n for n in range(1, most + 1) if team_for(n) <= _MAX_TEAM and (n == 1 or team_for(n) >= 32)]
     vectors = min(choices, key=lambda n: (n * team_for(n), n if sums else -n))
-    team = team_for(vectors)
-    return Teams(
-        vector,
-        vectors,
-        max(_IN_FLIGHT // (vectors * matrices), 1),
-        team,
-        max(_USUAL_THREADS * (2 if sums else 1) // team, 1),
-    )
+    team, at_once = team_for(vectors), max(_IN_FLIGHT // (vectors * matrices), 1)
+    teams = max((_MAX_TEAM if sums else _FEW_THREADS) // team, 1)
+    return Teams(vector, vectors, at_once, team, teams, _MAX_TEAM // (team * teams))
 
 
 class RowFamily(Family[RowProblem]):
@@ -178,33 +189,41 @@ class RowFamily(Family[RowProblem]):
         inputs = [each if each.kind in ("number", "index") else replace(each, kind="load") for each in visitor.inputs]
         is_partial = not self.problem.is_finishing
         outputs = [replace(o, dtype=o.partial) if o.kind == "to_row" and is_partial else o for o in visitor.outputs]
-        for number, (reduction, partial, phase) in enumerate(fusion.totals):
-            inputs.append(
-                total := KernelOperand(total_of(number), "total", partial, reduction=reduction, partial=partial)
-            )
+        for number, (reduction, dtype, phase) in enumerate(fusion.totals):
+            inputs.append(total := KernelOperand(total_of(number), "total", dtype, reduction=reduction, partial=dtype))
             outputs.append(replace(total, name=f"{total.name}_term", kind="term", constants=(phase,)))
         return Visitor(tuple(inputs), tuple(outputs), fusion.formula)
+
+    def _wrappers(self, loaded: Mapping[str, View], walk: Teams) -> tuple[dict[str, str], int]:
+        """How each tensor is loaded, and the shared memory that this takes."""
+        wrappers, used = {}, 0
+        room = min(self.gpu.shared_bytes // max(walk.resident, 1) - _RESERVED_BYTES * walk.threads, _MAX_STAGED_BYTES)
+        for name, view in loaded.items():
+            word = walk.vector * view.dtype.bytes
+            size, is_early = 2 * walk.vectors * walk.at_once * walk.threads * word, walk.resident and not walk.streams
+            if not any(view.strides[:-1]):
+                wrappers[name] = "Once<Walk, "
+            elif is_early and pattern_of(view) == "Repeated":
+                wrappers[name] = "Queued<Walk, "
+            elif is_early and pattern_of(view) == "Packed" and word >= 4 and used + size <= room:
+                wrappers[name], used = f"Staged<Walk, {used}, ", used + size
+        return wrappers, used
 
     def _only_kernel(self) -> RowKernel:
         visitor, every, columns = self._visitor(), operand_views(self.problem.fusion), self._shape[-1]
         views = {each.name: every[each.name] for each in visitor.operands if each.kind in ("load", "store")}
         patterns = {name: pattern_of(view) for name, view in views.items()}
-        lines = {name: view for name, view in views.items() if patterns[name] != "Repeated"}
-        vector = min(vector_for(lines, patterns), _MAX_VECTOR) if lines else 1
-        loaded = [each.name for each in visitor.inputs if each.name in lines]
-        matrices = [name for name in loaded if any(views[name].strides[:-1])]
-        sizes = vector, ceil_div(example(columns), vector), max(len(matrices), 1)
+        vector = min(vector_for(views, patterns), _MAX_VECTOR)
+        loaded = {each.name: views[each.name] for each in visitor.inputs if each.name in views}
+        matrices = sum(bool(view.strides[-1] and any(view.strides[:-1])) for view in loaded.values())
+        sizes = vector, ceil_div(example(columns), vector), max(matrices, 1)
         if self._has_whole_rows:
             walk = _along_rows(*sizes, len(self._sums))
         else:
             walk = _down_columns(*sizes, self.problem.is_finishing)
-        looks_ahead = bool(self._sums) and len(self._shape) == 2 and not (walk.streams or self.problem.is_finishing)
-        wrappers = {
-            name: "Ahead" * (looks_ahead and patterns[name] == "Packed") if name in matrices else "Once"
-            for name in loaded
-        }
+        wrappers, staged = self._wrappers(loaded, walk)
         each = tuple((patterns.get(o.name, "Repeated"), wrappers.get(o.name, "")) for o in visitor.operands)
-        return RowKernel(self.gpu.arch, visitor, each, len(self._shape), walk, columns % vector != 0)
+        return RowKernel(self.gpu.arch, visitor, each, len(self._shape), walk, columns % vector != 0, staged)
 
     def kernel(self, config: Config) -> RowKernel:
         return self._kernel
@@ -214,9 +233,6 @@ class RowFamily(Family[RowProblem]):
         if self._has_whole_rows and not walk.streams and self._shape[-1] > walk.span:
             return f"a team holds {walk.span} columns"
         return None
-
-    def _partial_sums(self, schedule: Schedule, groups: int) -> dict[str, View]:
-        return {o.name: schedule.reserve_matrices(o.partial, (groups, self._shape[-1])) for o in self._sums}
 
     def _finishing(self, partials: Mapping[str, View]) -> RowProblem:
         inputs = tuple(FusionInput(f"in_{n}", view.dtype, view) for n, view in enumerate(partials.values()))
@@ -228,21 +244,40 @@ class RowFamily(Family[RowProblem]):
         )
         return RowProblem(Fusion(inputs, tuple(outputs), formula), is_finishing=True)
 
+    def _in_two(self, schedule: Schedule) -> list[Fusion]:
+        """Rows that are too long to hold leave no registers for column sums. Their totals then go through memory."""
+        fusion, shape = self.problem.fusion, self._shape
+        formula, count = fusion.formula, len(fusion.outputs)
+        per_row, others = ([o for o in fusion.outputs if o.reduced[2] == wanted] for wanted in (True, False))
+        stores, loads = [], []
+        for number, total in enumerate(fusion.totals):
+            view = schedule.reserve(SCRATCH, total.partial, (*shape[:-1], 1)).broadcast(shape)
+            stores.append(FusionOutput(f"out_{count + number}", view, "first", (False, False, True), total.partial))
+            loads.append(FusionInput(total_of(number), total.partial, view))
+        plain = replace(fusion, totals=(), formula=replace(formula, results=formula.results[:count]))
+        totals = (next(i for i, node in enumerate(formula.nodes) if node.op == Input(each.name)) for each in loads)
+        results = (*plain.only(per_row).formula.results, *totals, *formula.results[count:])
+        first = replace(fusion, outputs=(*per_row, *stores), formula=replace(formula, results=results))
+        return [first, replace(plain.only(others), inputs=(*fusion.inputs, *loads))]
+
     def launches(self, schedule: Schedule, config: Config) -> None:
         kernel, (*outer, columns), (fusion, is_finishing) = self._kernel, self._shape, self.problem
         walk, rows = kernel.walk, math.prod(outer)
+        if walk.streams and self._sums:
+            for each in self._in_two(schedule):
+                RowFamily(RowProblem(each), config, self.gpu).launches(schedule, config)
+            return
         chunks = 1 if self._has_whole_rows else ceil_div(columns, walk.span)
-        resident = largest(self.gpu.sm_count * (_RESIDENT_THREADS // kernel.threads) // chunks, 1)
-        groups = (
-            1
-            if is_finishing
-            else smallest(ceil_div(rows, walk.teams * walk.at_once), resident if self._sums else 2**30)
+        most = (
+            largest(self.gpu.sm_count * walk.resident // chunks, 1) if walk.resident else 1 if is_finishing else 2**30
         )
+        groups = smallest(ceil_div(rows, walk.teams * walk.at_once), most)
         settings = {BLOCKS: groups * chunks, "rows": rows, "columns": columns, "groups": groups}
         settings |= divisor_settings("chunks", chunks)
         for axis, extent in enumerate(outer):
             settings |= divisor_settings(f"along{axis}", extent if axis else 1)
-        partials = {} if is_finishing else self._partial_sums(schedule, groups)
+        sums = () if is_finishing else self._sums
+        partials = {each.name: schedule.reserve_matrices(each.partial, (groups, columns)) for each in sums}
         views = {name: view.arranged([0, *[None] * (len(outer) - 1), 1]) for name, view in partials.items()}
         schedule.launches.append(Launch(kernel, launch_arguments(fusion, LaunchArguments(settings, views), {})))
         if partials:

@@ -9,7 +9,7 @@ from functools import partial
 from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.limits import MAX_EXTENT
-from cutlass_ops.arguments.operands import ColumnRanges
+from cutlass_ops.arguments.operands import ENCODED, ColumnRanges
 from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.arguments.views import View, layout_of
 from cutlass_ops.epilogues.epilogue import PARTS
@@ -59,7 +59,7 @@ def _as_rows(fusion: Fusion) -> Fusion | None:
     kept = [dim for dim, extent in enumerate(batch) if extent != 1]
     for output in (each for each in fusion.outputs if each.reduction):
         batches, rows, columns = output.reduced
-        if output.reduction in ("argmax", "logsumexp") or rows == columns or (kept and batches != rows):
+        if output.reduction in ENCODED or rows == columns or (kept and batches != rows):
             return None
     fusion = merged_where_possible(fusion.with_views(lambda view: view.arranged([*kept, -2, -1])), len(kept) + 1)
     if fusion.totals:

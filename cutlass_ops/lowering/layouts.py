@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from cutlass_ops.arguments.dtypes import F16, FP8, I8, DType
+from cutlass_ops.arguments.operands import ENCODED
 from cutlass_ops.arguments.symbolic import example, round_up
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View, layout_of
 from cutlass_ops.families.choosing import chosen
@@ -36,7 +37,7 @@ def _batch_into_rows(problem: GemmProblem, max_rows: int) -> GemmProblem:
         any(view.strides[dim] != 0 for view in (problem.b, problem.second_b, *problem.addend[1:]) if view)
         or problem.batch[dim] * problem.m > max_rows
         or not all(can_merge(view, dim) for view in (problem.a, *problem.addend[:1], *fusion.views))
-        or any(output.reduction in ("argmax", "logsumexp") and output.reduced[1] for output in fusion.outputs)
+        or any(output.reduction in ENCODED and output.reduced[1] for output in fusion.outputs)
         or (problem.m > 1 and any(output.reduced[0] != output.reduced[1] for output in fusion.outputs))
     ):
         return problem

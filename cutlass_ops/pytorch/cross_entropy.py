@@ -18,6 +18,8 @@ from torch import Tensor
 
 from cutlass_ops.api.jit import jit
 from cutlass_ops.arguments.symbolic import ceil_div, round_up
+from cutlass_ops.epilogues.graph import Spill
+from cutlass_ops.epilogues.normalising import softmax_statistics
 from cutlass_ops.frameworks.torch_autograd import has_saving_hooks, may_overwrite_saved, refuse_second_derivative
 from cutlass_ops.frameworks.torch_operators import define
 from cutlass_ops.pytorch.layers import allows_tf32
@@ -58,28 +60,30 @@ def _chunk(
     """`scale` is the gradient of each loss. Outputs that are None are left out."""
     x.recording.ignores_autocast = True
     _, ignore_index, smoothing, softcap = settings
-    logits, classes = F.linear(x, w, bias).to(x.dtype).float(), w.shape[0]
-    if softcap is not None:
-        logits = softcap * (capped := (logits / softcap).tanh())
-    shifted = logits - logits.amax(-1, keepdim=True)
-    total = shifted.exp().sum(-1, keepdim=True)
+    product, classes = F.linear(x, w, bias).to(x.dtype), w.shape[0]
 
-    is_counted = target.long() != ignore_index
-    own = _own_weights(target, weight, ignore_index) * (1 - smoothing)
-    own = torch.where(is_counted & ((target < 0) | (target.long() >= classes)), math.nan, own)[:, None]
+    def capped(value: Any) -> Any:
+        return value.float() if softcap is None else softcap * (value.float() / softcap).tanh()
+
+    top, total = softmax_statistics(logits := capped(product))
+    is_counted = (target.long() != ignore_index)[:, None]
+    own = (_own_weights(target, weight, ignore_index) * (1 - smoothing))[:, None]
+    own = torch.where(is_counted & ((target < 0) | (target.long() >= classes))[:, None], math.nan, own)
     is_target = torch.arange(classes, dtype=torch.int32) == target.int()[:, None]
-    mass, shares = own, torch.where(is_target, own, 0.0)
-    weighted = torch.where(is_target, shifted * own, 0.0)
-    if smoothing:
-        spread = (smoothing / classes) * (1.0 if weight is None else weight.float())
-        mass = mass + (smoothing if weight is None else spread.expand_as(shifted).sum(-1, keepdim=True))
-        shares, weighted = shares + spread, weighted + shifted * spread
+    spread = (smoothing / classes) * (1.0 if weight is None else weight.float())
+    all_spread = smoothing if weight is None or not smoothing else spread.sum()
     if losses is not None:
-        losses[...] = torch.where(is_counted, (mass * total.log() - weighted.sum(-1, keepdim=True))[:, 0], 0.0)
+        loss = own * (top - torch.where(is_target, logits, 0.0).sum(-1, keepdim=True) + total.log())
+        if smoothing:
+            loss = loss + (all_spread * (top + total.log()) - (logits * spread).sum(-1, keepdim=True))
+        losses[...] = torch.where(is_counted, loss, 0.0)[:, 0]
     if scale is None:
         return
-    gradient = (shifted.exp() * (mass / total) - shares) * torch.where(is_counted, scale, 0.0)[:, None]
-    gradient = (gradient if softcap is None else gradient * (1 - capped * capped)).to(x.dtype)
+    logits = capped(product.derived(Spill(), product.sizes, product.element))
+    shares = torch.where(is_target, own, 0.0)
+    gradient = (logits - top).exp() * ((own + all_spread) / total) - (shares + spread if smoothing else shares)
+    gradient = gradient * torch.where(is_counted, scale[..., None], 0.0)
+    gradient = (gradient if softcap is None else gradient * (1 - (logits / softcap) ** 2)).to(x.dtype)
     if dx is not None:
         dx[...] = gradient @ w
     if dw is not None:

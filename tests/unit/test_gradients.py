@@ -130,7 +130,8 @@ def test_it_saves_the_activations_input_and_keeps_nothing_alive():
     result.sum().backward()
     references = [*map(weakref.ref, (result, *given))]
     del result, given
-    gc.collect()
+    if DEVICE == "cpu":  # What stands in for the launch there leaves cycles.
+        gc.collect()
     assert not any(reference() is not None for reference in references)
 
 

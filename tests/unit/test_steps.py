@@ -87,7 +87,7 @@ def test_softmax_and_norms_with_special_values(name, dtype):
     x, function = normal(4, 5, 7, dtype=dtype), ops.jit(normalising(name))
     for special in (0.0, -torch.inf, torch.inf, torch.nan):
         x[0, 0], x[1, 2, 3] = special, special
-        torch.testing.assert_close(function(x), NORMALISING[name](x), equal_nan=True)
+        torch.testing.assert_close(function(x).cpu(), NORMALISING[name](x.cpu()), equal_nan=True)
 
 
 def test_a_large_mean_does_not_cancel_the_variance():

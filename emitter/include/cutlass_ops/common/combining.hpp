@@ -45,7 +45,7 @@ __device__ __forceinline__ long long paired(float top, float sum) {
 }
 
 // A partial result is the maximum so far, beside the sum of the powers of each value less that maximum.
-struct Logsumexp {
+struct Powers : Plainly {
   __device__ __forceinline__ static float top(long long pair) { return __int_as_float(pair >> 32); }
   __device__ __forceinline__ static float sum(long long pair) { return __int_as_float(int(pair)); }
 
@@ -54,6 +54,9 @@ struct Logsumexp {
     float x = top(a), y = top(b), ratio = x == y ? 1.f : __expf(-fabsf(x - y));  // Equal infinities have no difference.
     return paired(maximum(x, y), x > y ? fmaf(sum(b), ratio, sum(a)) : fmaf(sum(a), ratio, sum(b)));
   }
+};
+
+struct Logsumexp : Powers {
   __device__ __forceinline__ static float finish(long long pair) { return top(pair) + logf(sum(pair)); }
 };
 

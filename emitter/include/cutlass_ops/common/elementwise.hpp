@@ -137,6 +137,7 @@ template <class Walk, class Element, Pattern kPattern, int kNumber> struct Memor
   static constexpr int kUnit = kPattern == kPacked ? kRank - 1 : kPattern == kCrossing ? kRank - 2 : -1;
   using Site = typename Walk::Site;
   using Elements = Pack<Element, kVector>;
+  using Type = Element;
   using Word = typename Elements::Word;
 
   Tensor<Element, kRank> const& tensor;

@@ -25,9 +25,12 @@ struct Reducing : Operand {
   template <class... Unused> CUTLASS_OPS_DEVICE void end(Unused const&...) {}
 };
 
+// The base of the loads that start two turns before their values are used.
+struct Early {};
+
 // A thread has kVectors vectors of each of kAtOnce rows. The last phase makes the outputs.
 template <int kAxes, int kElements, int kVectors_, int kAtOnce_, int kTeam_, int kTeams_, int kLast_, bool kStreams_,
-          bool kHasShortVectors, bool kHasRowOutputs>
+          bool kLoadsEarly, bool kHasShortVectors, bool kHasRowOutputs>
 struct RowsOf {
   static constexpr int kRank = kAxes, kVector = kElements, kVectors = kVectors_, kAtOnce = kAtOnce_, kLast = kLast_;
   static constexpr int kTeam = kTeam_, kTeams = kTeams_, kUnroll = kVectors * kAtOnce, kSpan = kTeam * kVectors * kVector;
@@ -36,7 +39,7 @@ struct RowsOf {
   // One that does not exist has a count of 0, and an address that does.
   struct Site : WalkOf<kAxes, kElements, 1, 1, kHasShortVectors>::Site {
     bool is_first;  // turn of the block's loop over rows
-    int64_t ahead;  // to the row of the next turn, or 0
+    int parity;     // of that turn
   };
 
   struct Turn {
@@ -52,7 +55,7 @@ struct RowsOf {
     bool exists = row < space.rows && column < space.columns;
     Site site{};
     site.count = exists ? min(space.columns - column, int64_t(kVector)) : 0;
-    site.is_first = turn.first < turn.step, site.ahead = row + turn.step < space.rows ? turn.step : 0;
+    site.is_first = turn.first < turn.step, site.parity = turn.parity;
     site.at[kRank - 1] = column < space.columns ? column : 0, row = min(row, space.rows - 1);
 #pragma unroll
     for (int axis = kRank - 2; axis > 0; --axis) row = space.along[axis].divide(row, site.at[axis]);
@@ -60,8 +63,8 @@ struct RowsOf {
     return site;
   }
 
-  template <int kPhase, class Each> CUTLASS_OPS_DEVICE static void take(Each& operand, int i, Site const& site, Turn const& turn) {
-    if constexpr (__is_base_of(Reducing, Each)) operand.template take<kPhase>(i, site, turn);
+  template <int kPhase, class Each> CUTLASS_OPS_DEVICE static void take(Each& operand, int i, Site const& site) {
+    if constexpr (__is_base_of(Reducing, Each)) operand.template take<kPhase>(i, site);
     else if constexpr (kPhase == kLast) operand.store(site);
   }
 
@@ -69,19 +72,32 @@ struct RowsOf {
     if constexpr (__is_base_of(Reducing, Each)) action(operand);
   }
 
+  template <class Each> CUTLASS_OPS_DEVICE static void request_one(Each& operand, int i, Site const& site) {
+    if constexpr (__is_base_of(Early, Each)) operand.request(i, site);
+  }
+
+  template <class... Operands> CUTLASS_OPS_DEVICE static void request(Rows<kRank> const& space, Turn turn, int ahead, Operands&... operands) {
+    turn.first += ahead * turn.step, turn.parity ^= ahead & 1;
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) (request_one(operands, i, locate(space, turn, turn.start, i)), ...);
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
   template <int kPhase, class Formula, class... Operands>
   CUTLASS_OPS_DEVICE static void phases(Rows<kRank> const& space, Turn const& turn, Formula formula, Operands&... operands) {
 #pragma unroll 1
     for (int64_t start = turn.start;; start += kSpan) {
       if constexpr (kStreams || kPhase == 0) {
+        if constexpr (kLoadsEarly) asm volatile("cp.async.wait_group 1;" ::: "memory");
 #pragma unroll
         for (int i = 0; i < kUnroll; ++i) (operands.load(i, locate(space, turn, start, i)), ...);
+        if constexpr (kLoadsEarly) request(space, turn, 2, operands...);
       }
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
 #pragma unroll
         for (int j = 0; j < kVector; ++j) formula(operands.at(i, j)...);
-        if (Site site = locate(space, turn, start, i); site.count > 0) (take<kPhase>(operands, i, site, turn), ...);
+        if (Site site = locate(space, turn, start, i); site.count > 0) (take<kPhase>(operands, i, site), ...);
       }
       if (!kStreams || start + kSpan >= space.columns) break;
     }
@@ -99,6 +115,7 @@ struct RowsOf {
     Turn turn{group, group * (kTeams * kAtOnce), space.groups * (kTeams * kAtOnce), chunk * kSpan, 0};
     (if_reducing(operands, [](auto& each) { each.start(); }), ...);
     wait_for_predecessor();
+    if constexpr (kLoadsEarly) request(space, turn, 0, operands...), request(space, turn, 1, operands...);
 #pragma unroll 1
     for (; turn.first < space.rows; turn.first += turn.step, turn.parity ^= 1) {
       (if_reducing(operands, [](auto& each) { each.begin(); }), ...);
@@ -122,13 +139,33 @@ template <class Walk, class Base> struct Once : Base {
   CUTLASS_OPS_DEVICE auto at(int i, int j) const { return Base::at(i % Walk::kVectors, j); }
 };
 
-// A block that takes many turns has L2 fetch the next one's rows, which costs no registers.
-template <class Walk, class Base> struct Ahead : Base {
-  CUTLASS_OPS_DEVICE void load(int i, typename Walk::Site const& site) {
-    Base::load(i, site);
-    auto* next = this->address(site) + site.ahead * this->tensor.strides[0];
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(next)));
+// A matrix comes through shared memory, so that the loads in flight take no registers. A thread reads only its own.
+template <class Walk, int kOffset, class Base> struct Staged : Base, Early {
+  using Word = typename Base::Word;
+
+  CUTLASS_OPS_DEVICE static Word* slot(int i, int parity) {
+    return reinterpret_cast<Word*>(shared_memory() + kOffset) + (parity * Walk::kUnroll + i) * (Walk::kTeams * Walk::kTeam) + threadIdx.x;
   }
+  CUTLASS_OPS_DEVICE void request(int i, typename Walk::Site const& site) {
+    unsigned target = __cvta_generic_to_shared(slot(i, site.parity)), bytes = site.count * (sizeof(Word) / Walk::kVector);
+    auto source = __cvta_generic_to_global(this->address(site));
+    if constexpr (sizeof(Word) == 16) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(sizeof(Word)), "r"(bytes) : "memory");
+    }
+  }
+  CUTLASS_OPS_DEVICE void load(int i, typename Walk::Site const& site) { this->packs[i].word = *slot(i, site.parity); }
+};
+
+// A value for each row waits in registers.
+template <class Walk, class Base> struct Queued : Base, Early {
+  Pack<typename Base::Type, 1> next[Walk::kAtOnce], last[Walk::kAtOnce];
+
+  CUTLASS_OPS_DEVICE void request(int i, typename Walk::Site const& site) {
+    if (int row = i / Walk::kVectors; i % Walk::kVectors == 0) next[row] = last[row], last[row].elements[0] = *this->address(site);
+  }
+  CUTLASS_OPS_DEVICE void load(int i, typename Walk::Site const&) { this->packs[i].elements[0] = next[i / Walk::kVectors].elements[0]; }
 };
 
 template <class Walk, class Partial> struct Totals {
@@ -167,7 +204,7 @@ template <class Walk, class Op, class Partial, int kPhase, int kNumber> struct T
     for (Partial& value : totals.values) value = Op::template identity<Partial>();
   }
 
-  template <int kNow> CUTLASS_OPS_DEVICE void take(int i, typename Walk::Site const& site, Turn const&) {
+  template <int kNow> CUTLASS_OPS_DEVICE void take(int i, typename Walk::Site const& site) {
     if constexpr (kNow == kPhase) {
       Partial value = terms[0];
 #pragma unroll
@@ -235,33 +272,21 @@ template <class Walk, class Op, class Partial, class Element> struct ToRow : Red
   Tensor<Element, Walk::kRank> const& tensor;
   Partial terms[kVector], sums[Walk::kVectors][kVector];
 
-  CUTLASS_OPS_DEVICE Element& result(int64_t group, int64_t column) const {
-    return tensor.data[group * tensor.strides[0] + column * tensor.strides[Walk::kRank - 1]];
-  }
   CUTLASS_OPS_DEVICE Partial& at(int, int j) { return terms[j]; }
   CUTLASS_OPS_DEVICE void start() {
 #pragma unroll
     for (int i = 0; i < Walk::kVectors * kVector; ++i) sums[i / kVector][i % kVector] = Op::template identity<Partial>();
   }
 
-  template <int kNow> CUTLASS_OPS_DEVICE void take(int i, typename Walk::Site const& site, typename Walk::Turn const& turn) {
+  template <int kNow> CUTLASS_OPS_DEVICE void take(int i, typename Walk::Site const&) {
 #pragma unroll
-    for (int j = 0; j < (kNow == Walk::kLast ? kVector : 0); ++j) {
-      if constexpr (Walk::kStreams) {  // The block is one team with one row, and the tensor has partial results.
-        if (j < site.count) {
-          Element& kept = result(turn.group, site.at[Walk::kRank - 1] + j);
-          kept = site.is_first ? terms[j] : Op::combine(kept, terms[j]);
-        }
-      } else {
-        sums[i % Walk::kVectors][j] = Op::combine(sums[i % Walk::kVectors][j], terms[j]);
-      }
-    }
+    for (int j = 0; j < (kNow == Walk::kLast ? kVector : 0); ++j) sums[i % Walk::kVectors][j] = Op::combine(sums[i % Walk::kVectors][j], terms[j]);
   }
 
   CUTLASS_OPS_DEVICE void end(typename Walk::Turn const& turn, Rows<Walk::kRank> const& space) {
     Partial* values = exchange<Walk, Partial>();
 #pragma unroll
-    for (int v = 0; v < (Walk::kStreams ? 0 : Walk::kVectors); ++v) {
+    for (int v = 0; v < Walk::kVectors; ++v) {
       __syncthreads();
 #pragma unroll
       for (int j = 0; j < kVector; ++j) values[threadIdx.x * kVector + j] = sums[v][j];
@@ -270,7 +295,8 @@ template <class Walk, class Op, class Partial, class Element> struct ToRow : Red
         Partial value = values[place];
 #pragma unroll
         for (int team = 1; team < Walk::kTeams; ++team) value = Op::combine(value, values[team * kWidth + place]);
-        if (int64_t column = turn.start + v * kWidth + place; column < space.columns) result(turn.group, column) = stored<Element>(value);
+        int64_t column = turn.start + v * kWidth + place;
+        if (column < space.columns) tensor.data[turn.group * tensor.strides[0] + column * tensor.strides[Walk::kRank - 1]] = stored<Element>(value);
       }
     }
   }
