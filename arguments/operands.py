@@ -35,7 +35,7 @@ Reduction = Literal[
     "first",  # of values that are the same along their row
 ]
 ENCODED = ("argmax", "powers", "logsumexp")
-"""The reductions that only a product's epilogue has. Even a single value has to go through them."""
+"""The reductions whose values are packed into int64s. Even a single value has to go through them."""
 OperandKind = Literal[
     "accumulator",  # the product
     "left",  # the first accumulator of a gated pair
@@ -106,7 +106,7 @@ class KernelOperand:
     """Reductions only: the type that they are carried out in."""
     grouping: Grouping | None = None
     constants: tuple[int, ...] = ()
-    """The fields of a shifted accumulator's `Shift` or of a window's `ColumnRanges`, or the phase of a term."""
+    """The fields of a `Shift` or of a window's `ColumnRanges`, a cycled load's period, or a term's phase."""
 
 
 def setting(name: str, ctype: Any = c_int32) -> Field:
@@ -213,6 +213,11 @@ def visitor_arguments(operands: tuple[KernelOperand, ...]) -> Member:
 def second_of(operand: str) -> str:
     """The name of the view that has the second branches of a gated operand's pairs."""
     return f"{operand}.second"
+
+
+def own_columns_of(operand: str) -> str:
+    """The name of the view that TMA moves of a window or of a cycled matrix, whose own has a column stride of 0."""
+    return f"{operand}.columns"
 
 
 def addend_of(operand: str) -> str:

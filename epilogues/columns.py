@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cutlass_ops.arguments.dtypes import BOOL, I64, DType
+from cutlass_ops.arguments.dtypes import BF16, BOOL, F16, F32, I64, DType
 from cutlass_ops.arguments.expressions import Arithmetic, Expression
 from cutlass_ops.arguments.operands import ColumnRanges
 from cutlass_ops.epilogues.fitting import positions
@@ -25,6 +25,7 @@ from cutlass_ops.epilogues.graph import (
     Cat,
     Convert,
     Cut,
+    Cycle,
     Expand,
     Graph,
     Node,
@@ -44,6 +45,8 @@ from cutlass_ops.epilogues.rewrites import Extents, Rewrite
 
 MAX_SHIFTS = 3
 """Distances other than 0. Each takes registers in the kernel."""
+COLUMN_GRANULE = 32
+"""The columns that a Hopper kernel's epilogue moves at a time."""
 _MAX_GROUP, _MAX_TABLE, _MAX_DEPTH, _MAX_VISITS, _MAX_ROOTS = 256, 2**16, 200, 5000, 8
 
 Dims = tuple[int | None, ...]
@@ -200,7 +203,25 @@ class _Laying:
         if all(self._value_of(shape[dim]) == 1 for dim in indexed):
             dims = tuple(axes.index(axis) if axis in axes else None for axis in range(last + 1))
             return self._add(Arrange(dims), [value], dtype, axes)
+        wide = [dim for dim in indexed if self._value_of(shape[dim]) != 1]
+        has_rows = last - 1 in axes and not self._value_of(Arithmetic("eq", shape[axes.index(last - 1)], 1))
+        is_matrix = has_rows and last not in axes and len(wide) == 1 and wide[0] > axes.index(last - 1)
+        if is_matrix and dtype in (F16, BF16, F32) and (period := self._period(at[wide[0]], live, shape[wide[0]])):
+            dims = (*(axes.index(axis) if axis in axes else None for axis in range(last)), wide[0])
+            own = tuple(1 if dim is None else shape[dim] for dim in dims)
+            table = self._rewrite.add(Arrange(dims), [value], own, dtype)
+            return self._rewrite.add(Cycle(period), [table], (*own[:-1], self._shape[-1]), dtype)
         return self._add(Take(axes), [value, *(self._table(at[dim], live) for dim in indexed)], dtype, axes)
+
+    def _period(self, position: Any, live: Any, size: Expression) -> int | None:
+        """After which a matrix's columns start again, if TMA can load it so."""
+        count, extent = self._value_of(self._shape[-1]), self._value_of(size)
+        if self.homes is None or extent % 8:
+            return None
+        periods = (
+            each for each in range(COLUMN_GRANULE, count + 1, COLUMN_GRANULE) if count % each == 0 and each >= extent
+        )
+        return next((each for each in periods if (position == self.homes % each)[live].all()), None)
 
     def _broadcast(self, index: int, at: Coordinates, live: Any, depth: int) -> int:
         shape, zeros = self._nodes[index].shape, np.zeros(len(live), np.int64)

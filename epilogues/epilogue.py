@@ -68,6 +68,13 @@ class Reshaped:
 
 
 @dataclass(frozen=True)
+class Cycled:
+    value: Stored
+    period: int
+    shape: Shape
+
+
+@dataclass(frozen=True)
 class ElementOffsets:
     """Of a value's elements in memory, as they change along these of its axes."""
 
@@ -75,11 +82,14 @@ class ElementOffsets:
     dims: tuple[int, ...]
 
 
+LoadSource = str | Arange | Reshaped | Cycled | ElementOffsets
+
+
 @dataclass(frozen=True)
 class Load(Op):
     """Reads a tensor, with an entry for each of the tensor's axes."""
 
-    source: str | Arange | Reshaped | ElementOffsets
+    source: LoadSource
     axes: tuple[Axis, ...]
 
     @property
@@ -241,12 +251,14 @@ def _cut_text(cut: Cut, names: Mapping[str, str]) -> str:
     return f"{as_python(cut.start, names)}:{f':{cut.step}' * (cut.step > 1)}][..., :{as_python(cut.length, names)}"
 
 
-def _source_text(source: str | Arange | Reshaped | ElementOffsets, names: Mapping[str, str]) -> str:
+def _source_text(source: LoadSource, names: Mapping[str, str]) -> str:
     if isinstance(source, str | Arange):
         return f"arange({as_python(source.length, names)})" if isinstance(source, Arange) else names.get(source, source)
     text = _load_text(source.value.load, len(source.value.shape), names)
     if isinstance(source, ElementOffsets):
         return f"offsets({text})"
+    if isinstance(source, Cycled):
+        return f"cycled({text}, {source.period})"
     return f"{text}.reshape({', '.join(as_python(size, names) for size in source.shape)})"
 
 

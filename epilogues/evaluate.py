@@ -13,7 +13,18 @@ from cutlass_ops.arguments.expressions import as_python
 from cutlass_ops.arguments.expressions import evaluate as evaluate_size
 from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.arguments.views import packed, packed_strides
-from cutlass_ops.epilogues.epilogue import ElementOffsets, Epilogue, Fetch, Load, Output, Pitch, Reshaped, Stored, Total
+from cutlass_ops.epilogues.epilogue import (
+    Cycled,
+    Epilogue,
+    Fetch,
+    Load,
+    LoadSource,
+    Output,
+    Pitch,
+    Reshaped,
+    Stored,
+    Total,
+)
 from cutlass_ops.epilogues.fitting import buffer_shape, positions, shape_of, value_shape
 from cutlass_ops.epilogues.graph import (
     ACCUMULATOR,
@@ -60,11 +71,14 @@ def _read_stored(value: Stored, operands: Mapping[str, Any]) -> Any:
     return np.broadcast_to(read_load(value.load, len(value.shape), operands), shape_of(value.shape, operands))
 
 
-def _read_source(source: str | Arange | Reshaped | ElementOffsets, operands: Mapping[str, Any]) -> Any:
+def _read_source(source: LoadSource, operands: Mapping[str, Any]) -> Any:
     if isinstance(source, str | Arange):
         return np.arange(evaluate_size(source.length, operands)) if isinstance(source, Arange) else operands[source]
     if isinstance(source, Reshaped):
         return _read_stored(source.value, operands).reshape(shape_of(source.shape, operands))
+    if isinstance(source, Cycled):
+        columns = np.arange(evaluate_size(source.shape[-1], operands)) % source.period
+        return _read_stored(source.value, operands).take(columns, -1, mode="clip")
     view = packed("", I64, shape_of(source.value.shape, operands)).arranged(source.dims)
     return sum(map(np.multiply, np.indices(view.shape, sparse=True), view.strides), np.zeros((), np.int64))
 

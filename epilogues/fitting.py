@@ -11,7 +11,17 @@ from cutlass_ops.arguments.expressions import Shape, evaluate
 from cutlass_ops.arguments.symbolic import smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.diagnostics import located
-from cutlass_ops.epilogues.epilogue import PARTS, ElementOffsets, Epilogue, Load, Output, Reshaped, Stored
+from cutlass_ops.epilogues.epilogue import (
+    PARTS,
+    Cycled,
+    ElementOffsets,
+    Epilogue,
+    Load,
+    LoadSource,
+    Output,
+    Reshaped,
+    Stored,
+)
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Arange, Cut, Span
 
 INDEX_BUFFER = "<index>"
@@ -36,12 +46,14 @@ def stored_view(value: Stored, views: Mapping[str, View]) -> View:
     return place(value.load, len(value.shape), views).broadcast(shape_of(value.shape, views))
 
 
-def _source_view(source: str | Arange | Reshaped | ElementOffsets, views: Mapping[str, View]) -> View:
+def _source_view(source: LoadSource, views: Mapping[str, View]) -> View:
     if isinstance(source, str):
         return views[source]
     if isinstance(source, Arange):
         return View(INDEX_BUFFER, I64, (max(evaluate(source.length, views), 0),), (1,))
     view = stored_view(source.value, views)
+    if isinstance(source, Cycled):
+        return view.narrowed(-1, 0, 1).broadcast(shape_of(source.shape, views))
     if isinstance(source, ElementOffsets):  # From its lowest address
         first = view.offset - view.byte_range()[0] // view.dtype.bytes
         return View(INDEX_BUFFER, I64, view.shape, view.strides, first).arranged(source.dims)
@@ -91,7 +103,7 @@ def check_shapes(epilogue: Epilogue, views: Mapping[str, View]) -> None:
     """An operand that does not fit comes before the broadcasts that fail because of it, as it explains more."""
     product = views[ACCUMULATOR].shape
     check_requirements(epilogue, views, EpilogueError)
-    if any(isinstance(load.source, Reshaped | ElementOffsets) for loads in epilogue.loads for load in loads):
+    if any(isinstance(load.source, Reshaped | Cycled | ElementOffsets) for loads in epilogue.loads for load in loads):
         check_requirements(epilogue, views, OperandError)  # Only sizes that agree can be reshaped.
     for output, loads in zip(epilogue.outputs, epilogue.loads, strict=True):
         shape = value_shape(output, product)
@@ -117,7 +129,7 @@ def check_shapes(epilogue: Epilogue, views: Mapping[str, View]) -> None:
 
 def _misfit(load: Load, epilogue: Epilogue, views: Mapping[str, View], shape: tuple[int, ...]) -> OperandError:
     used = place(load, epilogue.rank, views).shape
-    if isinstance(load.source, Reshaped | ElementOffsets):
+    if isinstance(load.source, Reshaped | Cycled | ElementOffsets):
         return OperandError(f"{load.origin} is used with the shape {used}, which does not broadcast against {shape}.")
     if not isinstance(load.source, str):
         return OperandError(

@@ -16,6 +16,7 @@ from cutlass_ops.epilogues.diagnostics import located
 from cutlass_ops.epilogues.epilogue import (
     PARTS,
     Axis,
+    Cycled,
     ElementOffsets,
     Epilogue,
     Factors,
@@ -37,6 +38,7 @@ from cutlass_ops.epilogues.graph import (
     Cat,
     Constant,
     Convert,
+    Cycle,
     Expand,
     Graph,
     Input,
@@ -174,7 +176,11 @@ class _Flattening(Builder):
         while stack:
             index, own = stack[-1]
             node = nodes[index]
-            sources = () if isinstance(node.op, Product | Shift | Reshape) else node.inputs[isinstance(node.op, Take) :]
+            sources = (
+                ()
+                if isinstance(node.op, Product | Shift | Reshape | Cycle)
+                else node.inputs[isinstance(node.op, Take) :]
+            )
             keys = [(source, _axes_of_input(node, own, nodes[source])) for source in sources]
             if waiting := [key for key in keys if key not in done]:
                 stack += reversed(waiting)
@@ -201,6 +207,9 @@ class _Flattening(Builder):
         elif isinstance(op, Input | Arange):
             op = Load(op.name if isinstance(op, Input) else op, axes)
             self._refuse_enlarging(op)
+        elif isinstance(op, Cycle):
+            stored, dtype = self._stored(node.inputs[0], _COMPUTED.format("A table for each head"), index)
+            op = Load(Cycled(stored, op.period, shape), axes)
         elif isinstance(op, Reshape):
             stored, dtype = self._stored(node.inputs[0], _COMPUTED.format("A reshape"), index)
             self._refuse_enlarging(op := Load(Reshaped(stored, shape), axes))

@@ -138,6 +138,13 @@ class Shift(Op):
 
 
 @dataclass(frozen=True)
+class Cycle(Op):
+    """Its input's columns, again every `period` of a product's. What lies between two rounds is never used."""
+
+    period: int
+
+
+@dataclass(frozen=True)
 class Window(Op):
     """Some columns of a value that lies on a product, as a tensor of their own."""
 

@@ -86,7 +86,19 @@ def logsumexp(x: Traced, dim: Any, keepdim: bool = False) -> Traced:
 
 def _centred(wide: Traced, dim: Any) -> Traced:
     """The variance takes a pass of its own over these, since the mean of squares would lose it to cancellation."""
-    return apply("sub", wide, apply("div", tensors.reduce("sum", wide, dim, True), _count(wide, dim)))
+    total, count = tensors.reduce("sum", wide, dim, True), _count(wide, dim)
+    # A division is exact for equal values, but its gradient can do with a multiplication.
+    share = _share(count)
+    return apply("sub", wide, with_derivative(apply("div", total, count), _of_mean, total, share))
+
+
+def _of_mean(gradient: Any, y: Any, total: Any, share: Any) -> Any:
+    return gradient * share, None
+
+
+def _share(count: Any) -> Any:
+    """Of each in a mean. The host works it out."""
+    return 1 / computed("maximum", count, 1)
 
 
 def _count(x: Traced, dim: Any) -> Any:
@@ -134,7 +146,8 @@ def _normalised_axes(x: Traced, normalized_shape: Any, *parameters: Any) -> list
 
 
 def _scaled(wide: Traced, axes: list[int], eps: Any, weight: Any) -> Traced:
-    y = apply("mul", wide, apply("rsqrt", apply("add", _mean_square(wide, axes), eps)))
+    mean_square = apply("mul", tensors.reduce("sum", apply("mul", wide, wide), axes, True), _share(_count(wide, axes)))
+    y = apply("mul", wide, apply("rsqrt", apply("add", mean_square, eps)))
     return y if weight is None else apply("mul", y, weight)
 
 

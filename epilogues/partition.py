@@ -27,6 +27,7 @@ from cutlass_ops.epilogues.graph import (
     Cast,
     Cat,
     Convert,
+    Cycle,
     Expand,
     Graph,
     Input,
@@ -275,7 +276,7 @@ class _Slots:
         self._ready[index] = self.stored[index].time
 
     def _put_in_memory(self, node: Node) -> tuple[float, int]:
-        """The input of a reshape or a `Take`. Returns when it is there. Axes merge only in a packed value."""
+        """What a node reads out of order. Returns when it is there. Axes merge only in a packed value."""
         source = self._nodes[value := node.inputs[0]]
         base, is_reshape = self._under_strides(value), isinstance(node.op, Reshape)
         if isinstance(self._nodes[base].op, (Input, Arange) if is_reshape else Input):
@@ -285,7 +286,7 @@ class _Slots:
         return self.store(value).time
 
     def _add_element_wise(self, index: int, node: Node) -> None:
-        is_view = isinstance(node.op, Reshape | Take)
+        is_view = isinstance(node.op, Reshape | Take | Cycle)
         in_memory = self._put_in_memory(node) if is_view else _START
         owner = max(
             (self._owners[s] for s in node.inputs[is_view:] if s in self._owners), key=lambda s: s.time, default=None
@@ -343,7 +344,7 @@ def _reads_widely(graph: Graph, names: Collection[str]) -> bool:
         source
         for op, inputs, _, _ in graph.nodes
         for source in (
-            inputs if isinstance(op, Product) else inputs[:1] if isinstance(op, Take | Slice | Reshape) else ()
+            inputs if isinstance(op, Product) else inputs[:1] if isinstance(op, Take | Slice | Reshape | Cycle) else ()
         )
     )
     return any(isinstance(node.op, Input) and node.op.name in names for node in pruned(graph.nodes, sources)[0])

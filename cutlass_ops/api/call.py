@@ -9,10 +9,11 @@ from typing import Any
 from cutlass_ops.api.overlap import OverlapCheck
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.packing import Template
+from cutlass_ops.arguments.sources import Deferred
 from cutlass_ops.emitter.kernels import fields_of
 from cutlass_ops.epilogues.graph import SEED, SEED_ADDRESS
 from cutlass_ops.epilogues.tracer import aliases_among, is_same
-from cutlass_ops.families.schedule import SCRATCH, ZEROED, Schedule
+from cutlass_ops.families.schedule import SCRATCH, ZEROED, Launch, Schedule
 from cutlass_ops.frameworks.library import Library
 from cutlass_ops.frameworks.numpy_arrays import NUMPY, Staged
 from cutlass_ops.frameworks.pointers import POINTERS
@@ -44,6 +45,10 @@ def _guard(operands: Operands, binding: Binding) -> Callable[[Mapping[str, Any],
             return False
 
     return fits if guards or names else None
+
+
+def _takes_seed(launch: Launch) -> bool:
+    return Deferred(SEED) in launch.arguments.scalars.values()
 
 
 def _drawing() -> Callable[[dict[str, Any], Device, int], tuple[int, int]]:
@@ -107,11 +112,16 @@ class Call:
             )
             for launch, kernel in zip(schedule.launches, load_kernels(schedule.kernels, device), strict=True)
         ]
-        is_plain = len(self._launches) == 1 and not (self._workspace_bytes or self._on_host or self._hooked)
+        is_plain = (
+            len(self._launches) == 1
+            and not binding.draws
+            and not (self._workspace_bytes or self._on_host or self._hooked)
+        )
         self._only_kernel = self._launches[0][0] if is_plain else None
         # As a key, 0.0 would pass for -0.0.
         self._is_repeatable = not any(key.is_zero and key.kind == "float" for key in operands.numbers.values())
-        self._is_repeatable &= not binding.draws
+        self._seeded = [number for number, launch in enumerate(schedule.launches) if _takes_seed(launch)]
+        self._seed_slots = [self._slots[name] for name in (SEED, SEED_ADDRESS) if self._seeded]
 
     def _refuse_mixed(self, device: int) -> int:
         names = " and ".join(library.name for library in self._streamed)
@@ -173,6 +183,17 @@ class Call:
             self._keep(prepared, values, stream)
         return prepared
 
+    def _with_seed(self, objects: Mapping[str, Any] | None, values: list[Any], stream: int) -> list[Any]:
+        """A new seed changes only the launches that take it."""
+        unseeded = values.copy()
+        for slot in self._seed_slots:
+            unseeded[slot] = 0
+        launches = [*(_recent.get((self._token, stream, *unseeded)) or self._prepare_all(objects, unseeded, stream))]
+        for number in self._seeded:
+            kernel, pack = self._launches[number]
+            launches[number] = kernel, kernel.prepare(pack(values), stream)
+        return launches
+
     def _keep(self, prepared: tuple[Any, ...], values: list[Any], stream: int) -> None:
         if len(_recent) >= _MAX_RECENT:
             _recent.clear()
@@ -184,7 +205,11 @@ class Call:
             workspace, zeroed = self._allocator.workspace(self._workspace_bytes, self._index, stream)
             values += (zeroed, zeroed + self._zeroed_bytes)
         try:
-            launches = _recent.get((self._token, stream, *values)) or self._prepare_all(objects, values, stream)
+            launches: Sequence[Any]
+            if self._seeded:
+                launches = self._with_seed(objects, values, stream)
+            else:
+                launches = _recent.get((self._token, stream, *values)) or self._prepare_all(objects, values, stream)
             if self._clear:
                 self._clear(zeroed, stream)
             for kernel, prepared in launches:

@@ -14,8 +14,9 @@ from cutlass_ops.api.binding import results_of
 from cutlass_ops.api.conv import ConversionWarning
 from cutlass_ops.api.jit_steps import bind_step, reduces
 from cutlass_ops.api.options import Options
+from cutlass_ops.arguments.dtypes import U8
 from cutlass_ops.arguments.errors import EpilogueError, OperandError, UnsupportedError
-from cutlass_ops.arguments.symbolic import round_up
+from cutlass_ops.arguments.symbolic import may_hold, round_up
 from cutlass_ops.arguments.views import PADDED, View, dense, packed
 from cutlass_ops.epilogues.epilogue import Epilogue
 from cutlass_ops.epilogues.evaluate import sliced
@@ -62,15 +63,15 @@ class Body:
         return steps
 
     def bind(
-        self, operands: Operands, options: Options, warning: ConversionWarning, donated: Collection[str] = ()
+        self, operands: Operands, options: Options, warning: ConversionWarning, lent: Collection[str] = ()
     ) -> Binding:
-        """The `donated` operands may be overwritten."""
+        """Values between steps may lie in the `lent` operands, which are overwritten, and in the `lent` results."""
         trace = self._trace
         if (trace.tile or options.config.tile) and not any(isinstance(node.op, Product) for node in trace.graph.nodes):
             raise UnsupportedError(f"{trace.graph.name} has no product, and so no tile. Leave it out.")
 
         def by(way: Callable[[Mapping[str, View]], _Steps]) -> Binding:
-            return _bind_steps(trace, way(operands.views), operands, options, warning, donated)
+            return _bind_steps(trace, way(operands.views), operands, options, warning, lent)
 
         try:
             return by(self._ways[0])
@@ -124,7 +125,7 @@ def _bind_steps(
     operands: Operands,
     options: Options,
     warning: ConversionWarning,
-    donated: Collection[str],
+    lent: Collection[str],
 ) -> Binding:
     if len(steps.each) > 1 or steps.buffers:
         check_requirements(steps.each[0][1], operands.views)
@@ -138,7 +139,7 @@ def _bind_steps(
         bindings.append(replace(binding, lines=_lines(graph), apart=apart))
         views |= {view.buffer: view for view in binding.outputs}
     is_joined = len(bindings) > 1 or steps.buffers
-    whole = _joined(bindings, steps, views, trace.graph.results, donated) if is_joined else bindings[0]
+    whole = _joined(bindings, steps, views, trace.graph.results, lent) if is_joined else bindings[0]
     apart = frozenset(
         (output.buffer, factor) for output in whole.outputs for each in bindings for _, factor in each.apart
     )
@@ -162,12 +163,16 @@ def _assemble(known: dict[str, Any], name: str, buffers: Mapping[str, Buffer], v
             sliced(known[name], op.dim, op.part, known)[...] = part
 
 
+def _is_as_allocated(view: View) -> bool:
+    return view == packed(view.buffer, view.dtype, view.shape)
+
+
 def _joined(
     bindings: Sequence[Binding],
     steps: _Steps,
     views: Mapping[str, View],
     results: Collection[str],
-    donated: Collection[str],
+    lent: Collection[str],
 ) -> Binding:
     """What only later steps need goes to the workspace."""
     buffers = steps.buffers
@@ -176,19 +181,19 @@ def _joined(
         return root(home[0]) if name in buffers and (home := buffers[name].home) else name
 
     def plan(config: Config, gpu: Gpu) -> Schedule:
-        schedule = Schedule()
-        own = {name: views[name] for name in (*buffers, *donated) if root(name) == name and name not in results}
-        uses = [
-            StepAccess([*map(root, graph.parameters)], [*map(root, graph.results)], binding.in_place)
-            for (graph, _), binding in zip(steps.each, bindings, strict=True)
-        ]
-        starts = reserve_places(schedule, own, uses, donated)
-        places, scratch = (
-            {name: starts.get(root(name), (root(name), 0)) for name in buffers},
-            schedule.workspace[SCRATCH],
-        )
-        for binding in bindings:
-            schedule.extend(binding.schedule(gpu), places, scratch)
+        schedule, parts = Schedule(), [binding.schedule(gpu) for binding in bindings]
+        own = {name: views[name] for name in buffers if root(name) == name and name not in results}
+        accesses = []
+        for number, ((graph, _), binding, part) in enumerate(zip(steps.each, bindings, parts, strict=True)):
+            if may_hold(size := part.workspace[SCRATCH]):
+                own[f"{SCRATCH}{number}"] = packed(SCRATCH, U8, (size,))
+            writes = [*map(root, graph.results), f"{SCRATCH}{number}"]
+            accesses.append(StepAccess([*map(root, graph.parameters)], writes, binding.in_place))
+        whole = {name: views[name] for name in lent if _is_as_allocated(views[name])}
+        starts = reserve_places(schedule, own | whole, accesses, whole)
+        places = {name: starts.get(root(name), (root(name), 0)) for name in buffers}
+        for number, part in enumerate(parts):
+            schedule.extend(part, places | {SCRATCH: starts.get(f"{SCRATCH}{number}", (SCRATCH, 0))})
         return schedule
 
     def evaluate_all(values: ByLabel) -> ByLabel:

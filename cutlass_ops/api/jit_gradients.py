@@ -12,7 +12,7 @@ from cutlass_ops.api.options import Options
 from cutlass_ops.api.plan import Plan
 from cutlass_ops.arguments.dtypes import BOOL
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
-from cutlass_ops.arguments.views import View, packed
+from cutlass_ops.arguments.views import packed
 from cutlass_ops.epilogues.differentiation import Passes, differentiate, gradient_of
 from cutlass_ops.epilogues.graph import Graph
 from cutlass_ops.epilogues.rewrites import BySizes
@@ -71,15 +71,10 @@ class BackwardPlan(Plan):
         assert self._body is not None
         shapes, donates = operands.extras
         views = operands.views | {name: packed(name, BOOL, shape) for name, shape in shapes}
-        donated = sorted(name for name in self._saved if donates and _is_whole(views[name]))
-        binding = self._body.bind(replace(operands, views=views), self._options, ConversionWarning(), donated)
+        lent = [*sorted(self._saved if donates else ()), *map(gradient_of, self.gradients)]
+        binding = self._body.bind(replace(operands, views=views), self._options, ConversionWarning(), lent)
         unread = {name: views[name] for name, _ in shapes}
         return replace(binding, evaluate=lambda values: binding.evaluate({**values, **unread}))
-
-
-def _is_whole(view: View) -> bool:
-    """Whether it is as it was allocated."""
-    return view == packed(view.buffer, view.dtype, view.shape)
 
 
 class Differentiable:

@@ -40,6 +40,14 @@ class FusionInput(NamedTuple):
     origin: View | Branch | Value
     is_read: bool = True
     shift: Shift | None = None
+    cycle: tuple[int, ...] = ()
+    """If its columns repeat: their period, their number and their stride. The view then has a column stride of 0."""
+
+    @property
+    def own_columns(self) -> View | None:
+        if not self.cycle or not isinstance(view := self.origin, View):
+            return None
+        return replace(view, shape=(*view.shape[:-1], self.cycle[1]), strides=(*view.strides[:-1], self.cycle[2]))
 
 
 class FusionOutput(NamedTuple):
@@ -56,6 +64,18 @@ class FusionOutput(NamedTuple):
     """If it stores only these. The view then has a column stride of 0."""
     column_strides: tuple[int, ...] = ()
     """From one of those ranges to the next, and along one."""
+
+    @property
+    def own_columns(self) -> View | None:
+        """With the ranges among its batches, if their strides allow that."""
+        if self.columns is None or self.view.rank < 3:
+            return None
+        view, heads = self.view.arranged([-3, -2, -1]), self.columns.heads
+        between = view.strides[0] if heads == 1 else self.column_strides[0]
+        if view.shape[0] != 1 and view.strides[0] != heads * between:
+            return None
+        shape = (view.shape[0] * heads, view.shape[1], self.columns.width)
+        return replace(view, shape=shape, strides=(between, view.strides[1], self.column_strides[1]))
 
 
 class RowTotal(NamedTuple):
@@ -78,12 +98,15 @@ class Fusion:
 
     @property
     def moves_columns(self) -> bool:
-        return any(source.shift for source in self.inputs) or any(output.columns for output in self.outputs)
+        return any(source.shift or source.cycle for source in self.inputs) or any(
+            output.columns for output in self.outputs
+        )
 
     @property
     def fetched(self) -> set[str]:
-        """The buffers that the formula is given the addresses of, and the numbers of the call."""
-        return {source.origin.name for source in self.inputs if isinstance(source.origin, Deferred)}
+        """The buffers that it reads at other positions than their views say. The call's numbers are among them."""
+        cycled = {view.buffer for source in self.inputs if (view := source.own_columns)}
+        return cycled | {source.origin.name for source in self.inputs if isinstance(source.origin, Deferred)}
 
     def only(self, outputs: Sequence[FusionOutput]) -> Fusion:
         """With some of its outputs, which are known by their names."""
@@ -138,6 +161,8 @@ def _input(source: FusionInput) -> KernelOperand:
         return KernelOperand(
             source.name, origin if isinstance(origin, str) else "number", source.dtype, constants=constants
         )
+    if source.cycle:
+        return KernelOperand(source.name, "tma_load", source.dtype, constants=source.cycle[:1])
     kind = "index" if origin.buffer == INDEX_BUFFER else _LOADS[bool(origin.strides[-2]), bool(origin.strides[-1])]
     return KernelOperand(source.name, kind, source.dtype)
 
@@ -165,6 +190,11 @@ def direct_visitor(fusion: Fusion) -> Visitor:
 def operand_views(fusion: Fusion) -> dict[str, View]:
     loads = {source.name: source.origin for source in fusion.inputs if isinstance(source.origin, View)}
     return loads | {output.name: output.view for output in fusion.outputs}
+
+
+def own_columns(fusion: Fusion) -> dict[str, View]:
+    operands: list[FusionInput | FusionOutput] = [*fusion.inputs, *fusion.outputs] if fusion.moves_columns else []
+    return {each.name: view for each in operands if (view := each.own_columns)}
 
 
 def main_output(fusion: Fusion) -> FusionOutput | None:

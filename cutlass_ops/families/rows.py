@@ -153,10 +153,12 @@ def _sums_columns(output: FusionOutput) -> bool:
     return output.reduced[1]
 
 
-def _down_columns(vector: int, count: int, matrices: int, is_finishing: bool) -> Teams:
+def _down_columns(vector: int, count: int, matrices: int, sums: int, is_finishing: bool) -> Teams:
     """For `count` vectors in a row, none of which is reduced."""
-    team, at_once = min(1 << (count - 1).bit_length(), 8 if is_finishing else 32), max(_IN_FLIGHT // matrices, 1)
-    return Teams(vector, 1, at_once, team, _MAX_TEAM // team, 0 if is_finishing else 1)
+    team = min(1 << (count - 1).bit_length(), 8 if is_finishing else 32)
+    if is_finishing:
+        return Teams(vector, 1, max(_IN_FLIGHT // matrices, 1), team, _MAX_TEAM // team, 0)
+    return Teams(vector, 1, 2 if matrices == 1 else 1, team, _MAX_TEAM // team, 2 if matrices + sums <= 3 else 1)
 
 
 def _along_rows(vector: int, count: int, matrices: int, sums: int) -> Teams:
@@ -173,7 +175,9 @@ def _along_rows(vector: int, count: int, matrices: int, sums: int) -> Teams:
     vectors = min(choices, key=lambda n: (n * team_for(n), n if sums else -n))
     team, at_once = team_for(vectors), max(_IN_FLIGHT // (vectors * matrices), 1)
     teams = max((_MAX_TEAM if sums else _FEW_THREADS) // team, 1)
-    return Teams(vector, vectors, at_once, team, teams, _MAX_TEAM // (team * teams))
+    # Many small blocks hide each other's waits. Larger ones have to load their next rows early.
+    is_small = team <= _FEW_THREADS and not sums
+    return Teams(vector, vectors, at_once, team, teams, 0 if is_small else _MAX_TEAM // (team * teams))
 
 
 class RowFamily(Family[RowProblem]):
@@ -220,7 +224,7 @@ class RowFamily(Family[RowProblem]):
         if self._has_whole_rows:
             walk = _along_rows(*sizes, len(self._sums))
         else:
-            walk = _down_columns(*sizes, self.problem.is_finishing)
+            walk = _down_columns(*sizes, len(self._sums), self.problem.is_finishing)
         wrappers, staged = self._wrappers(loaded, walk)
         each = tuple((patterns.get(o.name, "Repeated"), wrappers.get(o.name, "")) for o in visitor.operands)
         return RowKernel(self.gpu.arch, visitor, each, len(self._shape), walk, columns % vector != 0, staged)

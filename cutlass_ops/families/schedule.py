@@ -16,16 +16,17 @@ from cutlass_ops.arguments.operands import (
     addend_of,
     counters_of,
     group_of,
+    own_columns_of,
     partials_of,
     pitch_of,
     second_of,
 )
 from cutlass_ops.arguments.sources import Deferred, LaunchArguments, Value
-from cutlass_ops.arguments.symbolic import ceil_div, example, largest, round_up, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, example, round_up, smallest
 from cutlass_ops.arguments.views import View, packed
 from cutlass_ops.emitter.kernels import GemmKernel, Kernel
 from cutlass_ops.emitter.visitor import Visitor
-from cutlass_ops.families.fusion import Fusion, operand_views
+from cutlass_ops.families.fusion import Fusion, operand_views, own_columns
 from cutlass_ops.families.problem import GemmProblem
 
 ZEROED, SCRATCH = "<zeroed>", "<scratch>"
@@ -70,12 +71,9 @@ class Schedule:
         """For results that a later kernel reads. Rows are padded, so that they cost it no alignment."""
         return self.reserve(SCRATCH, dtype, (*shape[:-1], round_up(shape[-1], 8))).narrowed(-1, 0, shape[-1])
 
-    def extend(self, other: Schedule, places: Mapping[str, tuple[str, int]], scratch: int) -> None:
-        """Adds another's launches. `places` has a buffer and a byte for each of some buffers to start at.
-
-        Its scratch memory starts at `scratch`, and may be shared with that of earlier launches.
-        """
-        starts = {ZEROED: (ZEROED, self.workspace[ZEROED]), SCRATCH: (SCRATCH, scratch), **places}
+    def extend(self, other: Schedule, places: Mapping[str, tuple[str, int]]) -> None:
+        """Adds another's launches. `places` has the buffer and the byte at which its scratch and other buffers start."""
+        starts = {ZEROED: (ZEROED, self.workspace[ZEROED]), **places}
 
         def moved(view: View) -> View:
             buffer, start = starts.get(view.buffer, (view.buffer, 0))
@@ -91,7 +89,6 @@ class Schedule:
             scalars = {name: moved_address(value) for name, value in launch.arguments.scalars.items()}
             self.launches.append(replace(launch, arguments=replace(launch.arguments, views=views, scalars=scalars)))
         self.workspace[ZEROED] += other.workspace[ZEROED]
-        self.workspace[SCRATCH] = largest(self.workspace[SCRATCH], scratch + other.workspace[SCRATCH])
         self.alternatives += other.alternatives
         self.time += other.time
 
@@ -156,9 +153,10 @@ def launch_arguments(
     """For one launch, whose views have a single batch axis. `views` are those that are not the epilogue's."""
     for output in fusion.outputs:
         settings |= {f"{output.name}.{name}": n for name, n in zip(WINDOW_STRIDES, output.column_strides, strict=False)}
+    columns = {own_columns_of(name): view for name, view in own_columns(fusion).items()}
     return LaunchArguments(
         settings={**shared.settings, **settings},
-        views={**views, **operand_views(fusion), **shared.views},
+        views={**views, **operand_views(fusion), **columns, **shared.views},
         scalars={s.name: s.origin for s in fusion.inputs if not isinstance(s.origin, View | str)},
         unread=frozenset(source.name for source in fusion.inputs if not source.is_read),
     )

@@ -9,7 +9,7 @@ from functools import partial
 from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.limits import MAX_EXTENT
-from cutlass_ops.arguments.operands import ENCODED, ColumnRanges
+from cutlass_ops.arguments.operands import ColumnRanges
 from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.arguments.views import View, layout_of
 from cutlass_ops.epilogues.epilogue import PARTS
@@ -21,7 +21,7 @@ from cutlass_ops.families.reduce import ReduceProblem
 from cutlass_ops.families.rows import RowProblem
 from cutlass_ops.families.scatter import ScatterProblem
 from cutlass_ops.families.schedule import SCRATCH, Schedule
-from cutlass_ops.lowering.layouts import collapse, merged_where_possible, zero_empty_sums
+from cutlass_ops.lowering.layouts import add_copy, collapse, merged_where_possible, merged_with_next, zero_empty_sums
 
 
 def _in_memory_order(fusion: Fusion) -> Fusion:
@@ -39,11 +39,28 @@ def schedule_formula(fusion: Fusion, config: Config, gpu: Gpu) -> Schedule:
     return schedule
 
 
+def _uncycled(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> Fusion:
+    """With a whole matrix for each input whose columns repeat."""
+
+    def whole(source: FusionInput) -> FusionInput:
+        if (table := source.own_columns) is None or not isinstance(source.origin, View):
+            return source
+        (*rows, columns), period = source.origin.shape, source.cycle[0]
+        rounds = table.arranged([*range(len(rows)), None, -1]).broadcast((*rows, columns // period, table.shape[-1]))
+        matrix = schedule.reserve(SCRATCH, table.dtype, (*rows, columns // period, period))
+        add_copy(schedule, rounds, matrix, gpu)
+        return source._replace(origin=merged_with_next(matrix, len(rows)), cycle=())
+
+    return replace(fusion, inputs=tuple(map(whole, fusion.inputs))) if fusion.moves_columns else fusion
+
+
 def add_formula(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
     """One that reads no accumulator."""
     if not fusion.outputs[0].view.size:
         zero_empty_sums(schedule, fusion, gpu)
-    elif not (fusion.totals or any(output.reduction for output in fusion.outputs)):
+        return
+    fusion = _uncycled(schedule, fusion, gpu)
+    if not (fusion.totals or any(output.reduction for output in fusion.outputs)):
         if not isinstance(found := choose(_in_memory_order(fusion), Config(), gpu), Choice):
             raise UnsupportedError(f"{found[0]} Cut the function or the tensors in parts.")
         found.add_to(schedule)
@@ -59,7 +76,7 @@ def _as_rows(fusion: Fusion) -> Fusion | None:
     kept = [dim for dim, extent in enumerate(batch) if extent != 1]
     for output in (each for each in fusion.outputs if each.reduction):
         batches, rows, columns = output.reduced
-        if output.reduction in ENCODED or rows == columns or (kept and batches != rows):
+        if output.reduction in ("argmax", "logsumexp") or rows == columns or (kept and batches != rows):
             return None
     fusion = merged_where_possible(fusion.with_views(lambda view: view.arranged([*kept, -2, -1])), len(kept) + 1)
     if fusion.totals:
@@ -103,6 +120,7 @@ def add_after_product(schedule: Schedule, fusion: Fusion, product: View, gpu: Gp
         inputs=tuple(stored(each) if isinstance(each.origin, str) else each for each in fusion.inputs),
         pairing=None,
     )
+    fusion = _uncycled(schedule, fusion, gpu)
     for output in fusion.outputs:  # These come first, as the others may overwrite an operand.
         if output.columns is not None:
             part = fusion.only([output]).with_views(partial(_in_window, columns=output.columns))

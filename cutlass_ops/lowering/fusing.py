@@ -10,11 +10,11 @@ from typing import Any
 from cutlass_ops.arguments.dtypes import BOOL, F32, F64, I64, DType, arithmetic_type
 from cutlass_ops.arguments.expressions import Argument, Symbol, leaves
 from cutlass_ops.arguments.limits import MAX_OPERANDS, check_limit
-from cutlass_ops.arguments.operands import SWITCHED
+from cutlass_ops.arguments.operands import SWITCHED, ColumnRanges
 from cutlass_ops.arguments.sources import Computed, Deferred, Value
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.formula import Formula
-from cutlass_ops.epilogues.epilogue import PARTS, Epilogue, Fetch, Load, Output, Pitch, Stored, Total, fold
+from cutlass_ops.epilogues.epilogue import PARTS, Cycled, Epilogue, Fetch, Load, Output, Pitch, Stored, Total, fold
 from cutlass_ops.epilogues.fitting import place, stored_view, value_shape
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Cast, Constant, Input, Node, Op, Scalar, Shift
 from cutlass_ops.epilogues.operations import Operation
@@ -28,7 +28,10 @@ def _output(
     view = (view.part(-1, output.part) if output.part else view).broadcast(shape)
     if (window := output.window) is not None:
         strides = tuple(0 if dim is None else buffer.strides[dim] for dim in (window.head_dim, window.column_dim))
-        return FusionOutput(name, view, columns=window.columns, column_strides=strides)
+        first, heads, width, period = columns = window.columns
+        if period == width and strides[0] == width * strides[1]:
+            columns = ColumnRanges(first, 1, heads * width, heads * width)
+        return FusionOutput(name, view, columns=columns, column_strides=strides)
     if output.reduction is None:
         return FusionOutput(name, view)
     kept = [dim in output.dims for dim in range(epilogue.rank)]
@@ -108,7 +111,11 @@ def _input(node: Node, epilogue: Epilogue, known: Mapping[str, Any], real: DType
     if op.source != ACCUMULATOR:
         view = place(op, epilogue.rank, known).broadcast(value_shape(epilogue.outputs[0], accumulator.shape))
         axes = sorted(epilogue.rank - axis.target for axis in op.axes if axis.target is not None)
-        return (2, len(axes), axes, view.dtype.storage.name), FusionInput("", view.dtype.storage, view)
+        source = FusionInput("", view.dtype.storage, view)
+        if isinstance(op.source, Cycled):
+            table = stored_view(op.source.value, known)
+            source = source._replace(cycle=(op.source.period, table.shape[-1], table.strides[-1]))
+        return (2, len(axes), axes, view.dtype.storage.name), source
     if epilogue.pairing is None:
         return (0,), FusionInput("in_accum", accumulator.dtype, "accumulator")
     branch: Branch = "left" if op.axes[-1].parts == PARTS[epilogue.pairing][:1] else "right"

@@ -22,6 +22,7 @@ from cutlass_ops.arguments.operands import (
     addend_of,
     divisor,
     operand_arguments,
+    own_columns_of,
     pointer,
     second_of,
     setting,
@@ -169,9 +170,8 @@ class HopperGemm(WgmmaKernel, DirectKernel):
                     min(along, _LINE_BYTES // operand.dtype.bytes),
                     self._map_kind(operand) == "kRaggedMap",
                 )
-                maps[operand] = Boxes(
-                    operand.name, operand.dtype, operand.layout, line, ConstantValue(lines), is_ragged
-                )
+                view = own_columns_of(operand.name) if operand.constants else operand.name
+                maps[operand] = Boxes(view, operand.dtype, operand.layout, line, ConstantValue(lines), is_ragged)
         return maps
 
     @cached_property
@@ -184,8 +184,11 @@ class HopperGemm(WgmmaKernel, DirectKernel):
             )
             assert isinstance(boxes.lines, ConstantValue)
             box = f"{boolean(operand.layout == 'row')}, {boxes.line}, {boxes.lines.value}, {self._map_kind(operand)}"
+            text = f"{node}<TileMap, {{element}}, {box}>"
+            wrapper = "Cycled" if operand.kind == "tma_load" else "Windowed"
             staged[operand.name] = Staged(
-                f"{node}<TileMap, {{element}}, {box}>", stages * elements * operand.dtype.bytes
+                f"{wrapper}<{{constants}}, {text}>" if operand.constants else text,
+                stages * elements * operand.dtype.bytes,
             )
         team = Team(self.output_m, self.output_n, self.team_threads // 32, 256 // self.team_threads)
         return Placement(self.visitor, team, staged)

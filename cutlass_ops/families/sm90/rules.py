@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -13,7 +14,8 @@ from cutlass_ops.arguments.operands import SWITCHED, KernelOperand, OperandKind
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View, is_padded, layout_of, readable_layout
 from cutlass_ops.emitter.kernels import HOPPER, GemmKernel, Matrix, Tile
 from cutlass_ops.emitter.visitor import Visitor
-from cutlass_ops.families.fusion import Fusion, direct_visitor, main_output, operand_views
+from cutlass_ops.epilogues.columns import COLUMN_GRANULE
+from cutlass_ops.families.fusion import Fusion, direct_visitor, main_output, operand_views, own_columns
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu, in_halves
 
 Pairs = Literal["rows", "columns", "interleaved"]
@@ -23,7 +25,7 @@ _LIGHT_KINDS = ("accumulator", "number", "scalar", "row", "column")
 
 _USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})
 
-_TMA_BUDGET = 14
+_TMA_BUDGET = 16
 """Bytes of staging for each element of a subtile, beyond the first input's and output's. Other matrices bypass TMA."""
 _STAGED: dict[OperandKind, tuple[OperandKind, int]] = {"load": ("tma_load", 4), "store": ("tma_store", 2)}
 """With the stages of each."""
@@ -75,7 +77,8 @@ class WgmmaKernel(GemmKernel):
     def subtile_n(self) -> int:
         """The epilogue stores a tile in pieces this wide, with a barrier for each."""
         main = self.visitor.find("tma_store")
-        if main and self.output_n % 64 == 0 and self.team_threads == 128 and not self.pairs:
+        moves_columns = any(operand.constants for operand in self.visitor.operands)
+        if main and not moves_columns and self.output_n % 64 == 0 and self.team_threads == 128 and not self.pairs:
             # Wide pieces need more registers and shared memory, which further matrices and reductions would lack.
             is_light = self.tile.m > 64 and all(p is main or p.kind in _LIGHT_KINDS for p in self.visitor.operands)
             if main.dtype.bytes == 1 or (main.dtype.bytes == 2 and is_light):
@@ -153,6 +156,19 @@ def tma_visitor(fusion: Fusion) -> Visitor:
         if need <= budget:
             budget -= need
             staged.append(replace(operand, kind=kind))
+    for operand, view in (
+        (each, own_columns(fusion).get(each.name)) for each in visitor.outputs if each.kind == "window"
+    ):
+        first, heads, _, period = operand.constants
+        is_aligned = math.gcd(first, period * (heads > 1)) % COLUMN_GRANULE == 0
+        if (
+            is_aligned
+            and view
+            and operand.dtype in (F16, BF16, F32)
+            and layout_of(view) == "row"
+            and not tma_objection(view)
+        ):
+            staged.append(replace(operand, kind="tma_store"))
     return _with_operands(visitor, staged)
 
 
@@ -278,6 +294,9 @@ def operands_objection(problem: GemmProblem, gpu: Gpu) -> str | None:
         return "a mainloop that converts or transposes an operand cannot pair columns"
     if problem.fusion.moves_columns and (uses_registers(problem) or problem.accumulator is F16):
         return "a mainloop that converts or transposes an operand, or sums in f16, cannot move columns"
+    for view in filter(None, (source.own_columns for source in problem.fusion.inputs)):
+        if tma_objection(view) or layout_of(view) != "row":
+            return f"TMA cannot address the rows of {view.buffer}"
     for view, first in zip(problem.addend, (problem.a, problem.b), strict=False):
         if tma_objection(view) or layout_of(view) != layout_of(first):
             return "the operands of the two products have different layouts"

@@ -67,9 +67,16 @@ __device__ __forceinline__ long long power(long long base, long long exponent) {
   return result;
 }
 
-// The element at an offset from an address, or `outside` unless the offset is below `span`.
+static __device__ long long nowhere;
+
+// The element at an offset from an address, or `outside` unless the offset is below `span`. It always loads, since
+// behind a branch each of a thread's loads would wait for the one before.
 template <class Element, class T> __device__ __forceinline__ T fetch(long long address, long long span, long long offset, T outside) {
-  return Unsigned(offset) < Unsigned(span) ? T(reinterpret_cast<Element const*>(address)[offset]) : outside;
+  bool is_inside = Unsigned(offset) < Unsigned(span);
+  Element const* source = is_inside ? reinterpret_cast<Element const*>(address) + offset : reinterpret_cast<Element const*>(&nowhere);
+  __builtin_assume(__isGlobal(source));
+  T value = T(*source);
+  return is_inside ? value : outside;
 }
 
 // A CUDA graph's arguments never change, so there the seed comes from memory.

@@ -28,6 +28,10 @@ struct Reducing : Operand {
 // The base of the loads that start two turns before their values are used.
 struct Early {};
 
+// The base of the loads that are the same in every row. Unless the block takes many turns, they are repeated in each
+// phase, so that they take registers only in those that use them.
+struct Shared {};
+
 // A thread has kVectors vectors of each of kAtOnce rows. The last phase makes the outputs.
 template <int kAxes, int kElements, int kVectors_, int kAtOnce_, int kTeam_, int kTeams_, int kLast_, bool kStreams_,
           bool kLoadsEarly, bool kHasShortVectors, bool kHasRowOutputs>
@@ -72,6 +76,10 @@ struct RowsOf {
     if constexpr (__is_base_of(Reducing, Each)) action(operand);
   }
 
+  template <class Each> CUTLASS_OPS_DEVICE static void reload(Each& operand, int i, Site const& site) {
+    if constexpr (__is_base_of(Shared, Each)) operand.load(i, site);
+  }
+
   template <class Each> CUTLASS_OPS_DEVICE static void request_one(Each& operand, int i, Site const& site) {
     if constexpr (__is_base_of(Early, Each)) operand.request(i, site);
   }
@@ -92,6 +100,9 @@ struct RowsOf {
 #pragma unroll
         for (int i = 0; i < kUnroll; ++i) (operands.load(i, locate(space, turn, start, i)), ...);
         if constexpr (kLoadsEarly) request(space, turn, 2, operands...);
+      } else if constexpr (!kLoadsEarly) {
+#pragma unroll
+        for (int i = 0; i < kVectors; ++i) (reload(operands, i, locate(space, turn, start, i)), ...);
       }
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
@@ -131,8 +142,7 @@ template <class Element, class Partial> CUTLASS_OPS_DEVICE Element stored(Partia
   else return Element(to_integer<Element>(value));
 }
 
-// A tensor that is the same in every row is read once.
-template <class Walk, class Base> struct Once : Base {
+template <class Walk, class Base> struct Once : Base, Shared {
   CUTLASS_OPS_DEVICE void load(int i, typename Walk::Site const& site) {
     if (i < Walk::kVectors && (Walk::kStreams || site.is_first)) Base::load(i, site);
   }

@@ -122,9 +122,10 @@ struct Reduce : Node<Map, ReduceArguments<Element, Partial>, ReduceStorage<Parti
     for (int i = site.thread; i < kLength; i += Map::kThreads) partials[part * kLength + i] = across_warps(i);
     Map::sync();
     if (site.thread == 0) {
-      __threadfence();  // After the barrier, this also orders the other threads' partials.
-      this->storage->is_last = atomicAdd(arguments.counters + stripe, 1u) == parts - 1;
-      __threadfence();
+      // After the barrier, this also releases the other threads' partials. A fence stalls the whole SM's loads.
+      unsigned before;
+      asm volatile("atom.release.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(arguments.counters + stripe) : "memory");
+      if ((this->storage->is_last = before == parts - 1)) __threadfence();
     }
     Map::sync();
     if (this->storage->is_last) finish(partials, parts);

@@ -132,4 +132,31 @@ struct TmaStore : Base {
   }
 };
 
+// A matrix whose columns repeat every kPeriod of the product's, as a table of RoPE's does for each head.
+template <int kPeriod, class Load> struct Cycled : Load {
+  using Load::Load;
+
+  CUTLASS_DEVICE void transfer(int stage, Corner corner, uint64_t* barrier) const {
+    corner.column -= unsigned(this->site.column + corner.column) / kPeriod * kPeriod;
+    Load::transfer(stage, corner, barrier);
+  }
+};
+
+// As WindowStore. Each head of each batch is a matrix of the map, and no subtile has columns of two.
+template <int kFirst, int kHeads, int kWidth, int kPeriod, class Store> struct Windowed : Store {
+  using Store::Store;
+
+  CUTLASS_DEVICE unsigned column(Corner corner) const { return this->site.column + corner.column - kFirst; }
+  template <class Turn, class Values> CUTLASS_DEVICE void store(Turn const& subtile, Values const& values) const {
+    if (column(subtile) - threadIdx.x % 4 * 2 < kHeads * kPeriod) Store::store(subtile, values);
+  }
+  CUTLASS_DEVICE void transfer(int stage, Corner corner, uint64_t*) const {
+    unsigned head = column(corner) / kPeriod;
+    if (head >= kHeads) return;
+    this->for_each_box(stage, corner, [&](char* box, int x, int y) {
+      cute::SM90_TMA_STORE_3D::copy(&this->arguments.map, box, x - kFirst - head * kPeriod, y, this->site.batch * kHeads + head);
+    });
+  }
+};
+
 }  // namespace cutlass_ops::sm90
