@@ -72,7 +72,7 @@ class Schedule:
         return self.reserve(SCRATCH, dtype, (*shape[:-1], round_up(shape[-1], 8))).narrowed(-1, 0, shape[-1])
 
     def extend(self, other: Schedule, places: Mapping[str, tuple[str, int]]) -> None:
-        """Adds another's launches. `places` has the buffer and the byte at which its scratch and other buffers start."""
+        """Adds another's launches. `places` has the buffer and byte at which its scratch and other buffers start."""
         starts = {ZEROED: (ZEROED, self.workspace[ZEROED]), **places}
 
         def moved(view: View) -> View:
