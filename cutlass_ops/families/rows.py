@@ -25,6 +25,8 @@ from cutlass_ops.families.problem import Config, Gpu
 from cutlass_ops.families.schedule import SCRATCH, Launch, Schedule, launch_arguments
 
 _MAX_TEAM, _MAX_VECTOR, _FEW_THREADS = 512, 8, 128
+_SUMMING_THREADS = 384
+"""On an SM. More of them would leave too few registers for a row's values beside the sums of its columns."""
 _IN_FLIGHT = 4
 """Vectors that a thread loads before it uses the first."""
 _RESERVED_BYTES, _MAX_STAGED_BYTES = 80, 128 * 1024
@@ -161,23 +163,35 @@ def _down_columns(vector: int, count: int, matrices: int, sums: int, is_finishin
     return Teams(vector, 1, 2 if matrices == 1 else 1, team, _MAX_TEAM // team, 2 if matrices + sums <= 3 else 1)
 
 
-def _along_rows(vector: int, count: int, matrices: int, sums: int) -> Teams:
+def _team(count: int, vectors: int) -> int:
+    threads = ceil_div(count, vectors)
+    return round_up(threads, 32) if threads > 32 else 1 << (threads - 1).bit_length()
+
+
+def _shares(count: int, most: int, threads: int) -> list[tuple[int, int]]:
+    """The vectors of a thread, with its team, that leave the fewest lanes idle."""
+    every = [(n, team) for n in range(1, most + 1) if (team := _team(count, n)) <= threads and (n == 1 or team >= 32)]
+    return [share for share in every if math.prod(share) == min(map(math.prod, every))]
+
+
+def _along_rows(vector: int, count: int, matrices: int, sums: int, repeated: int) -> Teams:
     """Few threads to a row save barriers, but each vector of a thread needs registers for every column sum."""
-    most = 2 if sums or matrices > 2 else 4
-    if count > most * _MAX_TEAM:
+    shares = _shares(count, 3, _SUMMING_THREADS) if sums else _shares(count, 2 if matrices > 2 else 4, _MAX_TEAM)
+    if not shares:
         return Teams(vector, 2, 1, _MAX_TEAM, 1, 2, streams=True)
-
-    def team_for(vectors: int) -> int:
-        threads = ceil_div(count, vectors)
-        return round_up(threads, 32) if threads > 32 else 1 << (threads - 1).bit_length()
-
-    choices = [n for n in range(1, most + 1) if team_for(n) <= _MAX_TEAM and (n == 1 or team_for(n) >= 32)]
-    vectors = min(choices, key=lambda n: (n * team_for(n), n if sums else -n))
-    team, at_once = team_for(vectors), max(_IN_FLIGHT // (vectors * matrices), 1)
-    teams = max((_MAX_TEAM if sums else _FEW_THREADS) // team, 1)
-    # Many small blocks hide each other's waits. Larger ones have to load their next rows early.
-    is_small = team <= _FEW_THREADS and not sums
-    return Teams(vector, vectors, at_once, team, teams, 0 if is_small else _MAX_TEAM // (team * teams))
+    if sums:
+        vectors, team = min(shares, key=lambda share: (share[1] > 32, abs(share[0] - 2)))
+        fitting = _SUMMING_THREADS // team
+        at_once = max((2 if fitting * team <= 256 else 1) * _IN_FLIGHT // (vectors * matrices), 1)
+        return Teams(vector, vectors, at_once, team, *((fitting, 1) if team <= _FEW_THREADS else (1, fitting)))
+    # Many small blocks hide each other's waits. Larger ones have to load their next rows early, and so do those that
+    # would spend their time on loading the `repeated` rows, such as a layer norm's scale and shift.
+    if repeated > 1 and matrices == 1 and count > 256 and (shorter := _shares(count, 3, 256)):
+        vectors, team = shorter[-1]
+        return Teams(vector, vectors, 1, team, 1, 768 // team)
+    vectors, team = shares[-1]
+    at_once, resident = max(_IN_FLIGHT // (vectors * matrices), 1), 0 if team <= _FEW_THREADS else _MAX_TEAM // team
+    return Teams(vector, vectors, at_once, team, max(_FEW_THREADS // team, 1), resident)
 
 
 class RowFamily(Family[RowProblem]):
@@ -222,7 +236,8 @@ class RowFamily(Family[RowProblem]):
         matrices = sum(bool(view.strides[-1] and any(view.strides[:-1])) for view in loaded.values())
         sizes = vector, ceil_div(example(columns), vector), max(matrices, 1)
         if self._has_whole_rows:
-            walk = _along_rows(*sizes, len(self._sums))
+            repeated = sum(bool(view.strides[-1] and not any(view.strides[:-1])) for view in loaded.values())
+            walk = _along_rows(*sizes, len(self._sums), repeated)
         else:
             walk = _down_columns(*sizes, len(self._sums), self.problem.is_finishing)
         wrappers, staged = self._wrappers(loaded, walk)

@@ -65,10 +65,6 @@ def _chunk(
     def capped(value: Any) -> Any:
         return value.float() if softcap is None else softcap * (value.float() / softcap).tanh()
 
-    import os
-
-    if os.environ.get("SPILL"):
-        product = product.derived(Spill(), product.sizes, product.element)
     top, total = softmax_statistics(logits := capped(product))
     is_counted = (target.long() != ignore_index)[:, None]
     own = (_own_weights(target, weight, ignore_index) * (1 - smoothing))[:, None]
@@ -83,7 +79,7 @@ def _chunk(
         losses[...] = torch.where(is_counted, loss, 0.0)[:, 0]
     if scale is None:
         return
-    logits = capped(product if os.environ.get("SPILL") else product.derived(Spill(), product.sizes, product.element))
+    logits = capped(product.derived(Spill(), product.sizes, product.element))
     shares = torch.where(is_target, own, 0.0)
     gradient = (logits - top).exp() * ((own + all_spread) / total) - (shares + spread if smoothing else shares)
     gradient = gradient * torch.where(is_counted, scale[..., None], 0.0)

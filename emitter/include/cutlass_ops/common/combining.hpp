@@ -44,20 +44,52 @@ __device__ __forceinline__ long long paired(float top, float sum) {
   return static_cast<unsigned long long>(__float_as_uint(top)) << 32 | __float_as_uint(sum);
 }
 
+namespace fast {
+
+constexpr float kLog2E = 1.44269504088896340736f;
+
+__device__ __forceinline__ float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace fast
+
 // A partial result is the maximum so far, beside the sum of the powers of each value less that maximum.
 struct Powers : Plainly {
   __device__ __forceinline__ static float top(long long pair) { return __int_as_float(pair >> 32); }
   __device__ __forceinline__ static float sum(long long pair) { return __int_as_float(int(pair)); }
 
   template <class T> __device__ __forceinline__ static T identity() { return paired(-largest<float>(), 0); }
-  __device__ __forceinline__ static long long combine(long long a, long long b) {
-    float x = top(a), y = top(b), ratio = x == y ? 1.f : __expf(-fabsf(x - y));  // Equal infinities have no difference.
-    return paired(maximum(x, y), x > y ? fmaf(sum(b), ratio, sum(a)) : fmaf(sum(a), ratio, sum(b)));
+
+  // The maximum comes first, so that no power waits for another.
+  template <int kCount> __device__ __forceinline__ static long long of(long long const (&pairs)[kCount]) {
+    float highest = top(pairs[0]), total = 0;
+#pragma unroll
+    for (int i = 1; i < kCount; ++i) highest = maximum(highest, top(pairs[i]));
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      // The difference of equal infinities is NaN, which fminf drops.
+      total = fmaf(sum(pairs[i]), fast::exp2(fminf((top(pairs[i]) - highest) * fast::kLog2E, 0.f)), total);
+    }
+    return paired(highest, total);
   }
+  __device__ __forceinline__ static long long combine(long long a, long long b) { return of<2>({a, b}); }
 };
 
 struct Logsumexp : Powers {
   __device__ __forceinline__ static float finish(long long pair) { return top(pair) + logf(sum(pair)); }
 };
+
+template <class Op, class T, int kCount> __device__ __forceinline__ T combined(T const (&partials)[kCount]) {
+  if constexpr (__is_base_of(Powers, Op)) {
+    return Op::of(partials);
+  } else {
+    T result = partials[0];
+#pragma unroll
+    for (int i = 1; i < kCount; ++i) result = Op::combine(result, partials[i]);
+    return result;
+  }
+}
 
 }  // namespace cutlass_ops

@@ -94,13 +94,6 @@ __device__ __forceinline__ long long random_bits(long long seed, long long posit
 // Forms built on the special-function unit. docs/epilogues.md states their errors.
 namespace fast {
 
-constexpr float kLog2E = 1.44269504088896340736f;
-
-__device__ __forceinline__ float exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 __device__ __forceinline__ float sigmoid(float x) {
   float result = 1.f + exp2(-kLog2E * x);
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));

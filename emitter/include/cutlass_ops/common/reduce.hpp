@@ -16,6 +16,7 @@ using namespace fused;
 struct TileMap {
   static constexpr int kTileM = 8, kTileN = 128, kThreads = 32 * kTileM;
   static constexpr int kRows = 1, kColumns = 4, kRun = kColumns, kRowLanes = 32;
+  static constexpr bool kWarpsOwnRows = false;
 
   CUTLASS_DEVICE static constexpr int row(int) { return 0; }
   CUTLASS_DEVICE static constexpr int column(int j) { return j; }

@@ -196,7 +196,7 @@ template <class Walk, class Op, class Partial, int kPhase, int kNumber> struct T
   Partial terms[Walk::kVector];
 
   // With two sets, a turn can start while other warps still read the last one's.
-  CUTLASS_OPS_DEVICE static Partial* shared(Turn const& turn, int row) {
+  CUTLASS_OPS_DEVICE static auto& shared(Turn const& turn, int row) {
     __shared__ Partial partials[2][Walk::kAtOnce][Walk::kTeams][kWarps];
     return partials[turn.parity][row][Walk::team()];
   }
@@ -216,12 +216,9 @@ template <class Walk, class Op, class Partial, int kPhase, int kNumber> struct T
 
   template <int kNow> CUTLASS_OPS_DEVICE void take(int i, typename Walk::Site const& site) {
     if constexpr (kNow == kPhase) {
-      Partial value = terms[0];
 #pragma unroll
-      for (int j = 1; j < Walk::kVector; ++j) {
-        if (site.is_whole() || j < site.count) value = Op::combine(value, terms[j]);
-      }
-      totals.values[i / Walk::kVectors] = Op::combine(totals.values[i / Walk::kVectors], value);
+      for (int j = 1; j < Walk::kVector; ++j) terms[j] = site.is_whole() || j < site.count ? terms[j] : Op::template identity<Partial>();
+      totals.values[i / Walk::kVectors] = Op::combine(totals.values[i / Walk::kVectors], combined<Op>(terms));
     }
   }
 
@@ -236,9 +233,7 @@ template <class Walk, class Op, class Partial, int kPhase, int kNumber> struct T
   CUTLASS_OPS_DEVICE void collect(int phase, Turn const& turn, Rows<Walk::kRank> const&) {
 #pragma unroll
     for (int row = 0; row < (phase == kPhase && kWarps > 1 ? Walk::kAtOnce : 0); ++row) {
-      totals.values[row] = shared(turn, row)[0];
-#pragma unroll
-      for (int warp = 1; warp < kWarps; ++warp) totals.values[row] = Op::combine(totals.values[row], shared(turn, row)[warp]);
+      totals.values[row] = combined<Op>(shared(turn, row));
     }
   }
 };

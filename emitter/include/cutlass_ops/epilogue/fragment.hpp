@@ -6,6 +6,7 @@
 //                              row(i) and column(j) from the fragment's Corner
 //   kRun                       how many columns at a time are adjacent
 //   kRowLanes                  how many adjacent lanes of a warp share their rows
+//   kWarpsOwnRows              whether no two warps share a row; there is then a corner() for each subtile
 //   sync()                     a barrier among the kThreads
 #pragma once
 #include "cutlass_ops/common/prelude.hpp"

@@ -52,49 +52,82 @@ struct Reduce : Node<Map, ReduceArguments<Element, Partial>, ReduceStorage<Parti
 
   CUTLASS_DEVICE Partial* line() { return this->storage->lines[this->site.thread / 32]; }
 
-  CUTLASS_DEVICE Partial across_warps(int i) {
-    Partial value = this->storage->lines[0][i];
+  // Where one warp has a whole row, each of the row's lanes keeps a partial result, and nothing is shuffled.
+  static constexpr bool kKeepsLanes = kKeepsRows && Map::kWarpsOwnRows;
+  CUTLASS_DEVICE Partial& of_lane(int row, int lane) { return (&this->storage->lines[0][0])[row * Map::kRowLanes + lane]; }
+
+  CUTLASS_DEVICE Partial of_tile(int i) {
+    constexpr int kParts = kKeepsLanes ? Map::kRowLanes : kWarps;
+    Partial parts[kParts];
     CUTLASS_PRAGMA_UNROLL
-    for (int warp = 1; warp < kWarps; ++warp) value = Op::combine(value, this->storage->lines[warp][i]);
-    return value;
+    for (int part = 0; part < kParts; ++part) parts[part] = kKeepsLanes ? of_lane(i, part) : this->storage->lines[part][i];
+    return combined<Op>(parts);
   }
 
   CUTLASS_DEVICE void begin() {
-    if constexpr (!kIsScalar) {
+    if constexpr (kKeepsLanes) {
+      static_assert(Map::kRowLanes <= kWarps);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < Map::kTileM / Map::kSubtileM * Map::kRows; ++i) {
+        int row = Map::corner(this->site.thread, i / Map::kRows, 0).row + Map::row(i % Map::kRows);
+        of_lane(row, this->site.thread % Map::kRowLanes) = identity();
+      }
+    } else if constexpr (!kIsScalar) {
       for (int i = this->site.thread % 32; i < kLength; i += 32) line()[i] = identity();
+    }
+  }
+
+  // Combines each column over the lanes that differ from kBit up. Two lanes deal their columns out between them, which
+  // halves the shuffles each time.
+  template <int kBit, int kCount> CUTLASS_DEVICE void down_lanes(Partial const (&columns)[kCount], Corner corner, int first) {
+    int lane = this->site.thread % 32;
+    if constexpr (kBit < 32 && kCount % 2 == 0) {
+      bool is_upper = lane & kBit;
+      Partial half[kCount / 2];
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < kCount / 2; ++j) {
+        Partial low = columns[j], high = columns[j + kCount / 2];
+        half[j] = Op::combine(is_upper ? high : low, __shfl_xor_sync(~0u, is_upper ? low : high, kBit));
+      }
+      down_lanes<2 * kBit>(half, corner, first + is_upper * (kCount / 2));
+    } else {
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < kCount; ++j) {
+        Partial value = across_lanes<kBit, 32>(columns[j]);
+        Partial& kept = line()[corner.column + Map::column(first + j)];
+        if (lane < kBit) kept = Op::combine(kept, value);
+      }
     }
   }
 
   CUTLASS_DEVICE void store(Corner corner, Fragment<Partial, Map::kRows * Map::kColumns> const& values) {
     Site const& site = this->site;
     int rows = site.m - site.row - corner.row, columns = site.n - site.column - corner.column;
-    int lane = site.thread % 32;
     if constexpr (kKeepsColumns) {
+      Partial own[Map::kColumns];
       CUTLASS_PRAGMA_UNROLL
       for (int j = 0; j < Map::kColumns; ++j) {
-        Partial value = identity();
+        Partial terms[Map::kRows];
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < Map::kRows; ++i) {
-          if (Map::row(i) < rows) value = Op::combine(value, values[Map::slot(i, j)]);
-        }
-        value = across_lanes<Map::kRowLanes, 32>(value);
-        Partial& kept = line()[corner.column + Map::column(j)];
-        if (lane < Map::kRowLanes) kept = Op::combine(kept, value);
+        for (int i = 0; i < Map::kRows; ++i) terms[i] = Map::row(i) < rows ? values[Map::slot(i, j)] : identity();
+        own[j] = combined<Op>(terms);
       }
+      down_lanes<Map::kRowLanes>(own, corner, 0);
     } else {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < Map::kRows; ++i) {
-        Partial value = identity();
+        int row = corner.row + Map::row(i), lane = site.thread % Map::kRowLanes;
+        Partial terms[Map::kColumns + kKeepsLanes];
         CUTLASS_PRAGMA_UNROLL
-        for (int j = 0; j < Map::kColumns; ++j) {
-          if (Map::column(j) < columns) value = Op::combine(value, values[Map::slot(i, j)]);
-        }
-        if constexpr (kKeepsRows) {
-          value = across_lanes<1, Map::kRowLanes>(value);
-          Partial& kept = line()[corner.row + Map::row(i)];
-          if (lane % Map::kRowLanes == 0) kept = Op::combine(kept, value);
+        for (int j = 0; j < Map::kColumns; ++j) terms[j] = Map::column(j) < columns ? values[Map::slot(i, j)] : identity();
+        if constexpr (kKeepsLanes) {
+          terms[Map::kColumns] = of_lane(row, lane);
+          of_lane(row, lane) = combined<Op>(terms);
+        } else if constexpr (kKeepsRows) {
+          Partial value = across_lanes<1, Map::kRowLanes>(combined<Op>(terms));
+          if (lane == 0) line()[row] = Op::combine(line()[row], value);
         } else if (Map::row(i) < rows) {
-          total = Op::combine(total, value);
+          total = Op::combine(total, combined<Op>(terms));
         }
       }
     }
@@ -119,7 +152,7 @@ struct Reduce : Node<Map, ReduceArguments<Element, Partial>, ReduceStorage<Parti
 
     if constexpr (kIsScalar) share(total);
     Map::sync();
-    for (int i = site.thread; i < kLength; i += Map::kThreads) partials[part * kLength + i] = across_warps(i);
+    for (int i = site.thread; i < kLength; i += Map::kThreads) partials[part * kLength + i] = of_tile(i);
     Map::sync();
     if (site.thread == 0) {
       // After the barrier, this also releases the other threads' partials. A fence stalls the whole SM's loads.
@@ -147,9 +180,7 @@ struct Reduce : Node<Map, ReduceArguments<Element, Partial>, ReduceStorage<Parti
       for (int i = 0; i < kInFlight; ++i) {
         loaded[i] = first + i * step < end ? __ldcg(values + first + i * step) : identity();
       }
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 1; i < kInFlight; ++i) loaded[0] = Op::combine(loaded[0], loaded[i]);
-      result = Op::combine(result, loaded[0]);
+      result = Op::combine(result, combined<Op>(loaded));
     }
     return result;
   }
@@ -161,7 +192,7 @@ struct Reduce : Node<Map, ReduceArguments<Element, Partial>, ReduceStorage<Parti
     if constexpr (kIsScalar) {
       share(gather(partials, site.thread, parts, Map::kThreads));
       Map::sync();
-      if (site.thread == 0) *output = stored<Element>(Op::finish(across_warps(0)));
+      if (site.thread == 0) *output = stored<Element>(Op::finish(of_tile(0)));
     } else {
       int extent = kKeepsRows ? site.m - site.row : site.n - site.column;
       for (int i = site.thread; i < kLength && i < extent; i += Map::kThreads) {

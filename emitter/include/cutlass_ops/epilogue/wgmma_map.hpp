@@ -11,6 +11,7 @@ template <int kTileM_, int kTileN_, int kThreads_, int kSubtileN_> struct WgmmaM
   static constexpr int kTileM = kTileM_, kTileN = kTileN_, kThreads = kThreads_;
   static constexpr int kSubtileM = kThreads / 2, kSubtileN = kSubtileN_;
   static constexpr int kRows = 2, kColumns = kSubtileN / 4, kRun = 2, kRowLanes = 4;
+  static constexpr bool kWarpsOwnRows = true;
 
   CUTLASS_DEVICE static constexpr int row(int i) { return 8 * i; }
   CUTLASS_DEVICE static constexpr int column(int j) { return j / 2 * 8 + j % 2; }

@@ -46,6 +46,7 @@ template <class StockKernel> struct MapOf {
   static constexpr int kThreads = Threads::kThreads;
   static constexpr int kRows = 1, kColumns = Threads::kElementsPerAccess, kRun = kColumns;
   static constexpr int kRowLanes = Threads::Detail::kAccessWidth;
+  static constexpr bool kWarpsOwnRows = false;
   static constexpr int kFragments = Iterations::kCount;  // in one step
 
   static_assert(Count::kCluster == 1 && kRowLanes * Threads::Detail::kAccessRows == 32);
