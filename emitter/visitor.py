@@ -107,6 +107,8 @@ class Staged(NamedTuple):
 
     node: str
     bytes: int
+    host: str | None = None
+    """An earlier operand whose buffer it uses."""
 
 
 def storage_bytes(operand: KernelOperand, team: Team) -> int:
@@ -128,7 +130,9 @@ class Placement:
         self._visitor, self._staged, self.bytes = visitor, staged, 0
         self._places: dict[str, tuple[int, int, int]] = {}
         for operand in sorted(visitor.operands, key=lambda operand: operand.name not in staged):
-            if size := staged[operand.name].bytes if operand.name in staged else storage_bytes(operand, team):
+            if operand.name in staged and (host := staged[operand.name].host):
+                self._places[operand.name] = self._places[host]
+            elif size := staged[operand.name].bytes if operand.name in staged else storage_bytes(operand, team):
                 copies = (
                     team.per_block if operand.kind in ("row", "column") else 1
                 )  # A team fills these before its turn.

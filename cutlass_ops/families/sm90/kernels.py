@@ -6,6 +6,7 @@ of each gated pair.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from ctypes import c_bool, c_int64, c_uint64
@@ -60,6 +61,13 @@ _PAIRS = {None: "kNoPairs", "rows": "kPairedRows", "columns": "kPairedColumns", 
 
 BoxKinds = Literal["kWholeBoxes", "kShortLastBox", "kTailBoxes", "kRaggedK"]
 """`Boxes` in operands.hpp"""
+
+
+def _take_turns(windows: Sequence[KernelOperand]) -> bool:
+    """Whether each subtile goes to one of them at most, so that one buffer serves all."""
+    spans = sorted((first, first + heads * period) for first, heads, _, period in (each.constants for each in windows))
+    is_apart = all(before[1] <= after[0] for before, after in itertools.pairwise(spans))
+    return is_apart and len({window.dtype for window in windows}) == 1
 
 
 def operand_maps(a: Sequence[Boxes], b: Sequence[Boxes]) -> Struct:
@@ -178,6 +186,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     def _placement(self) -> Placement:
         elements, staged = self.team_threads // 2 * self.subtile_n, {}
         subtiles = self.output_m * self.output_n // elements
+        windows = [operand for operand in self._staged_maps if operand.kind == "tma_store" and operand.constants]
         for operand, boxes in self._staged_maps.items():
             node, stages = (
                 ("TmaLoad", min(subtiles, 4)) if operand.kind == "tma_load" else ("TmaStore", min(subtiles, 2))
@@ -189,6 +198,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
             staged[operand.name] = Staged(
                 f"{wrapper}<{{constants}}, {text}>" if operand.constants else text,
                 stages * elements * operand.dtype.bytes,
+                windows[0].name if operand in windows[1:] and _take_turns(windows) else None,
             )
         team = Team(self.output_m, self.output_n, self.team_threads // 32, 256 // self.team_threads)
         return Placement(self.visitor, team, staged)
