@@ -11,6 +11,7 @@ from cutlass_ops.emitter import included_headers
 from cutlass_ops.emitter.cpp import SCALARS
 from cutlass_ops.emitter.kernels import capability_of
 from cutlass_ops.emitter.source import exported_source
+from cutlass_ops.epilogues.graph import SEED
 from cutlass_ops.export.planner import planner_source, python_printer
 from cutlass_ops.export.project import Project, ProjectTensor, fill
 
@@ -105,7 +106,8 @@ def _package(project: Project, members: Mapping[str, str]) -> str:
         return _SCHEMA_TYPES.get(project.numbers[label], "float")
 
     schema = [f"{schema_type(label)} {members[label]}" for label in passed]
-    parameters, labels = [variables[label] for label in passed], list(passed)
+    parameters = [variables[label] for label in passed]
+    labels = [members[label] if label == SEED else label for label in passed]
     if None in project.shapes.values():
         schema, parameters, labels = (
             [*schema, "SymInt[] output_shape"],

@@ -65,6 +65,16 @@ def test_an_export_gives_the_bits_of_run(tmp_path, case):
             torch.testing.assert_close(found, expected, rtol=0, atol=0, msg=lambda text, s=sizes: f"{s}: {text}")
 
 
+def test_an_exports_dropout_follows_its_seed(tmp_path, monkeypatch):
+    x = torch.ones(300, 256, device="cuda")
+    dropped = ops.jit(lambda x: torch.nn.functional.dropout(x, 0.5))
+    building.install(dropped.lower(x).export(tmp_path / "project", "dropped", target="torch"), tmp_path / "site")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    first, again, other = (importlib.import_module("dropped").run(x, seed=seed) for seed in (7, 7, 8))
+    assert torch.equal(first, again) and first.unique().tolist() == [0, 2]
+    assert abs(first.mean() - 1) < 0.02 and abs((first * other).mean() - 1) < 0.04
+
+
 def test_statuses_streams_and_graphs(tmp_path):
     plan, operands, _ = CASES["gemm_2x"]
     build(export("gemm_2x", tmp_path, new))

@@ -112,6 +112,12 @@ def test_epilogues():
     assert_matches(page.plan.run(x, w.T, bias=b), F.softsign(exact + b))
     gated = ops.Gemm(epilogue=page.clamped_swiglu).run(x, w.T, bias=b)
     assert_matches(gated["D"], page.clamped_swiglu(exact, b)["D"], slack=1e-3)
+    target, turns = torch.arange(64, device=DEVICE) % 48, {"cos": quarters(64, 64), "sin": quarters(64, 64)}
+    found = ops.Gemm(epilogue=page.statistics).run(x, w.T, target=target)
+    for name, expected in page.statistics(exact, target).items():
+        assert_close(found[name].double(), expected.double(), 1e-3)
+    wide = quarters(32, 128)
+    assert_matches(ops.Gemm(epilogue=page.rope).run(x, wide, **turns), page.rope(product(x, wide), **turns))
 
 
 def test_grouped():
