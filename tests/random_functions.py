@@ -54,7 +54,8 @@ MORE_THAN_ONE_KERNEL = (
     "|transposed copy|differ in width|split only once|one of the two|enlarge|repeats the accumulator"
     "|does not depend on the accumulator|does not broadcast to the|A fused reduction runs over|its product reads"
     "|is odd and cannot be split|has an extent of|Only the epilogue of a product can reduce"
-    "|does not fit in (float16|int32)|must have the shape|An index of shape"
+    "|does not fit in (float16|int32)|must have the shape|An index of shape|A slice with a step cannot"
+    "|does not broadcast against|may or may not be"
 )
 """The refusals that a valid function may get."""
 
@@ -181,7 +182,7 @@ class RandomFunction:
             self._shadows[storage.data_ptr()] = Shadow(blank.to(torch.int8), blank)
         whole, own = self._shadows[storage.data_ptr()], self._shadow(tensor)
         whole.line = line if whole.line is None or line.kind in INEXACT else whole.line
-        own.trust.copy_(trust), own.wide.copy_(wide)
+        own.trust[...], own.wide[...] = trust, wide
 
     def _number(self):
         rng, names = self.rng, [*self.numbers, "a.shape[-1]"]
@@ -284,7 +285,10 @@ class RandomFunction:
         """Works out the new elements' trust. `inputs` are as they were before the line."""
         source = fields.get("y" if line.is_in_place else "x")
         if line.kind == "cast" and not (line.is_in_place and "y" not in fields):
-            result.copy_(_saturated(inputs[source], result.dtype))
+            result[...] = _saturated(inputs[source], result.dtype)
+        if line.kind in ("view", "move"):
+            moved = (self._run(text, {source: each}) for each in (before[source].trust, before[source].wide))
+            return self._shade(result, *moved, before[source].line)
         if line.kind == "copy":
             return self._shade(result, before[source].trust, before[source].wide, before[source].line)
         read = [] if line.kind == "constant" else [before[source]] if line.kind == "cast" else before.values()
@@ -359,9 +363,10 @@ class RandomFunction:
         line, value = self.rng.choice(REDUCTIONS), self.tensors[name]
         text = self._statement(line.eager, {"x": name})
         is_mild = (self._shadow(value).trust == EXACT).all() and (value.double().nan_to_num(0, 0, 0).abs() < 1e3).all()
-        if (is_mild and (value.double() * 4).frac().nan_to_num().eq(0).all()) and (
-            value.is_floating_point() or "mean" not in text
-        ):
+        is_defined = value.is_floating_point() or not re.search(
+            "mean|arg" if value.dtype is torch.bool else "mean", text
+        )
+        if is_mild and is_defined and (value.double() * 4).frac().nan_to_num().eq(0).all():
             result = self.expected["r"] = self._run(text, self.tensors)
             self._shade(
                 result,
@@ -383,7 +388,8 @@ class RandomFunction:
         try:
             found = getattr(plan, method, plan)(**given, **self.numbers)
         except ops.Error as error:
-            assert re.search(MORE_THAN_ONE_KERNEL, str(error)), f"{error}\n{self}"
+            is_for_jit = self.kind in make and "use `@ops.jit`" in str(error).lower()
+            assert is_for_jit or re.search(MORE_THAN_ONE_KERNEL, str(error)), f"{error}\n{self}"
             return 0
         assert seen == self.dtypes, f"the dtypes are {seen}, and not {self.dtypes}\n{self}"
         count = sum(self._compare(name, found[name], expected) for name, expected in self.expected.items())

@@ -57,6 +57,7 @@ def _activations(kind, names, arguments=""):
 
 _TANH_FORM = "F.gelu({x}, approximate='tanh')"
 _HALF = "{x}.shape[-1] // 2"
+_PICKED = "torch.arange({x}.shape[-1], device={x}.device) * 3 % {x}.shape[-1]"
 
 LINES = [
     *_operators("exact", "+ - * & | ^ << >>") * 2,
@@ -135,6 +136,11 @@ LINES = [
     *_lines("view", "{x}.chunk(2, -1)[0]", "{x}.chunk(2, dim=-1)[1]", f"{{x}}[..., {_HALF}:]", f"{{x}}[..., :{_HALF}]"),
     *_lines("view", "{x}[..., 0::2]", "{x}[..., 1::2]", f"{{x}}.split({_HALF}, -1)[1]"),
     *_lines("view", ("np.transpose({x})", "{x}.T"), ("np.expand_dims({x}, 0)", "{x}[None]")),
+    *_lines("view", "{x}[..., 1:3]", "{x}[1:]", "{x}[..., ::3]", "{x}.select(-1, 1)", "{x}.narrow(0, 1, 2)"),
+    *_lines("view", "{x}.flatten()", "{x}.reshape(-1, 2)", "{x}.unflatten(-1, (2, -1))", "{x}.unbind()[-1]"),
+    *_lines("move", "torch.cat(({x}[..., 2:], {x}[..., :2]), -1)", "torch.stack(({x}, {x}))", "{x}.repeat(1, 2)"),
+    *_lines("move", f"{{x}}[..., {_PICKED}]", f"{{x}}.index_select(-1, {_PICKED})", f"F.embedding({_PICKED}, {{x}}.T)"),
+    *_lines("move", f"{{x}}.gather(-1, ({_PICKED}).expand({{x}}.shape))", "{x}.repeat_interleave(2, -1)"),
 ]
 
 REDUCTIONS = [
@@ -143,4 +149,6 @@ REDUCTIONS = [
     ),
     *_lines("approximate", "{x}.sum()", "torch.amax({x}, dim=(0, 1), keepdim=True)", "{x}.min()"),
     *_lines("approximate", ("np.sum({x}, axis=1)", "{x}.sum(1)"), ("np.max({x}, axis=0)", "{x}.amax(0)")),
+    *_lines("approximate", "{x}.argmax(-1)", "torch.argmin({x}, 0)"),
+    *_lines("activation", "{x}.logsumexp(-1)", "torch.logsumexp({x}, 0, keepdim=True)"),
 ]
