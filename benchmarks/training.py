@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from benchmarks.host import alternating
 from benchmarks.results import Row
-from benchmarks.timing import microseconds, rotating
+from benchmarks.timing import CALLS, microseconds, rotating
 
 Layer = Callable[..., Any]
 
@@ -89,7 +89,7 @@ def layers() -> Iterator[Row]:
         ours, peer, incoming = ops.jit(layer), torch.compile(layer, dynamic=False), torch.randn_like(given[0])
         steady = {"p": 0.0} if layer is bert else {}
         _check(case, *(_step(partial(each, **steady), given, incoming) for each in (ours, layer)))
-        yield _compared("layers", case, *(partial(_step, each, given, incoming) for each in (ours, peer)), calls=2)  # type: ignore[call-arg]
+        yield _compared("layers", case, *(partial(_step, each, given, incoming) for each in (ours, peer)), calls=CALLS)  # type: ignore[call-arg]
 
 
 def _unfused_loss(x: Any, w: Any, target: Any) -> Any:
@@ -113,7 +113,7 @@ def _norm_backward(g: Any, x: Any, scale: Any, mean: Any, deviation: Any) -> Any
 
 
 ROW_KERNELS: dict[str, Layer] = {
-    "layer norm": lambda x, scale: F.layer_norm(x, scale.shape, scale, scale),
+    "layer norm": lambda x, scale, shift: F.layer_norm(x, scale.shape, scale, shift),
     "RMS norm": lambda x, scale: F.rms_norm(x, scale.shape, scale, 1e-5),
     "softmax": lambda x: x.softmax(-1),
     "column sums": lambda x: x.sum(0),
@@ -122,7 +122,8 @@ ROW_KERNELS: dict[str, Layer] = {
 
 
 def _row_kernel(name: str, rows: int, columns: int) -> Row:
-    function, shapes = ROW_KERNELS[name], {"scale": (columns,), "mean": (rows, 1), "deviation": (rows, 1)}
+    function = ROW_KERNELS[name]
+    shapes = {"scale": (columns,), "shift": (columns,), "mean": (rows, 1), "deviation": (rows, 1)}
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     calls = rotating(lambda: {n: torch.randn(shapes.get(n, (rows, columns)), device="cuda").bfloat16() for n in names})
     ours = ops.jit(function)

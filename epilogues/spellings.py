@@ -160,7 +160,10 @@ def _nan_to_num(x: Traced, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
 def _setitem(target: Traced, index: Any, source: Any) -> None:
     if any(map(is_traced, index if isinstance(index, tuple) else [index])):
         raise EpilogueError("Assigning through a tensor of positions cannot be fused. Write `x = where(mask, new, x)`.")
-    tensors.assign(slicing.getitem(target, index), source)
+    part = slicing.getitem(target, index)
+    if is_traced(source) and (extra := len(source.sizes) - len(part.sizes)) > 0:  # Unlike `copy_`, it drops leading 1s.
+        source = shaping.squeeze(source, tuple(range(extra)))
+    tensors.assign(part, source)
 
 
 def _result_type(*args: Any) -> Any:

@@ -85,7 +85,7 @@ def test_one_function_follows_its_sizes():
 
 def test_a_part_of_a_parameter_is_written():
     def function(cache, x):
-        cache[:, 2:5] = x
+        cache[:, 2:5] = x[None]
         cache.view(-1)[0] = 7
 
     cache, x = normal(4, 8), normal(4, 3)

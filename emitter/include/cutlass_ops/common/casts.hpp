@@ -35,11 +35,10 @@ __device__ __forceinline__ float round_to_f16(float x) {
   return x;
 }
 
-// The conversion of one value would go to the special-function unit, which that of a pair does not.
 __device__ __forceinline__ float round_to_bf16(float x) {
-  unsigned bits;
-  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(bits) : "f"(x));
-  return __uint_as_float(bits);
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return __uint_as_float(unsigned(bits) << 16);
 }
 
 // In software, because GPUs before sm_89 have no fp8 conversions. Adding and taking away a number
