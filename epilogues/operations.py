@@ -114,7 +114,7 @@ _GELU_SLOPE = Operation(
 """An operation of its own for the sake of its fast form, which a backward epilogue needs."""
 
 
-def _slope_of_gelu(x: Any, y: Any) -> Any:
+def slope_of_gelu(x: Any, y: Any = None) -> Any:
     return x.derived(_GELU_SLOPE, x.sizes, x.element)
 
 
@@ -217,7 +217,7 @@ _TABLE = (
     _call("trunc", np.trunc, 4, None),
     _activation("sigmoid", _sigmoid, 18, 8, lambda x, y: y * (1 - y)),
     _activation("silu", lambda x: x * _sigmoid(x), 18, 8, lambda x, y: x.sigmoid() * (1 + x * (1 - x.sigmoid()))),
-    _activation("gelu", _gelu, 28, 10, _slope_of_gelu),
+    _activation("gelu", _gelu, 28, 10, slope_of_gelu),
     _activation("gelu_tanh", _gelu_tanh, 22, 6, _slope_of_gelu_tanh),
 )
 

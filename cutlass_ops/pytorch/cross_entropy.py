@@ -188,7 +188,7 @@ _PARAMETERS = (
     "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight, str reduction,"
     " int ignore_index, float label_smoothing, float? softcap, bool[] wanted"
 )
-_FORWARD = define("linear_cross_entropy", f"({_PARAMETERS}) -> Tensor[]", _forward, partial(_without_data, _forward))
+LOSS = define("linear_cross_entropy", f"({_PARAMETERS}) -> Tensor[]", _forward, partial(_without_data, _forward))
 _AGAIN = define(
     "linear_cross_entropy_backward",
     f"({_PARAMETERS}, Tensor gradient) -> Tensor[]",
@@ -223,7 +223,7 @@ def _backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     return *(next(each, None) if is_wanted else None for is_wanted in ctx.wanted), *[None] * 7
 
 
-torch.library.register_autograd(_FORWARD, _backward, setup_context=_setup_context)
+torch.library.register_autograd(LOSS, _backward, setup_context=_setup_context)
 
 
 def run_cross_entropy(
@@ -232,4 +232,4 @@ def run_cross_entropy(
     """On a matrix of tokens. In f16, gradients underflow without the loss scale, which only backward is given."""
     is_early = torch.is_grad_enabled() and settings.reduction != "none" and x.dtype is not torch.float16
     wanted = [is_early and each is not None and each.requires_grad for each in (x, w, bias)]
-    return _FORWARD(x, w, bias, target, weight, *settings, wanted)[0]
+    return LOSS(x, w, bias, target, weight, *settings, wanted)[0]

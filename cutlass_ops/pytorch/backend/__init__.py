@@ -1,0 +1,1 @@
+"""The `torch.compile` backend. It runs Inductor, after our kernels have taken the products with their epilogues."""
