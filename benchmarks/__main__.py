@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import cutlass_ops as ops
-from benchmarks import chart, compiling, heuristics, host, measuring, memory, results, training
+from benchmarks import chart, compiling, heuristics, host, measuring, memory, models, results, training
 from benchmarks.conv import CONV_SUITES
 from benchmarks.grouped import GROUPED_SUITES
 from benchmarks.suites import SUITES
@@ -20,7 +20,7 @@ from benchmarks.suites import SUITES
 SHAPED = SUITES | GROUPED_SUITES | CONV_SUITES
 EVERY: dict[str, Callable[[], Iterable[results.Row]]] = {
     **{name: functools.partial(measuring.rows, name, suite) for name, suite in SHAPED.items()},
-    **{"heuristics": heuristics.rows, "memory": memory.rows},
+    **{"heuristics": heuristics.rows, "memory": memory.rows, "models": models.rows},
     **{"layers": training.layers, "cross_entropy": training.cross_entropy, "rows": training.row_kernels},
     **{"training_host": training.host_time, "host": host.rows, "compile": compiling.rows},
 }

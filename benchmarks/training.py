@@ -54,13 +54,13 @@ def _step(layer: Layer, given: Sequence[torch.Tensor], incoming: torch.Tensor | 
     return (result.detach(), *torch.autograd.grad(result, wanted, incoming)) if wanted else result
 
 
-def _check(name: str, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
+def check(name: str, found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
     for ours, theirs in zip(found, expected, strict=True):
         if not torch.dist(ours, theirs) < 0.03 * theirs.norm():
             sys.exit(f"Wrong result of {name}.")
 
 
-def _peak_mib(step: Callable[[], object]) -> float:
+def peak_mib(step: Callable[[], object]) -> float:
     """Above what was allocated before."""
     step()
     torch.cuda.reset_peak_memory_stats()
@@ -70,7 +70,7 @@ def _peak_mib(step: Callable[[], object]) -> float:
 
 
 def _compared(suite: str, case: str, ours: Callable[[], object], peer: Callable[[], object], calls: int) -> Row:
-    note = f"peak {_peak_mib(ours):.0f} MiB, against {_peak_mib(peer):.0f}"
+    note = f"peak {peak_mib(ours):.0f} MiB, against {peak_mib(peer):.0f}"
     times = microseconds({"ours": ours, "peer": peer}, [{}] * calls)
     return Row(suite, "torch.compile", case, times["ours"], times["peer"], note=note)
 
@@ -88,7 +88,7 @@ def layers() -> Iterator[Row]:
     for case, layer, given in layer_cases():
         ours, peer, incoming = ops.jit(layer), torch.compile(layer, dynamic=False), torch.randn_like(given[0])
         steady = {"p": 0.0} if layer is bert else {}
-        _check(case, *(_step(partial(each, **steady), given, incoming) for each in (ours, layer)))
+        check(case, *(_step(partial(each, **steady), given, incoming) for each in (ours, layer)))
         yield _compared("layers", case, *(partial(_step, each, given, incoming) for each in (ours, peer)), calls=CALLS)  # type: ignore[call-arg]
 
 
@@ -101,7 +101,7 @@ def cross_entropy() -> Iterator[Row]:
         given = [*_tensors((8192, hidden), (classes, hidden)), torch.randint(classes, (8192,), device="cuda")]
         each = (ops.nn.linear_cross_entropy, torch.compile(_unfused_loss, dynamic=False))
         ours, peer = (partial(_step, loss, given, None) for loss in each)
-        _check(case := f"8192x{hidden}x{classes}", ours(), peer())
+        check(case := f"8192x{hidden}x{classes}", ours(), peer())
         yield _compared("cross entropy", case, ours, peer, calls=1)
 
 
@@ -130,7 +130,7 @@ def _row_kernel(name: str, rows: int, columns: int) -> Row:
     found, expected = (
         each if isinstance(each, tuple) else (each,) for each in (f(**calls[0]) for f in (ours, function))
     )
-    _check(name, found, expected)
+    check(name, found, expected)
     moved = sum(each.nbytes for each in (*calls[0].values(), *found))
     for call in calls:
         call["source"] = torch.randn(moved // 8, device="cuda")

@@ -47,6 +47,7 @@ class Passes(NamedTuple):
     """From the function's operands, the saved values and `gradient_of` each result, to `gradient_of` each operand."""
     differentiable: tuple[str, ...]
     """The results that have a gradient."""
+    wanted: tuple[str, ...]
 
 
 def gradient_of(name: str) -> str:
@@ -274,4 +275,5 @@ def differentiate(graph: Graph, wanted: Collection[str], extents: Extents) -> Pa
         replace(forward, requirements=graph.requirements),
         cut_out(joint, results, saved),
         tuple(differentiable),
+        tuple(wanted),
     )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.epilogues.graph import Derivative, Op
 
 Typing = Literal[
@@ -43,6 +45,27 @@ class Operation(Op):
     """The form for int64, where C++ leaves `cuda` undefined for some arguments."""
     derivative: Derivative | None = None
     """Written with other operations. One whose result is never a float needs none."""
+
+    def __post_init__(self) -> None:
+        _KNOWN[self.description] = self
+
+    @property
+    def description(self) -> tuple[Any, ...]:
+        """Its fields, but for the functions."""
+        rest = self.typing, self.cost, self.fast, self.fast_cost, self.symbol, self.integer
+        return self.name, self.arity, self.cuda, *rest
+
+
+_KNOWN: weakref.WeakValueDictionary[tuple[Any, ...], Operation] = weakref.WeakValueDictionary()
+
+
+def known_operation(name: str, arity: int, cuda: str, *rest: Any) -> Operation:
+    """From its `description`. One that another process defined can be compiled, but has no NumPy form here."""
+
+    def missing(*args: Any) -> Any:
+        raise EpilogueError(f"`{name}` was defined in another process. Define it in this one too.")
+
+    return _KNOWN.get((name, arity, cuda, *rest)) or Operation(name, arity, cuda, missing, *rest)
 
 
 def _erf(x: Any) -> Any:

@@ -5,28 +5,25 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 from cutlass_ops.api.annotations import TensorType, check_call
 from cutlass_ops.api.conv import ConversionWarning
-from cutlass_ops.api.jit_arguments import JitExtras, Parameters, Pointer, objects_in, pointed_at, weakly
+from cutlass_ops.api.jit_arguments import JitExtras, Parameters, Pointer, objects_in, pointed_at
 from cutlass_ops.api.jit_binding import Body
+from cutlass_ops.api.jit_captured import captured_text
 from cutlass_ops.api.jit_gradients import BackwardPlan, Differentiable
 from cutlass_ops.api.options import Options, read_options
 from cutlass_ops.api.plan import Plan
 from cutlass_ops.api.program import Program, par_compile
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
-from cutlass_ops.arguments.expressions import Expression, evaluate
-from cutlass_ops.arguments.views import TensorSpec, View
+from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.emitter.kernels import Tile
-from cutlass_ops.epilogues.fitting import shape_of
-from cutlass_ops.epilogues.graph import Graph
 from cutlass_ops.epilogues.recording import is_tracing, jit_recording
 from cutlass_ops.epilogues.tracer import Fixed, Invocation, Trace, Tracer, tensor_stand_in
-from cutlass_ops.frameworks.callees import Allocation, Placeholder, Site, is_in_graph, needing_gradients, register
+from cutlass_ops.frameworks.callees import Placeholder, Site, is_exporting, is_in_graph, needing_gradients, register
 from cutlass_ops.lowering.binding import Binding
 from cutlass_ops.lowering.operands import Gathered, Operands, read_operands
 
@@ -74,6 +71,7 @@ class Jit(Plan):
             raise EpilogueError(f"{function!r} was given in place of a function.")
         self._tracer = Tracer[Body | Differentiable](function)
         self._parameters = Parameters(self._tracer)
+        self._declared = {name: each.dtype for name, each in self._parameters.types.items() if each.dtype}
         self._verbose, self._warning = verbose, ConversionWarning()
         self._key = register(self, self._tracer.name)
         functools.update_wrapper(self, function, updated=())
@@ -91,12 +89,12 @@ class Jit(Plan):
 
     def __call__(self, /, *args: Any, stream: Any = None, **kwargs: Any) -> Any:
         """Queues the kernels on the stream, and does not wait."""
-        if is_in_graph():
+        if not (is_read := is_in_graph()) and is_tracing():  # As a helper of another one
+            return self._tracer.function(*args, **kwargs)
+        if is_read or is_exporting():
             from cutlass_ops.frameworks.torch_compile import call_in_graph
 
             return call_in_graph(self._key, args, kwargs, stream)
-        if is_tracing():  # As a helper of another one
-            return self._tracer.function(*args, **kwargs)
         objects, extras = self._parameters.gather(args, kwargs)
         if wanted := needing_gradients(objects):
             return self._call_with_gradients(objects, with_gradients(extras, wanted), stream)
@@ -156,30 +154,28 @@ class Jit(Plan):
         tensors = {name: item.tensor for name, item in objects.items() if isinstance(item, Placeholder)}
         if wanted := needing_gradients(tensors):
             extras = with_gradients(extras, wanted)
-        operands = self._read(specs, extras)
+        facts = {name: (objects[name].type, each.device.index or 0, id(each)) for name, each in tensors.items()}
+        operands = self._read(specs, extras._replace(facts=facts))
         (trace, body), binding = self._trace(operands), self._bind(operands)
         answers, backward = (
             body.backward.with_answers(operands.views) if isinstance(body, Differentiable) else ({}, None)
         )
-        known = _guarded_sizes(trace, answers, objects, self._parameters.types)
-        graph = trace.graph if backward is None else backward.forward_graph
-        allocated = allocations(graph, [view for view in binding.outputs if view.buffer not in trace.written], known)
-        key, restored = (
-            extras.key,
-            weakly(extras._replace(results={name: each.dtype for name, each in allocated.items()})),
-        )
-
-        def run(real: dict[str, Any]) -> object:
-            return self._run(real, None, key, restored())
-
-        return Site(objects, trace.written, allocated, trace.returned, key, run, trace.check, binding.draws, backward)
+        for size in _constant_sizes(self._parameters.types, tensors):
+            int(size)  # Of a symbol, this ties the graph to its value.
+        orders = {
+            view.buffer: sorted(range(view.rank), key=[-stride for stride in view.strides].__getitem__)
+            for view in binding.outputs
+            if view.buffer not in trace.written
+        }
+        passes = None if backward is None else backward.passes
+        text = captured_text(trace, answers, passes, self._options, self._declared, extras.pointers, orders)
+        return Site(objects, text, trace.returned, trace.check)
 
     def _trace(self, operands: Operands) -> tuple[Trace, Body | Differentiable]:
         extras: JitExtras = operands.extras
         given = {name: value for name, value in extras.constants.items() if type(value) is int} | dict(extras.sizes)
         marked, sizes = check_call(self._parameters.types, operands.views, given)
-        results = [name for name in operands.objects if not name.isidentifier()]  # A compiled graph allocates them.
-        inputs = operands.without([*extras.pointers, *results])
+        inputs = operands.without(extras.pointers)
         traced = replace(inputs, views=inputs.views | marked).traced() | {n: Fixed(Pointer(n)) for n in extras.pointers}
         key = (extras.key, *((name, size) for name, size in sizes.items() if isinstance(size, int)))
 
@@ -204,23 +200,15 @@ class Jit(Plan):
     def _read(self, objects: dict[str, Any], extras: Any) -> Operands:
         """A pointer has a shape only once the body has run."""
         operands = read_operands(objects, extras)
+        operands.facts.update(extras.facts)
         trace, _ = self._trace(operands)
         for name in extras.pointers:
             operands.views[name] = pointed_at(operands, name, trace.made.get(name))
         return operands
 
     def _bind(self, operands: Operands) -> Binding:
-        (trace, body), declared = self._trace(operands), self._parameters.types
-        graph = body.backward.get(operands.views).forward_graph if isinstance(body, Differentiable) else trace.graph
-        results = {name: graph.nodes[node].dtype for name, node in graph.results.items() if name not in trace.written}
-        if operands.extras.results not in (None, results):
-            raise OperandError(
-                f"A value that {graph.name} reads has changed its results since its caller was compiled. Pass that"
-                " value as an argument, or compile the caller again."
-            )
-        views = {
-            n: replace(v, dtype=(n in declared and declared[n].dtype) or v.dtype) for n, v in operands.views.items()
-        }
+        _, body = self._trace(operands)
+        views = {name: replace(v, dtype=self._declared.get(name, v.dtype)) for name, v in operands.views.items()}
         return body.bind(replace(operands, views=views), self._options, self._warning)
 
 
@@ -236,7 +224,7 @@ def jit(function: Callable[..., Any] | None = None, /, *, verbose: bool = False,
 
 
 def with_gradients(extras: JitExtras, wanted: tuple[str, ...]) -> JitExtras:
-    return JitExtras(extras.constants, extras.pointers, (extras.key, wanted), extras.sizes, None, wanted)
+    return JitExtras(extras.constants, extras.pointers, (extras.key, wanted), extras.sizes, wanted)
 
 
 @functools.cache
@@ -255,39 +243,3 @@ def _constant_sizes(types: Mapping[str, TensorType], tensors: Mapping[str, Any])
         ):
             if not getattr(size, "is_dynamic", True):
                 yield value
-
-
-def _strides(shape: Shape, order: Sequence[int]) -> Shape:
-    """Packed, with the axes in `order` from the outermost."""
-    strides, step = {}, 1
-    for dim in reversed(order):
-        strides[dim], step = step, step * shape[dim]
-    return tuple(strides[dim] for dim in range(len(shape)))
-
-
-def _guarded_sizes(
-    trace: Trace, answers: Mapping[Expression, Any], objects: Mapping[str, Any], types: Mapping[str, TensorType]
-) -> dict[str, Any]:
-    """What expressions are evaluated on in a compiled graph. It ties that to the sizes that the trace holds for.
-
-    The body was traced with the sizes of one example. Its shapes and conditions are expressions, so they can be
-    evaluated on torch.compile's symbols, and comparing one of those makes it guard on the answer.
-    """
-    tensors = {name: item.tensor for name, item in objects.items() if isinstance(item, Placeholder)}
-    known = {**objects, **{name: SimpleNamespace(shape=t.shape, strides=t.stride()) for name, t in tensors.items()}}
-    known |= {name: spec.view(name, {}) for name, spec in trace.made.items()}
-    for size in _constant_sizes(types, tensors):
-        int(size)
-    for guard, value in {**trace.guards, **answers}.items():
-        type(value)(evaluate(guard, known))
-    return known
-
-
-def allocations(graph: Graph, examples: Iterable[View], known: Mapping[str, Any]) -> dict[str, Allocation]:
-    """Results of a graph with the `known` sizes, whose axes are in the order that an eager call gives them."""
-    found = {}
-    for view in examples:
-        shape = shape_of(graph.nodes[graph.results[view.buffer]].shape, known)
-        order = sorted(range(view.rank), key=[-stride for stride in view.strides].__getitem__)
-        found[view.buffer] = Allocation(shape, _strides(shape, order), view.dtype)
-    return found

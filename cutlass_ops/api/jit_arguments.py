@@ -7,7 +7,7 @@ import itertools
 import operator
 import types
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cutlass_ops.api.annotations import TensorType, annotation_of, ptr
-from cutlass_ops.arguments.dtypes import U8, DType
+from cutlass_ops.arguments.dtypes import U8
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.views import TensorSpec, View
 from cutlass_ops.epilogues.checks import is_array, is_plain
 from cutlass_ops.epilogues.tracer import Tracer
-from cutlass_ops.frameworks.callees import Placeholder, is_module
+from cutlass_ops.frameworks.callees import Placeholder
 from cutlass_ops.frameworks.library import HOST
 from cutlass_ops.frameworks.pointers import DeviceArray
 from cutlass_ops.lowering.operands import Operands
@@ -38,10 +38,10 @@ class JitExtras(NamedTuple):
     """Equal for calls with the same constants. It keeps none of them alive."""
     sizes: Mapping[str, int] = {}
     """Those that were given in place of tensors."""
-    results: Mapping[str, DType] | None = None
-    """Those that a compiled graph has allocated."""
     differentiated: tuple[str, ...] = ()
     """The operands that need gradients."""
+    facts: Mapping[str, tuple[type, int, int]] = {}
+    """As `Operands` has them, of the graph's tensors that specs stand for."""
 
 
 @dataclass(frozen=True)
@@ -95,15 +95,6 @@ def objects_in(constants: Mapping[str, Any]) -> dict[str, Any]:
         elif not is_plain(value):
             found[name] = value
     return found
-
-
-def weakly(extras: JitExtras) -> Callable[[], JitExtras]:
-    """Gives them again, without keeping alive the modules among its constants, which own the caller."""
-    owners = {name: weakref.ref(value) for name, value in extras.constants.items() if is_module(value)}
-    rest = extras._replace(constants={name: value for name, value in extras.constants.items() if name not in owners})
-    if not owners:
-        return lambda: rest
-    return lambda: rest._replace(constants=rest.constants | {name: owner() for name, owner in owners.items()})
 
 
 def _at_address(name: str, value: Any) -> Any:

@@ -41,7 +41,7 @@ class BackwardPlan(Plan):
         unconditional = replace(trace, guards={}, aliases=None, check=None, tile=None)
         self._body = Body(_with_graph(unconditional, passes.backward), False) if passes.differentiable else None
         self.returned, self.results = trace.returned, tuple(trace.graph.results)
-        self.differentiable = passes.differentiable
+        self.passes, self.wanted, self.differentiable = passes, passes.wanted, passes.differentiable
         incoming = {gradient_of(name) for name in passes.differentiable}
         self.reads = frozenset(passes.backward.parameters) - incoming
         self.gradients = tuple(name for name in trace.graph.parameters if gradient_of(name) in passes.backward.results)

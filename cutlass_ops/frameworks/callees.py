@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -25,6 +25,8 @@ class Placeholder:
     """With the sizes of the call that is being compiled."""
     tensor: Any
     """The fake one, whose sizes may be symbols."""
+    type: type
+    """The real one's."""
 
 
 Shapes = tuple[tuple[str, tuple[Any, ...]], ...]
@@ -46,8 +48,10 @@ class Backward(Protocol):
     differentiable: tuple[str, ...]
     reads: frozenset[str]
     """The tensors whose data it needs. Of the other operands it needs only the shapes."""
+    wanted: tuple[str, ...]
+    """The operands that needed gradients."""
     gradients: tuple[str, ...]
-    """The operands that it gives gradients."""
+    """Those of them that a result depends on."""
 
     def run(
         self, operands: dict[str, Any], shapes: Shapes, gradients: Mapping[str, Any], donates: bool
@@ -55,24 +59,41 @@ class Backward(Protocol):
         """The operands' gradients, from the results'. If it `donates` the saved values, they are overwritten."""
 
 
+class Captured(Protocol):
+    """One trace of a function, as a graph holds it."""
+
+    written: tuple[str, ...]
+    results: tuple[str, ...]
+    draws: bool
+
+    @property
+    def backward(self) -> Backward | None:
+        """If an operand needed a gradient. The saved values are then allocated too."""
+
+    def allocations(self, operands: Mapping[str, Any]) -> dict[str, Allocation]:
+        """For torch tensors, whose sizes may be symbols."""
+
+    def run(self, operands: dict[str, Any]) -> object:
+        """Takes the real operands and the allocated results."""
+
+
+class Restorer:
+    """`api` is the layer above, and sets this when it is imported."""
+
+    of_text: Callable[[str], Captured]
+
+
 class Site(NamedTuple):
     """One call in a graph."""
 
     operands: Mapping[str, Any]
     """By name: a `Placeholder` or a float."""
-    written: tuple[str, ...]
-    allocated: Mapping[str, Allocation]
+    text: str
+    """Of its `Captured`."""
     returned: Any
     """What the call returns, with names in place of tensors."""
-    key: Hashable
-    """Tells apart the calls that need different `run`s."""
-    run: Callable[[dict[str, Any]], object]
-    """Takes the real operands and the allocated results."""
     check: Check | None
     """Of what the function reads beside its arguments."""
-    draws: bool
-    backward: Backward | None
-    """If an operand needs a gradient. The saved values are then allocated too."""
 
 
 class Callee(Protocol):
@@ -90,11 +111,6 @@ def register(callee: Callee, name: str) -> str:
     return key
 
 
-def is_module(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.nn.Module)
-
-
 def needing_gradients(operands: Mapping[str, Any]) -> tuple[str, ...]:
     """The names of those that autograd would follow now."""
     torch = sys.modules.get("torch")
@@ -107,3 +123,9 @@ def is_in_graph() -> bool:
     """Whether torch.compile is reading the calling code, in place of running it."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def is_exporting() -> bool:
+    """Whether torch.export is running the calling code on tensors without data."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_exporting()

@@ -1,8 +1,7 @@
-"""Puts a callable of ours into a torch.compile graph, as the operator `cutlass_ops::jit`.
+"""Lets torch.compile and torch.export trace a call of a `jit` function.
 
-The graph allocates the results and the operator only writes them. So all shapes are in the graph itself, and a
-compiled graph that another process has cached cannot mistake one function for another. A graph holds only plain values,
-so other constant arguments pass through it by name.
+A graph holds only plain values, so other constant arguments pass through Dynamo by name. Once the function is traced,
+the graph holds its text, and no name of this process.
 """
 
 from __future__ import annotations
@@ -13,24 +12,19 @@ import enum
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from cutlass_ops.arguments.errors import EpilogueError, OperandError, UnsupportedError
+from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.epilogues.checks import Check
-from cutlass_ops.epilogues.differentiation import gradient_of
-from cutlass_ops.epilogues.graph import SEED, SEED_ADDRESS
 from cutlass_ops.epilogues.tracer import filled
-from cutlass_ops.frameworks.callees import CALLEES, SEED_TENSOR, Backward, Placeholder, Shapes, Site
-from cutlass_ops.frameworks.torch_autograd import call_with_gradients
-from cutlass_ops.frameworks.torch_operators import define
-from cutlass_ops.frameworks.torch_random import seed_tensor
+from cutlass_ops.frameworks.callees import CALLEES, Placeholder
+from cutlass_ops.frameworks.torch_captured import add_call
 
 _UNKNOWN_SIZE = 1024
 """Stands for a size that depends on data."""
@@ -59,8 +53,6 @@ _objects: dict[str, Any] = {}
 _modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """These are not held, since their weights must go when the user deletes them."""
 
-_sites: dict[str, tuple[tuple[str, ...], Callable[[dict[str, Any]], object]]] = {}
-"""The names of the operator's tensors and numbers, and what to call with them."""
 _forms = types.ModuleType("forms")
 """How each call returns its results. torch.compile reads a module's attributes afresh, and guards only on those."""
 _numbers: dict[Any, int] = {}
@@ -83,6 +75,8 @@ def encode(value: Any) -> tuple[Any, ...]:
     """torch.compile traces this, and so guards on all that it reads."""
     if type(value) in (tuple, list, torch.Size):
         return "items", [encode(item) for item in value]
+    if isinstance(value, torch.nn.Parameter):  # Autograd's tracing will not know.
+        return "parameter", value
     if isinstance(value, _PLAIN):
         return "plain", value
     if not isinstance(value, enum.Enum) and dataclasses.is_dataclass(type(value)):  # PyTorch 2.9 cannot ask an enum.
@@ -118,7 +112,7 @@ def _guarded(value: Any) -> Any:
 def guard_on(check: Check) -> None:
     """Makes torch.compile compile again when something that a function read has changed.
 
-    The operator checks too, but a CUDA graph replays without it, and it cannot change the results that were allocated.
+    The graph holds one trace, and nothing in it would notice.
     """
     from torch._dynamo.source import GlobalStateSource
 
@@ -130,19 +124,6 @@ def guard_on(check: Check) -> None:
         context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(install))
 
 
-def _run(site: str, read: list[Any], written: list[Any], numbers: list[float]) -> None:
-    names, run = _sites[site]
-    operands: dict[str, Any] = dict(zip(names, (*read, *written, *numbers), strict=True))
-    if SEED_TENSOR in operands:
-        operands |= {SEED: 0, SEED_ADDRESS: operands.pop(SEED_TENSOR).data_ptr()}
-    run(operands)
-
-
-_OPERATOR = define(
-    "jit", "(str site, Tensor[] read, Tensor(a!)[] written, float[] numbers) -> ()", _run, lambda *args: None
-)
-
-
 def example_size(size: Any) -> int:
     """The value of a symbol in this call, without tying the graph to it."""
     if not isinstance(size, torch.SymInt):
@@ -150,73 +131,16 @@ def example_size(size: Any) -> int:
     return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
 
 
-def _stand_in(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
+def _argument(encoded: tuple[Any, ...]) -> Any:
+    if not isinstance(value := decode(encoded), torch.Tensor):
         return value
-    return Placeholder(
-        TensorSpec([*map(example_size, value.shape)], value.dtype, [*map(example_size, value.stride())]), value
-    )
+    spec = TensorSpec([*map(example_size, value.shape)], value.dtype, [*map(example_size, value.stride())])
+    return Placeholder(spec, value, torch.nn.Parameter if encoded[0] == "parameter" else torch.Tensor)
 
 
 def _number_of(item: Any) -> int:
     with _lock:
         return _numbers.setdefault(item, len(_numbers))
-
-
-def _call(
-    key: tuple[Any, ...], run: Callable[[dict[str, Any]], object], operands: Mapping[str, Any], written: Sequence[str]
-) -> None:
-    """Adds the operator to the graph. `key` tells `run` from others."""
-    read = [name for name, each in operands.items() if isinstance(each, torch.Tensor) and name not in written]
-    numbers = [name for name, each in operands.items() if not isinstance(each, torch.Tensor)]
-    names = (*read, *written, *numbers)
-    _sites[label := f"{key[0]}.{_number_of((key, names))}"] = names, run
-    _OPERATOR(label, *([operands[name] for name in each] for each in (read, written, numbers)))
-
-
-class _BackwardInGraph:
-    """A backward pass as a call of the operator. An operand that it does not read comes as an empty tensor."""
-
-    def __init__(self, key: tuple[Any, ...], plan: Backward, operands: Mapping[str, Any]) -> None:
-        self.returned, self.results, self.differentiable = plan.returned, plan.results, plan.differentiable
-        self.reads, self.gradients, self._key, self._plan = plan.reads, plan.gradients, (*key, id(plan)), plan
-        self._likes = {name: (operands[name].shape, operands[name].dtype) for name in plan.gradients}
-
-    def run(
-        self, operands: dict[str, Any], shapes: Shapes, gradients: Mapping[str, Any], donates: bool
-    ) -> Mapping[str, Any]:
-        plan, first, unread = self._plan, next(iter(gradients.values())), [name for name, _ in shapes]
-        found = {name: first.new_empty(shape, dtype=dtype) for name, (shape, dtype) in self._likes.items()}
-        written = {gradient_of(name): each for name, each in found.items()}
-        given = {gradient_of(name): each for name, each in gradients.items()}
-        given |= {name: first.new_empty((0, *shape)) for name, shape in shapes}
-
-        def run(real: dict[str, Any]) -> object:
-            return plan.run(real, tuple((name, real.pop(name).shape[1:]) for name in unread), {}, False)
-
-        _call(self._key, run, operands | given | written, [*written])
-        return found
-
-
-def _forward(key: str, site: Site, operands: dict[str, Any]) -> dict[str, Any]:
-    """The results by name. It adds any seed to `operands`."""
-    device, run = next(each.device for each in operands.values() if isinstance(each, torch.Tensor)), site.run
-    if site.draws:
-        operands[SEED_TENSOR] = seed_tensor(device)
-    found = {
-        name: torch.empty_strided(shape, strides, dtype=getattr(torch, dtype.storage.name), device=device)
-        for name, (shape, strides, dtype) in site.allocated.items()
-    }
-    narrow = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
-    if narrow is not None:  # A compiled graph runs without it.
-        run = partial(_under_autocast, narrow, run)
-    _call((key, site.key, narrow), run, operands | found, (*site.written, *found))
-    return found
-
-
-def _under_autocast(dtype: torch.dtype, run: Callable[[dict[str, Any]], object], operands: dict[str, Any]) -> object:
-    with torch.autocast("cuda", dtype):
-        return run(operands)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -227,12 +151,7 @@ def _trace(key: str, args: list[Any], keywords: list[tuple[str, Any]], has_strea
     """
     if has_stream:
         raise OperandError("`stream` was passed, but a compiled graph runs on the current stream. Leave it out.")
-    if torch.compiler.is_exporting():
-        raise UnsupportedError(
-            "An exported graph would name an `@ops.jit` function by a key that another process gives to another. Use"
-            " `torch.compile`, or export the function itself with `.lower(...).export(..., target='torch')`."
-        )
-    given = tuple(_stand_in(decode(arg)) for arg in args), {name: _stand_in(decode(arg)) for name, arg in keywords}
+    given = tuple(map(_argument, args)), {name: _argument(arg) for name, arg in keywords}
     site = CALLEES[key]._site(*given)
     if site.check and site.check():  # A first trace may fill a cache that it reads.
         site = CALLEES[key]._site(*given)
@@ -241,12 +160,7 @@ def _trace(key: str, args: list[Any], keywords: list[tuple[str, Any]], has_strea
     if site.check is not None:
         guard_on(site.check)
     operands = {name: item.tensor if isinstance(item, Placeholder) else item for name, item in site.operands.items()}
-    if site.backward is None:
-        returned = filled(site.returned, (operands | _forward(key, site, dict(operands))).__getitem__)
-    else:
-        backward = _BackwardInGraph((key,), site.backward, operands)
-        returned = call_with_gradients(lambda given: (_forward(key, site, given), backward), operands, ())
-
+    returned = filled(site.returned, add_call(site.text, operands).__getitem__)
     results: list[Any] = []
     filled(returned, results.append)
     first = next(each for each in operands.values() if isinstance(each, torch.Tensor))

@@ -24,6 +24,13 @@ def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..
     return getattr(torch.ops.cutlass_ops, name).default
 
 
+def define_composite(name: str, schema: str, function: Callable[..., Any]) -> Any:
+    """One that only calls other operators, so that PyTorch follows it for shapes and gradients."""
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.cutlass_ops, name).default
+
+
 def refuse_gradients(tensors: Mapping[str, Any]) -> None:
     """While a graph is traced. When it runs, gradients are off and the graph would be cut in silence."""
     for name, tensor in tensors.items():
