@@ -140,6 +140,13 @@ def test_jit(which):
     assert_matches(C, product(x, w.T))
 
 
+def test_models(capsys):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.ReLU()).to(DEVICE, BF16)
+    followed("models", model=model, x=(x := quarters(64, 32, dtype=BF16)))
+    assert_close(model[0].bias.grad, (model(x) > 0).sum(0).to(BF16))
+    assert "with relu" in capsys.readouterr().out
+
+
 def test_migrating(tmp_path, monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)

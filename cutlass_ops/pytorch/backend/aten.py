@@ -29,6 +29,8 @@ def name_of(node: Node) -> str:
     """Without the overload. Operators other than PyTorch's own keep their namespace."""
     if not isinstance(node.target, torch._ops.OpOverload):
         return getattr(node.target, "__name__", node.op)
+    if node.target is torch.ops.aten.view.dtype:  # It is no reshape.
+        return "bitcast"
     return node.target._schema.name.removeprefix("aten::").removeprefix("prims::")
 
 

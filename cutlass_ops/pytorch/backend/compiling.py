@@ -21,7 +21,6 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, GraphModule, Node
 
-from cutlass_ops import __version__
 from cutlass_ops.api.program import Program, par_compile
 from cutlass_ops.arguments.errors import Error
 from cutlass_ops.pytorch.backend.aten import PRODUCTS, name_of, value_of
@@ -96,7 +95,7 @@ class Fusing(CustomGraphPass):  # type: ignore[misc]
         """What PyTorch's caches tell it apart by. None turns them off."""
         others = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
         files = tuple(map(str, sorted(Path(__file__).parent.glob("*.py"))))
-        return None if None in others else (get_hash_for_files(files, __version__), *others)
+        return None if None in others else (get_hash_for_files(files), *others)
 
 
 def replace_losses(module: GraphModule) -> None:

@@ -74,7 +74,9 @@ def half_of(node: Node) -> tuple[Node, int] | None:
     if name not in ("getitem", "slice") or (is_item and name_of(cut) not in ("split", "split_with_sizes")):
         return None
     whole, part = value_of(cut.args[0]), value_of(node)
-    if not is_same_shape(whole.shape, (*part.shape[:-1], 2 * part.shape[-1])) or part.stride() != whole.stride():
+    if not is_same_shape(whole.shape, (*part.shape[:-1], 2 * part.shape[-1])) or not is_same_shape(
+        part.stride(), whole.stride()
+    ):
         return None
     start = part.storage_offset() - whole.storage_offset()
     return next(((cut.args[0], number) for number in (0, 1) if is_equal(start, number * part.shape[-1])), None)
@@ -94,7 +96,8 @@ def _convolution_objection(product: Node) -> str | None:
         return "it is not a plain convolution of images"
     if any(fixed(size) is None or size % _CHANNELS for size in value_of(weight).shape[:2]):
         return f"cuDNN is faster on channels that are no multiple of {_CHANNELS}"
-    if len(product.all_input_nodes) > 3 or product.graph.find_nodes(op="call_function", target=_AS_STRIDED):
+    is_dynamic = any(isinstance(each, Node) for sizes in product.args[3:6] for each in sizes)
+    if is_dynamic or product.graph.find_nodes(op="call_function", target=_AS_STRIDED):
         return "the graph depends on its geometry or its strides"
     return None
 
