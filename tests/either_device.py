@@ -30,6 +30,9 @@ def _by_reference(plan, objects, stream, key=None, extras=None):
         objects |= {name: operands.values[name] for name in (SEED, SEED_ADDRESS)}
     with mock.patch.object(plan, "_bind", return_value=replace(binding, results=dict)):
         results = plan._reference(operands)
+    for view in binding.outputs:
+        if view.rank == 4 and view.buffer not in objects and torch.is_tensor(found := results[view.buffer]):
+            results[view.buffer] = found.new_empty_strided(view.shape, view.strides).copy_(found)  # Maybe channels-last
     for name in results.keys() & objects.keys():
         objects[name].detach().copy_(results[name])
     return binding.results(results | objects)

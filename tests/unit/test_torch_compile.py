@@ -125,7 +125,7 @@ def test_the_function_sees_torch_tensors_as_it_does_eagerly():
 class Calling(torch.nn.Module):
     def __init__(self, function, *parameters):
         super().__init__()
-        self.function, self.weights = function, torch.nn.ParameterList(parameters)
+        self.function, self.weights = lambda *given: function(*given), torch.nn.ParameterList(parameters)
 
     def forward(self, x):
         return self.function(x, *self.weights)

@@ -41,6 +41,7 @@ def _added(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
     values = torch.fx.map_arg(args, value_of)
     with detect_fake_mode(values):
         node.meta["val"] = target(*values, **kwargs)
+    node.meta["eager_input_vals"] = values, kwargs  # Without it, Inductor would lay the operands out as it likes.
     return node
 
 
