@@ -128,7 +128,7 @@ class Calling(torch.nn.Module):
         self.function, self.weights = lambda *given: function(*given), torch.nn.ParameterList(parameters)
 
     def forward(self, x):
-        return self.function(x, *self.weights)
+        return self.function(x, *self.parameters())
 
 
 @pytest.mark.parametrize("strict", [False, True])
