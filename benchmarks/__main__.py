@@ -20,7 +20,7 @@ from benchmarks.suites import SUITES
 SHAPED = SUITES | GROUPED_SUITES | CONV_SUITES
 EVERY: dict[str, Callable[[], Iterable[results.Row]]] = {
     **{name: functools.partial(measuring.rows, name, suite) for name, suite in SHAPED.items()},
-    **{"heuristics": heuristics.rows, "memory": memory.rows, "models": models.rows},
+    **{"heuristics": heuristics.rows, "memory": memory.rows, "models": models.rows, "first_step": models.first_steps},
     **{"layers": training.layers, "cross_entropy": training.cross_entropy, "rows": training.row_kernels},
     **{"training_host": training.host_time, "host": host.rows, "compile": compiling.rows},
 }

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +18,7 @@ from benchmarks.results import Row
 from benchmarks.training import check, peak_mib
 
 ROUNDS, STEPS = 7, 3
+BACKENDS = "cutlass_ops", "inductor"
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 """Llama 3 8B's."""
 
@@ -42,6 +47,18 @@ def _words(*shape: int) -> torch.Tensor:
     return torch.randint(1, 30000, shape, device="cuda")
 
 
+def _normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def _prefill(model: Any, *shape: int) -> Work:
+    return Work(model.eval(), lambda words: model(words, logits_to_keep=1).logits, (_words(*shape),))
+
+
+def _training(model: Any, *shape: int) -> Work:
+    return Work(model, lambda words: model(words, labels=words).loss, (_words(*shape),))
+
+
 def _bert_inference() -> Work:
     model = _built("BertModel", "BertConfig").eval()
     return Work(model, lambda words: model(words).last_hidden_state, (_words(32, 512),))
@@ -52,16 +69,6 @@ def _bert_training() -> Work:
     return Work(
         model, lambda words: model(words).last_hidden_state[..., :8].float().square().mean(), (_words(32, 512),)
     )
-
-
-def _llama_prefill() -> Work:
-    model = _llama().eval()
-    return Work(model, lambda words: model(words, logits_to_keep=1).logits, (_words(4, 2048),))
-
-
-def _llama_training() -> Work:
-    model = _llama()
-    return Work(model, lambda words: model(words, labels=words).loss, (_words(4, 2048),))
 
 
 def _llama_decode() -> Work:
@@ -84,17 +91,60 @@ def _resnet50() -> Work:
     import torchvision
 
     model = torchvision.models.resnet50().to("cuda", torch.bfloat16, memory_format=torch.channels_last).eval()
-    images = torch.randn(128, 224, 224, 3, device="cuda", dtype=torch.bfloat16).permute(0, 3, 1, 2)
-    return Work(model, lambda images: model(images), (images,))
+    return Work(model, lambda images: model(images), (_normal(128, 224, 224, 3).permute(0, 3, 1, 2),))
 
 
-WORK = {
+def _qwen_prefill() -> Work:
+    """Four layers of Qwen2 1.5B."""
+    sizes = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
+    return _prefill(_built("Qwen2ForCausalLM", "Qwen2Config", **sizes, num_hidden_layers=4, use_cache=False), 8, 1024)
+
+
+def _gemma_training() -> Work:
+    """Four layers of Gemma 2 2B."""
+    return _training(_built("Gemma2ForCausalLM", "Gemma2Config", num_hidden_layers=4, use_cache=False), 4, 1024)
+
+
+def _lora_training() -> Work:
+    import peft
+
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    return _training(peft.get_peft_model(_llama(), config).bfloat16(), 4, 2048)
+
+
+def _vit_inference() -> Work:
+    model = _built("ViTModel", "ViTConfig").eval()
+    return Work(model, lambda images: model(images).last_hidden_state, (_normal(128, 3, 224, 224),))
+
+
+def _t5_inference() -> Work:
+    """T5 small."""
+    model = _built("T5Model", "T5Config", use_cache=False).eval()
+    given = _words(32, 512), _words(32, 128)
+    return Work(model, lambda words, answer: model(words, decoder_input_ids=answer).last_hidden_state, given)
+
+
+def _whisper_inference() -> Work:
+    """Whisper tiny."""
+    model = _built("WhisperModel", "WhisperConfig", use_cache=False).eval()
+    given = _normal(32, 80, 3000), _words(32, 128)
+    return Work(model, lambda sound, words: model(sound, decoder_input_ids=words).last_hidden_state, given)
+
+
+WORK: dict[str, Callable[[], Work]] = {
     "BERT-base inference, 32 x 512": _bert_inference,
     "BERT-base training, 32 x 512": _bert_training,
-    "Llama prefill, 4 x 2048": _llama_prefill,
+    "Llama prefill, 4 x 2048": lambda: _prefill(_llama(), 4, 2048),
     "Llama decode, batch 8": _llama_decode,
-    "Llama training, 4 x 2048": _llama_training,
+    "Llama training, 4 x 2048": lambda: _training(_llama(), 4, 2048),
     "ResNet-50 inference, batch 128": _resnet50,
+    "Qwen2 prefill, 8 x 1024": _qwen_prefill,
+    "Gemma 2 training, 4 x 1024": _gemma_training,
+    "GPT-2 training, 8 x 1024": lambda: _training(_built("GPT2LMHeadModel", "GPT2Config", use_cache=False), 8, 1024),
+    "Llama with LoRA training, 4 x 2048": _lora_training,
+    "ViT-base inference, batch 128": _vit_inference,
+    "T5 inference, 32 x (512 + 128)": _t5_inference,
+    "Whisper inference, 32 x 30 s": _whisper_inference,
 }
 
 
@@ -117,17 +167,23 @@ def _milliseconds(step: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) * 1000 / count
 
 
-def measured(case: str) -> Row:
+def compiled(work: Work, backend: str) -> Callable[[], torch.Tensor]:
+    return partial(_step, work, torch.compile(work.function, backend=backend, mode=work.mode, dynamic=False))
+
+
+def warm_steps(case: str) -> list[Callable[[], torch.Tensor]]:
+    """Ours and the peer's, once they agree."""
     torch.compiler.reset()
     work = WORK[case]()
-    steps = [
-        partial(_step, work, torch.compile(work.function, backend=backend, mode=work.mode, dynamic=False))
-        for backend in ("cutlass_ops", "inductor")
-    ]
+    steps = [compiled(work, backend) for backend in BACKENDS]
     for step in steps:
         _milliseconds(step, 3)
     if work.mode is None:  # Each step of decoding has another cache.
         check(case, *([step().float()] for step in steps))
+    return steps
+
+
+def measured(case: str, steps: Sequence[Callable[[], object]]) -> Row:
     peaks = [peak_mib(step) for step in steps]
     rounds = [[_milliseconds(step, STEPS) for step in steps] for _ in range(ROUNDS)]
     ours, peer = map(statistics.median, zip(*rounds, strict=True))
@@ -135,4 +191,21 @@ def measured(case: str) -> Row:
 
 
 def rows() -> Iterator[Row]:
-    return map(measured, WORK)
+    return (measured(case, warm_steps(case)) for case in WORK)
+
+
+def first_step(case: str, backend: str) -> float:
+    """Seconds, in a new process with empty caches."""
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {f"{name}_CACHE_DIR": f"{folder}/{name}" for name in ("CUTLASS_OPS", "TORCHINDUCTOR", "TRITON")}
+        return float(subprocess.check_output([sys.executable, "-m", __name__, case, backend], env=os.environ | caches))
+
+
+def first_steps() -> Iterator[Row]:
+    for case in ("BERT-base inference, 32 x 512", "Llama training, 4 x 2048"):
+        ours, peer = (first_step(case, backend) for backend in BACKENDS)
+        yield Row("first step", "torch.compile", case, ours, peer, "s")
+
+
+if __name__ == "__main__":
+    print(_milliseconds(compiled(WORK[sys.argv[1]](), sys.argv[2]), 1) / 1000)
