@@ -238,6 +238,13 @@ def test_what_it_leaves(dtype, rows, width, reason):
     assert reason in verdict.reason and not verdict.kernels
 
 
+def test_it_takes_a_product_whose_k_is_split():
+    layer = torch.nn.Linear(4096, 1024, device=DEVICE, dtype=BF16)
+    with torch.no_grad():
+        (verdict,) = ops.nn.explain(layer, normal(8, 4096))
+    assert [name.split("_")[2] for name in verdict.kernels] == ["gemm", "reduce"]
+
+
 def test_explain_leaves_buffers_and_the_generator_as_they_were():
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout())
     x, before, state = torch.ones(4, 8), copy.deepcopy(model.state_dict()), torch.get_rng_state()

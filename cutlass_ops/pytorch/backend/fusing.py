@@ -200,7 +200,7 @@ def _lowered(text: str, *specs: TensorSpec) -> Program:
     program = function_of(text).lower(*specs)
     if program.epilogue is None:
         raise Error("its epilogue does not fit one kernel")
-    if any(kernel.api == 2 or "copy" in kernel.name for kernel in program.kernels):
+    if any("_2x_" in kernel.name or "copy" in kernel.name for kernel in program.kernels):
         raise Error("its operands are not aligned to 16 bytes")
     return program
 
