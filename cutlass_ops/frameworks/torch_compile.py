@@ -50,8 +50,8 @@ _CONSTANTS = (
 
 _objects: dict[str, Any] = {}
 """Those that a graph has named. Holding them keeps their ids from being used again."""
-_modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-"""These are not held, since their weights must go when the user deletes them."""
+_instances: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""These are not held, since any weights in them must go when the user deletes them."""
 
 _forms = types.ModuleType("forms")
 """How each call returns its results. torch.compile reads a module's attributes afresh, and guards only on those."""
@@ -61,14 +61,16 @@ _lock = Lock()
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _name_of(value: Any) -> str:
-    (_modules if isinstance(value, torch.nn.Module) else _objects)[name := f"{id(value):x}"] = value
+    _objects[name := f"{id(value):x}"] = value
     return name
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _name_at(address: int) -> str:
     """PyTorch 2.11 cannot pass an instance to such a function. It keeps it alive while it traces, so its id will do."""
-    return _name_of(ctypes.cast(address, ctypes.py_object).value)
+    value = ctypes.cast(address, ctypes.py_object).value
+    (_instances if type(value).__weakrefoffset__ else _objects)[name := f"{address:x}"] = value
+    return name
 
 
 def encode(value: Any) -> tuple[Any, ...]:
@@ -95,7 +97,7 @@ def decode(encoded: tuple[Any, ...]) -> Any:
     if kind == "dataclass":
         return _objects[value](**{name: decode(field) for name, field in rest[0]})
     if kind == "object":
-        return _modules[value] if value in _modules else _guarded(_objects[value])
+        return _instances[value] if value in _instances else _guarded(_objects[value])
     kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
     return kinds[type(value)](value) if type(value) in kinds else value
 

@@ -93,6 +93,10 @@ def test_a_method_of_a_plain_object_follows_that_object():
     model = torch.compile(lambda settings, x: settings.scaled(x), backend="eager", fullgraph=True)
     first, second = Settings(2.0), Settings(3.0)
     assert [model(settings, X)[0] for settings in (first, second, first)] == [2, 3, 2]
+    reference = weakref.ref(first)
+    del first
+    gc.collect()
+    assert reference() is None
 
 
 class Sign(enum.Enum):
