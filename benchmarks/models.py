@@ -17,7 +17,7 @@ import torch
 from benchmarks.results import Row
 from benchmarks.training import check, peak_mib
 
-ROUNDS, STEPS = 7, 3
+ROUNDS, ROUND_MS, MIN_STEPS, MAX_STEPS = 7, 100, 3, 20
 BACKENDS = "cutlass_ops", "inductor"
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 """Llama 3 8B's."""
@@ -59,16 +59,16 @@ def _training(model: Any, *shape: int) -> Work:
     return Work(model, lambda words: model(words, labels=words).loss, (_words(*shape),))
 
 
-def _bert_inference() -> Work:
-    model = _built("BertModel", "BertConfig").eval()
-    return Work(model, lambda words: model(words).last_hidden_state, (_words(32, 512),))
+def _bert(is_training: bool, has_mask: bool = False) -> Work:
+    """With a mask, the last 64 words of every second sequence are padding."""
+    model, mask = _built("BertModel", "BertConfig").train(is_training), torch.ones_like(words := _words(32, 512))
+    mask[::2, -64:] = 0
 
+    def function(words: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        states = model(words, attention_mask=mask).last_hidden_state
+        return states[..., :8].float().square().mean() if is_training else states
 
-def _bert_training() -> Work:
-    model = _built("BertModel", "BertConfig")
-    return Work(
-        model, lambda words: model(words).last_hidden_state[..., :8].float().square().mean(), (_words(32, 512),)
-    )
+    return Work(model, function, (words, mask if has_mask else None))
 
 
 def _llama_decode() -> Work:
@@ -132,8 +132,8 @@ def _whisper_inference() -> Work:
 
 
 WORK: dict[str, Callable[[], Work]] = {
-    "BERT-base inference, 32 x 512": _bert_inference,
-    "BERT-base training, 32 x 512": _bert_training,
+    "BERT-base inference, 32 x 512": partial(_bert, False),
+    "BERT-base training, 32 x 512": partial(_bert, True),
     "Llama prefill, 4 x 2048": lambda: _prefill(_llama(), 4, 2048),
     "Llama decode, batch 8": _llama_decode,
     "Llama training, 4 x 2048": lambda: _training(_llama(), 4, 2048),
@@ -145,6 +145,8 @@ WORK: dict[str, Callable[[], Work]] = {
     "ViT-base inference, batch 128": _vit_inference,
     "T5 inference, 32 x (512 + 128)": _t5_inference,
     "Whisper inference, 32 x 30 s": _whisper_inference,
+    "BERT-base inference with padding": partial(_bert, False, True),
+    "BERT-base training with padding": partial(_bert, True, True),
 }
 
 
@@ -185,7 +187,8 @@ def warm_steps(case: str) -> list[Callable[[], torch.Tensor]]:
 
 def measured(case: str, steps: Sequence[Callable[[], object]]) -> Row:
     peaks = [peak_mib(step) for step in steps]
-    rounds = [[_milliseconds(step, STEPS) for step in steps] for _ in range(ROUNDS)]
+    count = min(max(round(ROUND_MS / _milliseconds(steps[1], 1)), MIN_STEPS), MAX_STEPS)
+    rounds = [[_milliseconds(step, count) for step in steps] for _ in range(ROUNDS)]
     ours, peer = map(statistics.median, zip(*rounds, strict=True))
     return Row("models", "torch.compile", case, ours, peer, "ms", f"peak {peaks[0]:.0f} MiB, against {peaks[1]:.0f}")
 

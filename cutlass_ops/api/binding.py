@@ -185,7 +185,11 @@ def bind_epilogue(
 def results_of(trace: Trace, buffers: Mapping[str, str]) -> Callable[[ByLabel], Any]:
     """Puts outputs together as the function returned them. `buffers` has the label of each."""
     labels = filled(trace.returned, buffers.__getitem__)
-    return operator.itemgetter(labels) if isinstance(labels, str) else lambda found: filled(labels, found.__getitem__)
+    if isinstance(labels, str):
+        return operator.itemgetter(labels)
+    if type(labels) is tuple:  # `filled` would take a tenth of a repeated call.
+        return lambda found: (*map(found.__getitem__, labels),)
+    return lambda found: filled(labels, found.__getitem__)
 
 
 def bind_body(

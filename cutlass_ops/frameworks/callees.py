@@ -119,10 +119,21 @@ def needing_gradients(operands: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple([name for name, each in operands.items() if getattr(each, "requires_grad", False)])
 
 
+def _has_torch() -> bool:
+    return "torch" in sys.modules
+
+
+# What `assume_constant_result` sets. Dynamo would otherwise look at every module, and fail if that imports another.
+_has_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_in_graph() -> bool:
     """Whether torch.compile is reading the calling code, in place of running it."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+    if not _has_torch():
+        return False
+    import torch
+
+    return torch.compiler.is_dynamo_compiling()
 
 
 def is_exporting() -> bool:

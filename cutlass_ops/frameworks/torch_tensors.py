@@ -29,6 +29,8 @@ OWN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 _is_grad_enabled = torch.is_grad_enabled
 _dispatch_modes, _has_function_mode = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
 _is_jit_tracing = torch._C._is_tracing
+_empty_on_current_device = torch._C._dynamo.guards._empty_strided_cuda
+"""What Inductor's code allocates with. It skips the dispatcher, and every microsecond shows in a repeated call."""
 
 
 def refuse_tangents(operands: Iterable[Any]) -> None:
@@ -105,8 +107,8 @@ class Torch(Library):
 
     def empty(self, view: View, device: int, stream: int) -> tuple[Any, int]:
         dtype = getattr(torch, view.dtype.storage.name)
-        if stream == self.current_stream(device):  # The usual case, where every microsecond shows.
-            tensor = torch.empty_strided(view.shape, view.strides, dtype=dtype, device=device)
+        if stream == self.current_stream(device) and device == torch._C._cuda_getDevice():
+            tensor = _empty_on_current_device(view.shape, view.strides, dtype)
         else:
             with self.on_stream(device, stream):
                 tensor = torch.empty_strided(view.shape, view.strides, dtype=dtype, device=device)

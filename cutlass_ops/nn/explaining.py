@@ -83,6 +83,7 @@ def _analyse(found: Explanation, original: GraphModule, inputs: Sequence[Any]) -
     from torch._inductor.decomposition import select_decomp_table
 
     from cutlass_ops.pytorch.backend.losses import example_of, find_losses, replace_loss
+    from cutlass_ops.pytorch.backend.masks import find_masked, lift_mask
 
     module = GraphModule(original, copy.deepcopy(original.graph))
     for loss in find_losses(module.graph):
@@ -90,6 +91,8 @@ def _analyse(found: Explanation, original: GraphModule, inputs: Sequence[Any]) -
         work = " x ".join(str(example_size(size)) for size in (logits.numel() // len(weight), *weight.shape))
         found.append(Verdict("forward", _module_of(loss.nodes[-1]), work, ("linear_cross_entropy",)))
         replace_loss(loss)
+    for attention in find_masked(module.graph):
+        lift_mask(attention)
     module.recompile()
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:

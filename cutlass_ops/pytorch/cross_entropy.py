@@ -63,7 +63,7 @@ def _chunk(
     product, classes = F.linear(x, w, bias).to(x.dtype), w.shape[0]
 
     def capped(value: Any) -> Any:
-        return value.float() if softcap is None else softcap * (value.float() / softcap).tanh()
+        return value.float() if softcap is None else softcap * (value.float() * (1 / softcap)).tanh()
 
     top, total = softmax_statistics(logits := capped(product))
     is_counted = (target.long() != ignore_index)[:, None]
@@ -83,7 +83,7 @@ def _chunk(
     shares = torch.where(is_target, own, 0.0)
     gradient = (logits - top).exp() * ((own + all_spread) / total) - (shares + spread if smoothing else shares)
     gradient = gradient * torch.where(is_counted, scale[..., None], 0.0)
-    gradient = (gradient if softcap is None else gradient * (1 - (logits / softcap) ** 2)).to(x.dtype)
+    gradient = (gradient if softcap is None else gradient * (1 - (logits * (1 / softcap)) ** 2)).to(x.dtype)
     if dx is not None:
         dx[...] = gradient @ w
     if dw is not None:

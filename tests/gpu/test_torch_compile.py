@@ -200,7 +200,7 @@ def test_the_operator_passes_opcheck():
 
 def test_gradients_are_refused_and_never_cut():
     x, w, bias = floats(40, 16), floats(24, 16).requires_grad_(), floats(24)
-    refusal = r"requires a gradient, but this call is not differentiable\. Use `ops\.nn`"
+    refusal = r"requires a gradient, but this call is not differentiable\. Use `@ops\.jit` or `ops\.nn`"
     with pytest.raises(ops.OperandError, match=refusal):
         ops.Gemm().run(x, w.T)
     assert layer(x, w, bias).requires_grad

@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -48,7 +49,7 @@ def without_inductor(module, inputs):
         graph.recompile()
         return torch._functorch.aot_autograd.make_boxed_func(graph)
 
-    compiling.replace_losses(module)
+    compiling.rewrite(module)
     options = {"decompositions": select_decomp_table(), "partition_fn": min_cut_rematerialization_partition}
     return aot_autograd(fw_compiler=fused, keep_inference_input_mutations=True, **options)(module, inputs)
 
@@ -236,6 +237,43 @@ def test_what_it_leaves(dtype, rows, width, reason):
     with torch.no_grad():
         (verdict,) = ops.nn.explain(layer, normal(rows, width, dtype=dtype))
     assert reason in verdict.reason and not verdict.kernels
+
+
+def test_a_short_product_leaves_a_norms_gradients_to_the_pass_that_follows():
+    def fused_in_backward(width):
+        layers = torch.nn.Linear(64, 64), torch.nn.LayerNorm(64), torch.nn.Linear(64, width)
+        explanation = ops.nn.explain(torch.nn.Sequential(*layers).to(DEVICE, BF16), normal(*X))
+        return {name for each in explanation if each.direction == "backward" for name in each.fused}
+
+    assert not fused_in_backward(64) and "sum" in fused_in_backward(2048)
+
+
+def test_convolutions_before_a_pooling_that_is_written_with_strides(launches):  # noqa: F811
+    layers = torch.nn.Conv2d(64, 64, 3), torch.nn.ReLU(), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()
+    model = torch.nn.Sequential(*layers).to(DEVICE, BF16, memory_format=torch.channels_last)
+    x = normal(2, 8, 8, 64).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        assert_no_further(torch.compile(model, backend=QUICK)(x), model(x), copy.deepcopy(model).double()(x.double()))
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("by_name", [True, sweep(False)])
+def test_a_mask_with_one_value_for_each_query_leaves_the_attention(by_name):
+    def attention(q, k, v):
+        mask = (torch.arange(40, device=DEVICE) % 3 > 0)[:, None].expand(3, 1, 40, 40)
+        attend = partial(F.scaled_dot_product_attention, *(each.transpose(1, 2) for each in (q, k, v)))
+        return attend(attn_mask=mask) if by_name else attend(mask)
+
+    def without_masks(module, inputs):
+        compiled = torch._dynamo.lookup_backend(QUICK)(module, inputs)
+        (node,) = module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+        assert len(node.all_input_nodes) == 3
+        return compiled
+
+    given = [normal(3, 40, 2, 64) for _ in range(3)]
+    found = with_gradients(torch.compile(attention, backend=without_masks, fullgraph=True), given)
+    torch.testing.assert_close(found, with_gradients(attention, given), rtol=0.03, atol=0.03)
+    assert not tree_leaves(found)[0][:, :, ::3].any()
 
 
 def test_it_takes_a_product_whose_k_is_split():

@@ -80,6 +80,21 @@ def test_methods_follow_their_own_modules_and_do_not_keep_them():
     assert [reference() for reference in references] == [None, None]
 
 
+def test_a_module_that_imports_another_when_it_is_looked_at(monkeypatch):
+    """As the lazy ones of transformers do."""
+
+    class Lazy:
+        @property
+        def __class__(self):
+            monkeypatch.setitem(sys.modules, f"imported_{len(sys.modules)}", sys)
+            return types.ModuleType
+
+    model = torch.compile(lambda x: Settings.scaled(settings, x), backend="eager", fullgraph=True)
+    settings = Settings(2.0)
+    monkeypatch.setitem(sys.modules, "lazy", Lazy())
+    assert model(X)[0] == 2
+
+
 class Settings:
     def __init__(self, scale):
         self.scale = scale

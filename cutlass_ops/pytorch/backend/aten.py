@@ -59,6 +59,15 @@ def has_even_rows(tensor: Any) -> bool:
     return all(is_equal(outer, size * inner) for (_, outer), (size, inner) in itertools.pairwise(axes))
 
 
+def is_channels_last(node: Node) -> bool:
+    tensor, step = value_of(node), 1
+    for dim in (1, 3, 2, 0):
+        if not (is_equal(tensor.shape[dim], 1) or is_equal(tensor.stride(dim), step)):
+            return False
+        step = step * tensor.shape[dim]
+    return True
+
+
 def is_element_wise(node: Node) -> bool:
     """And within what an epilogue computes as Inductor would."""
     if name_of(node) not in _ELEMENT_WISE or node.kwargs.keys() - {"alpha", "memory_format"}:

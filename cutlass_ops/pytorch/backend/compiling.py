@@ -23,9 +23,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from cutlass_ops.api.program import Program, par_compile
 from cutlass_ops.arguments.errors import Error
-from cutlass_ops.pytorch.backend.aten import PRODUCTS, name_of, value_of
+from cutlass_ops.pytorch.backend.aten import PRODUCTS, is_channels_last, name_of, value_of
 from cutlass_ops.pytorch.backend.fusing import Call, Operand, choose_calls
+from cutlass_ops.pytorch.backend.inductor import register_lowering
 from cutlass_ops.pytorch.backend.losses import example_of, find_losses, replace_loss
+from cutlass_ops.pytorch.backend.masks import find_masked, lift_mask
 from cutlass_ops.pytorch.backend.operator import FUSED
 
 aten = torch.ops.aten
@@ -48,7 +50,7 @@ def _added(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
 def _passed(graph: Graph, operand: Operand) -> Node:
     if operand.shape is not None:
         return _added(graph, aten.reshape.default, operand.node, [*operand.shape])
-    if value_of(operand.node).ndim == 4:
+    if value_of(operand.node).ndim == 4 and not is_channels_last(operand.node):
         return _added(graph, aten.clone.default, operand.node, memory_format=torch.channels_last)
     return operand.node
 
@@ -99,11 +101,15 @@ class Fusing(CustomGraphPass):  # type: ignore[misc]
         return None if None in others else (get_hash_for_files(files), *others)
 
 
-def replace_losses(module: GraphModule) -> None:
+def rewrite(module: GraphModule) -> None:
+    """What has to change before autograd sees it."""
     for loss in find_losses(module.graph):
         if is_on_hopper(example_of(loss.nodes[0])):
             replace_loss(loss)
-            module.recompile()
+    for attention in find_masked(module.graph):
+        if is_on_hopper(example_of(attention)):
+            lift_mask(attention)
+    module.recompile()
 
 
 class _Backend:
@@ -115,7 +121,7 @@ class _Backend:
         patches = list_mode_options(mode or "default") | {name.replace("-", "_"): v for name, v in options.items()}
         earlier = patches.get(_HOOK, getattr(config, _HOOK)) or []
         patches[_HOOK] = Fusing(earlier if isinstance(earlier, list | tuple) else [earlier])
-        replace_losses(module)
+        rewrite(module)
         return compile_fx(module, inputs, config_patches=patches)
 
     def reset(self) -> None:
@@ -126,4 +132,5 @@ class _Backend:
             reset_cudagraph_trees()
 
 
+register_lowering()
 backend = _Backend()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -41,6 +42,8 @@ from cutlass_ops.pytorch.backend.regions import (
 
 _MAX_MATRICES, _MAX_DEPTH = 6, 64
 """That an epilogue reads and writes, since each takes shared memory from the mainloop; and of its arithmetic."""
+_DEPTH_FOR_A_MATRIX = 256
+"""This much of K takes longer than a 16-bit matrix of the product's shape takes to move."""
 _FEW_ROWS, _MANY_ROWS, _LARGE_WEIGHT = 64, 1024, 2**22
 """Between the first two, cuBLAS's bare products with a large weight are a little faster than ours."""
 
@@ -92,7 +95,7 @@ class _Writer:
     def __init__(self, region: Region, claimed: Collection[Node], recomputes: bool) -> None:
         self._region, self._claimed, self._recomputes = region, claimed, recomputes
         self._values: dict[Any, list[int]] = {}
-        self.steps, self.operands, self.matrices = Steps(), list[Operand](), 0
+        self.steps, self.operands, self.matrices = Steps(), list[Operand](), list[Node]()
         a = self._input(factors_of(region.products[0])[0], None)
         for product, b in [(each, self._input(factors_of(each)[1], None)) for each in region.products]:
             self._values[product] = self._product(product, a, b)
@@ -179,7 +182,7 @@ class _Writer:
         whole = None if is_convolution or spread != "all" else (-1, example_size(value_of(node).shape[-1]))
         count = len(self.operands)
         value = self._input(node, {"scalar": (), "columns": columns, "rows": (-1, 1), "all": whole}[spread])
-        self.matrices += spread == "all" and len(self.operands) > count
+        self.matrices += [node] * (spread == "all" and len(self.operands) > count)
         return value
 
 
@@ -214,6 +217,14 @@ def _bare_objection(region: Region) -> str | None:
     return "nothing fuses into it, and cuBLAS is as fast at this M" if is_close and is_large else None
 
 
+def _is_hidden(region: Region, matrices: list[Node], sums: int) -> bool:
+    """Whether the mainloop leaves time to read and write them. A sum counts as a matrix."""
+    shape = [*map(example_size, value_of(factors_of(region.products[0])[1]).shape)]
+    depth = math.prod(shape[1:]) if region.is_convolution else shape[0]
+    is_narrow = all(value_of(node).element_size() <= 2 for node in matrices)
+    return is_narrow and len(matrices) + sums <= max(2, depth // _DEPTH_FOR_A_MATRIX)
+
+
 def _call(region: Region, results: list[Node], claimed: Collection[Node], recomputes: bool) -> Call:
     writer, width = _Writer(region, claimed, recomputes), value_of(region.products[0]).shape[-1:]
     plain = len(writer.steps.steps)
@@ -222,8 +233,11 @@ def _call(region: Region, results: list[Node], claimed: Collection[Node], recomp
         return ("whole" if is_same_shape(value_of(node).shape[-1:], width) else "half") + " sums" * is_column_sum(node)
 
     text = as_text(writer.steps.steps, [(writer.member(node)[0], _dtype_name(node), form(node)) for node in results])
-    if writer.matrices + sum(not is_column_sum(node) for node in results) > _MAX_MATRICES:
+    written = [node for node in results if not is_column_sum(node)]
+    if len(matrices := writer.matrices + written) > _MAX_MATRICES:
         raise Error("its epilogue has too many matrices")
+    if not all(map(is_stored, written)) and not _is_hidden(region, matrices, len(results) - len(written)):
+        raise Error("its epilogue would save no pass over memory")
     fused = writer.steps.names(results=[writer.member(node) for node in results], start=plain)
     if not fused and (reason := _bare_objection(region)):
         raise Error(reason)

@@ -68,7 +68,7 @@ def function_of(text: str) -> Jit:
     return Jit(fused, read_options({}), verbose=False)
 
 
-def _run(text: str, tensors: list[Tensor]) -> list[Tensor]:
+def run_fused(text: str, tensors: list[Tensor]) -> list[Tensor]:
     return [*function_of(text)(*tensors)]
 
 
@@ -86,4 +86,4 @@ def _without_data(text: str, tensors: list[Tensor]) -> list[Tensor]:
     return [a.new_empty(shapes[form], dtype=getattr(torch, dtype)) for _, dtype, form in results]
 
 
-FUSED = define("fused", "(str text, Tensor[] tensors) -> Tensor[]", _run, _without_data)
+FUSED = define("fused", "(str text, Tensor[] tensors) -> Tensor[]", run_fused, _without_data)

@@ -19,6 +19,7 @@ from cutlass_ops.pytorch.backend.aten import (
     RESHAPES,
     fixed,
     has_even_rows,
+    is_channels_last,
     is_element_wise,
     is_equal,
     is_mutation,
@@ -97,7 +98,9 @@ def _convolution_objection(product: Node) -> str | None:
     if any(fixed(size) is None or size % _CHANNELS for size in value_of(weight).shape[:2]):
         return f"cuDNN is faster on channels that are no multiple of {_CHANNELS}"
     is_dynamic = any(isinstance(each, Node) for sizes in product.args[3:6] for each in sizes)
-    if is_dynamic or product.graph.find_nodes(op="call_function", target=_AS_STRIDED):
+    if is_dynamic or (
+        not is_channels_last(product) and product.graph.find_nodes(op="call_function", target=_AS_STRIDED)
+    ):
         return "the graph depends on its geometry or its strides"
     return None
 
