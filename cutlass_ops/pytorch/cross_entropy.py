@@ -28,6 +28,8 @@ from cutlass_ops.pytorch.operators import COLLECTOR, is_watched
 _CHUNKS = 4
 """Each rounds the weight's gradient once more. With more of them than this, it is summed in f32."""
 _GRANULE, _USUAL_ROWS = 128, 2048
+MIN_ROWS = 2048
+"""Of a chunk. Each moves the weight and its gradient, which takes longer than the products of far fewer rows."""
 
 
 class Settings(NamedTuple):
@@ -130,7 +132,7 @@ def _in_chunks(
     """Fills any `losses`, and returns the wanted gradients of the input, the weight and the bias."""
     x, w, bias, target, weight = tensors
     (tokens, hidden), wide = x.shape, torch.promote_types(x.dtype, torch.float32)
-    rows = round_up(max(ceil_div(tokens, _CHUNKS), 1), _GRANULE)
+    rows = round_up(max(ceil_div(tokens, _CHUNKS), MIN_ROWS), _GRANULE)
     if is_long := rows > max(3 * hidden, _USUAL_ROWS):  # A sum in f32 then takes less memory than so many logits.
         rows = round_up(max(hidden, _USUAL_ROWS), _GRANULE)
     types = (x.dtype, wide if is_long else x.dtype, wide)

@@ -136,6 +136,10 @@ def halves(x, w):
     return F.silu(first) * second, y[..., :64].sin() * y[..., 64:], y[..., 32:96] * y[..., :64]
 
 
+def with_a_saved_mask(x, w, bias, other):
+    return F.linear(F.linear(x, w, bias).relu(), other)
+
+
 X = (3, 40, 64)
 FUNCTIONS = {
     **{layer: shapes for layer, (_, *shapes) in LAYERS.items()},
@@ -145,6 +149,7 @@ FUNCTIONS = {
     broadcast: (X, (72, 64), (3, 40, 1), (3, 1, 72), ()),
     transposed: (X, (72, 64), (40, 3, 72)),
     halves: (X, (128, 64)),
+    with_a_saved_mask: (X, (208, 64), (208,), (64, 208)),
 }
 
 
@@ -178,6 +183,7 @@ def test_by_its_name_with_dynamic_sizes_and_an_argument_that_is_written(launches
 @pytest.mark.parametrize("name", ["llama", sweep("gemma")])
 def test_logits_that_only_the_loss_reads_are_never_whole(name, monkeypatch):
     monkeypatch.setattr(losses, "_MIN_LOGITS", 0)
+    monkeypatch.setattr(losses, "MIN_ROWS", 0)
     model, given = built(MODELS[name], DEVICE, BF16)
 
     def loss(model):
@@ -237,6 +243,12 @@ def test_what_it_leaves(dtype, rows, width, reason):
     with torch.no_grad():
         (verdict,) = ops.nn.explain(layer, normal(rows, width, dtype=dtype))
     assert reason in verdict.reason and not verdict.kernels
+
+
+def test_inductor_draws_dropout_in_the_kernel_that_uses_it():
+    layers = torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Dropout(), torch.nn.Linear(64, 64)
+    explanation = ops.nn.explain(torch.nn.Sequential(*layers).to(DEVICE, BF16), normal(*X))
+    assert [each.fused for each in explanation if each.direction == "forward"] == [("tanh",), ()]
 
 
 def test_a_short_product_leaves_a_norms_gradients_to_the_pass_that_follows():

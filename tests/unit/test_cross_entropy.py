@@ -21,6 +21,11 @@ from tests.layers import (
 pytestmark = pytest.mark.usefixtures("launches")
 
 
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr("cutlass_ops.pytorch.cross_entropy.MIN_ROWS", 1)
+
+
 def in_torch(x, w, target, linear_bias=None, softcap=None, **options):
     logits = F.linear(x, w, linear_bias).to(torch.promote_types(x.dtype, torch.float32))
     logits = logits if softcap is None else softcap * (logits / softcap).tanh()

@@ -70,12 +70,15 @@ def _dtype_name(node: Node) -> str:
 
 
 def _results(region: Region, claimed: Collection[Node]) -> list[Node]:
-    """What the rest of the graph needs. A wide value is left to Inductor, unless that would store it too."""
+    """What the rest of the graph needs. A wide value is left to Inductor, unless that would store it too.
+
+    So is a bool, which our threads would store one by one.
+    """
 
     def is_worth_storing(node: Node) -> bool:
         if node in region.products or is_column_sum(node):
             return True
-        if is_view(node) or (is_widening(node) and not is_stored(node)):
+        if is_view(node) or value_of(node).dtype is torch.bool or (is_widening(node) and not is_stored(node)):
             return False
         is_for_later = any(user in claimed and user not in region.members for user in node.users)
         return value_of(node).dtype in NARROW_FLOATS or is_stored(node) or is_for_later
@@ -183,7 +186,7 @@ class _Writer:
         count = len(self.operands)
         value = self._input(node, {"scalar": (), "columns": columns, "rows": (-1, 1), "all": whole}[spread])
         self.matrices += [node] * (spread == "all" and len(self.operands) > count)
-        return value
+        return self.steps.add("ne", value, 0) if value_of(node).dtype is torch.bool else value
 
 
 def _spec(operand: Operand) -> TensorSpec:
@@ -195,7 +198,7 @@ def _spec(operand: Operand) -> TensorSpec:
         example = example.reshape(operand.shape)
     elif example.ndim == 4:
         example = torch.empty_like(example, memory_format=torch.channels_last)
-    return TensorSpec(example.shape, tensor.dtype, example.stride())
+    return TensorSpec(example.shape, torch.uint8 if tensor.dtype is torch.bool else tensor.dtype, example.stride())
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from cutlass_ops.frameworks.torch_compile import example_size
 from cutlass_ops.pytorch.backend.aten import is_same_shape
-from cutlass_ops.pytorch.cross_entropy import LOSS
+from cutlass_ops.pytorch.cross_entropy import LOSS, MIN_ROWS
 
 _MIN_LOGITS = 2**24
 """Fewer take too little memory to be worth the further launches."""
@@ -76,7 +76,8 @@ def _found(node: Node) -> Loss | None:
         and not any(isinstance(each, Node) for each in numbers)
         and settings["weight"] is settings["size_average"] is settings["reduce"] is None
     )
-    is_worth_it = product.dtype is torch.bfloat16 and example_size(product.numel()) >= _MIN_LOGITS
+    tokens, classes = map(example_size, example_of(logits).shape) if is_plain else (0, 0)
+    is_worth_it = product.dtype is torch.bfloat16 and tokens > MIN_ROWS and tokens * classes >= _MIN_LOGITS
     return (
         Loss([*nodes, source], settings, softcap)
         if is_private and is_kept and is_steady and is_plain and is_worth_it

@@ -69,7 +69,8 @@ def function_of(text: str) -> Jit:
 
 
 def run_fused(text: str, tensors: list[Tensor]) -> list[Tensor]:
-    return [*function_of(text)(*tensors)]
+    """Bools are read as bytes. TMA moves only those, and a short product takes three times as long without it."""
+    return [*function_of(text)(*[each.view(torch.uint8) if each.dtype is torch.bool else each for each in tensors])]
 
 
 def _without_data(text: str, tensors: list[Tensor]) -> list[Tensor]:

@@ -157,7 +157,8 @@ def _gated_pairs(nodes: list[Node], products: dict[Node, int]) -> dict[Node, Nod
 
 def _is_mask(node: Node) -> bool:
     """Dropout's. Inductor draws it in the kernel that uses it, which saves a pass."""
-    return any("rand" in name_of(each) for each in (node, *node.all_input_nodes))
+    is_derived = name_of(node) in (CAST, "gt", "lt")
+    return "rand" in name_of(node) or (is_derived and any(map(_is_mask, node.all_input_nodes)))
 
 
 def _leading_sizes(node: Node, region: Region, times: dict[Node, int]) -> list[Any] | None:
