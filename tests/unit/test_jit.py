@@ -144,7 +144,7 @@ def transposes_itself(x, w):
 
 
 def enlarges(x, w):
-    x[...] = w[None]
+    x[...] = w.expand(2, 8, 8)
 
 
 @pytest.mark.parametrize(
