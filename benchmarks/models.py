@@ -205,7 +205,7 @@ def first_step(case: str, backend: str) -> float:
 
 
 def first_steps() -> Iterator[Row]:
-    for case in ("BERT-base inference, 32 x 512", "Llama training, 4 x 2048"):
+    for case in ("BERT-base inference with padding", "Llama training, 4 x 2048"):
         ours, peer = (first_step(case, backend) for backend in BACKENDS)
         yield Row("first step", "torch.compile", case, ours, peer, "s")
 
