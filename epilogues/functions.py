@@ -238,8 +238,11 @@ def lerp(start: Any, end: Any, weight: Any) -> Any:
 def addcmul(x: Any, tensor1: Any, tensor2: Any, *, value: Any = None) -> Any:
     x, tensor1, tensor2 = promoted(x, tensor1, tensor2)
     product = apply("mul", tensor1, tensor2)
-    if value is not None:
-        product = apply("mul", filler(product, value) if _is_whole(product) else value, product)
+    if value is not None and _is_whole(product):  # On a GPU it takes any int64, and the result wraps.
+        wide = converted(product.recording, product, I64)
+        product = converted(product.recording, apply("mul", filler(wide, value), wide), product.element)
+    elif value is not None:
+        product = apply("mul", value, product)
     return apply("add", x, product)
 
 

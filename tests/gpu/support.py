@@ -74,7 +74,8 @@ def launched(call):
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     gc.disable()  # Collecting an earlier test's graph would end this capture.
     try:
-        with torch.cuda.graph(graph):
+        # Nor may a thread that another library left running.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             call()
     finally:
         gc.enable()

@@ -201,6 +201,17 @@ def test_logits_that_only_the_loss_reads_are_never_whole(name, monkeypatch):
     assert_no_further(found[1], eager[1], exact[1])
 
 
+def test_the_kernels_of_the_loss_are_built_beside_the_graphs_others(monkeypatch):
+    built_early = []
+    monkeypatch.setattr(compiling, "_build", built_early.extend)
+    x, w = (each.requires_grad_() for each in arguments([(2100, 64), (8192, 64)]))
+    target = torch.randint(8192, (2100,), device=DEVICE)
+    torch.compile(lambda: F.cross_entropy(F.linear(x, w).float(), target), backend=without_inductor)()
+    needed = ops.nn.lower(ops.nn.linear_cross_entropy, x, w, target), built_early
+    every, early = ({kernel.source for program in programs for kernel in program.kernels} for programs in needed)
+    assert len(early) > 4 and all("gemm" not in source for source in every - early) and early <= every
+
+
 def test_what_is_fused_in_a_llama_and_what_is_left():
     model, given = built(MODELS["llama"], DEVICE, BF16)
     explanation = ops.nn.explain(model, **given)

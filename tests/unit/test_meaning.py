@@ -180,3 +180,10 @@ def test_a_function_sees_the_dtypes_of_the_library_that_it_is_written_for():
     assert ops.jit(lambda x: x * np.finfo(x.dtype).max).reference(x)[0] == 65504
     assert ops.jit(lambda x: x * torch.finfo(x.dtype).max).reference(x)[0] == 65504
     assert "65504" in ops.jit(lambda x: x * np.finfo(x.dtype).max).lower(TensorSpec((2,), "f16")).source
+
+
+def test_addcmul_wraps_a_factor_that_its_integers_cannot_hold():
+    """As PyTorch does on a GPU. On a CPU it refuses."""
+    x = torch.tensor([1, -2, 100], dtype=torch.int8)
+    found = ops.jit(lambda x: torch.addcmul(x, x, x, value=2**40 + 3)).reference(x)
+    assert (found.dtype, found.tolist()) == (torch.int8, [4, 10, -108])

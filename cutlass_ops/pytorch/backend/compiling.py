@@ -26,7 +26,7 @@ from cutlass_ops.arguments.errors import Error
 from cutlass_ops.pytorch.backend.aten import PRODUCTS, is_channels_last, name_of, value_of
 from cutlass_ops.pytorch.backend.fusing import Call, Operand, choose_calls
 from cutlass_ops.pytorch.backend.inductor import register_lowering
-from cutlass_ops.pytorch.backend.losses import example_of, find_losses, replace_loss
+from cutlass_ops.pytorch.backend.losses import example_of, find_losses, programs_of, replace_loss
 from cutlass_ops.pytorch.backend.masks import find_masked, lift_mask
 from cutlass_ops.pytorch.backend.operator import FUSED
 
@@ -85,14 +85,19 @@ class Fusing(CustomGraphPass):  # type: ignore[misc]
         calls = choose_calls(graph)[0] if all(is_on_hopper(value_of(node)) for node in products) else []
         for old, new in [pair for call in calls for pair in _insert(graph, call).items()]:
             old.replace_all_uses_with(new)
+        programs = [*dict.fromkeys(call.program for call in calls)]
         for node in graph.nodes:
+            if name_of(node) == "cutlass_ops::linear_cross_entropy" and is_on_hopper(value_of(node.args[0])):
+                programs += programs_of(node)
             if name_of(node) == "cutlass_ops::scaled":  # Inductor can do it in place, which saves a weight's size.
                 node.target = aten.mul.Tensor
         if calls:
             stable_topological_sort(graph)
             graph.eliminate_dead_code()
-            # Side by side, and beside Inductor's own. A launch that comes too early waits on the cache's lock.
-            threading.Thread(target=_build, args=([*dict.fromkeys(call.program for call in calls)],)).start()
+        if (
+            programs
+        ):  # Side by side, and beside Inductor's own. A launch that comes too early waits on the cache's lock.
+            threading.Thread(target=_build, args=(programs,)).start()
 
     def uuid(self) -> Any:
         """What PyTorch's caches tell it apart by. None turns them off."""

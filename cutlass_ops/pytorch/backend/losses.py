@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import operator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, Node
+from torch.utils._pytree import tree_map_only
 
+from cutlass_ops.api.program import Program
+from cutlass_ops.arguments.errors import Error
+from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.frameworks.torch_compile import example_size
-from cutlass_ops.pytorch.backend.aten import is_same_shape
+from cutlass_ops.pytorch.backend.aten import is_same_shape, value_of
 from cutlass_ops.pytorch.cross_entropy import LOSS, MIN_ROWS
+from cutlass_ops.pytorch.operators import COLLECTOR
 
 _MIN_LOGITS = 2**24
 """Fewer take too little memory to be worth the further launches."""
@@ -103,3 +112,23 @@ def replace_loss(loss: Loss) -> None:
     last.replace_all_uses_with(value, propagate_meta=True)
     for node in loss.nodes:
         graph.erase_node(node)
+
+
+def programs_of(node: Node) -> list[Program]:
+    """Those that the loss's operator, in an ATen graph, launches at the sizes of the call that is being compiled."""
+    programs: list[Program] = []
+
+    def example(arg: Node) -> Tensor:
+        shape, strides = ([*map(example_size, each)] for each in (value_of(arg).shape, value_of(arg).stride()))
+        return torch.empty_strided(shape, strides, dtype=value_of(arg).dtype, device="meta")
+
+    def collect(lowered: Callable[[Any], Iterable[Program]], operands: Any) -> None:
+        programs.extend(lowered(tree_map_only(Tensor, lambda t: TensorSpec(t.shape, t.dtype, t.stride()), operands)))
+
+    token = COLLECTOR.set(collect)
+    try:
+        with unset_fake_temporarily(), contextlib.suppress(Error):  # The first launch reports it.
+            LOSS(*torch.fx.map_arg(node.args, example))
+    finally:
+        COLLECTOR.reset(token)
+    return programs
