@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -173,8 +173,7 @@ def compiled(work: Work, backend: str) -> Callable[[], torch.Tensor]:
     return partial(_step, work, torch.compile(work.function, backend=backend, mode=work.mode, dynamic=False))
 
 
-def warm_steps(case: str) -> list[Callable[[], torch.Tensor]]:
-    """Ours and the peer's, once they agree."""
+def measured(case: str) -> Row:
     torch.compiler.reset()
     work = WORK[case]()
     steps = [compiled(work, backend) for backend in BACKENDS]
@@ -182,10 +181,6 @@ def warm_steps(case: str) -> list[Callable[[], torch.Tensor]]:
         _milliseconds(step, 3)
     if work.mode is None:  # Each step of decoding has another cache.
         check(case, *([step().float()] for step in steps))
-    return steps
-
-
-def measured(case: str, steps: Sequence[Callable[[], object]]) -> Row:
     peaks = [peak_mib(step) for step in steps]
     count = min(max(round(ROUND_MS / _milliseconds(steps[1], 1)), MIN_STEPS), MAX_STEPS)
     rounds = [[_milliseconds(step, count) for step in steps] for _ in range(ROUNDS)]
@@ -194,7 +189,7 @@ def measured(case: str, steps: Sequence[Callable[[], object]]) -> Row:
 
 
 def rows() -> Iterator[Row]:
-    return (measured(case, warm_steps(case)) for case in WORK)
+    return map(measured, WORK)
 
 
 def first_step(case: str, backend: str) -> float:

@@ -10,6 +10,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from cutlass_ops.frameworks.torch_compile import example_size
+
 PRODUCTS = ("mm", "addmm", "convolution")
 RESHAPES = ("view", "reshape", "_unsafe_view")
 CAST = "convert_element_type"
@@ -37,6 +39,13 @@ def name_of(node: Node) -> str:
 def value_of(node: Node) -> Any:
     """A tensor without data, if the node is one."""
     return node.meta.get("val")
+
+
+def on_meta(node: Node) -> torch.Tensor:
+    """Its value with plain numbers for sizes: those of the call that is being compiled."""
+    tensor = value_of(node)
+    shape, strides = ([*map(example_size, each)] for each in (tensor.shape, tensor.stride()))
+    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
 
 
 def is_equal(a: Any, b: Any) -> bool:

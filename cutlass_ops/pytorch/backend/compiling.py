@@ -94,9 +94,8 @@ class Fusing(CustomGraphPass):  # type: ignore[misc]
         if calls:
             stable_topological_sort(graph)
             graph.eliminate_dead_code()
-        if (
-            programs
-        ):  # Side by side, and beside Inductor's own. A launch that comes too early waits on the cache's lock.
+        if programs:
+            # Side by side, and beside Inductor's own. A launch that comes too early waits on the cache's lock.
             threading.Thread(target=_build, args=(programs,)).start()
 
     def uuid(self) -> Any:

@@ -26,6 +26,7 @@ from cutlass_ops.pytorch.backend.aten import (
     is_view,
     is_widening,
     name_of,
+    on_meta,
     value_of,
 )
 from cutlass_ops.pytorch.backend.formulas import Steps
@@ -191,14 +192,12 @@ class _Writer:
 
 def _spec(operand: Operand) -> TensorSpec:
     """At the sizes of the call that is being compiled."""
-    tensor = value_of(operand.node)
-    shape, strides = ([*map(example_size, each)] for each in (tensor.shape, tensor.stride()))
-    example = torch.empty_strided(shape, strides, device="meta")
+    example = on_meta(operand.node)
     if operand.shape is not None:
         example = example.reshape(operand.shape)
     elif example.ndim == 4:
         example = torch.empty_like(example, memory_format=torch.channels_last)
-    return TensorSpec(example.shape, torch.uint8 if tensor.dtype is torch.bool else tensor.dtype, example.stride())
+    return TensorSpec(example.shape, torch.uint8 if example.dtype is torch.bool else example.dtype, example.stride())
 
 
 @functools.lru_cache(maxsize=256)
@@ -222,7 +221,7 @@ def _bare_objection(region: Region) -> str | None:
 
 def _is_hidden(region: Region, matrices: list[Node], sums: int) -> bool:
     """Whether the mainloop leaves time to read and write them. A sum counts as a matrix."""
-    shape = [*map(example_size, value_of(factors_of(region.products[0])[1]).shape)]
+    shape = on_meta(factors_of(region.products[0])[1]).shape
     depth = math.prod(shape[1:]) if region.is_convolution else shape[0]
     is_narrow = all(value_of(node).element_size() <= 2 for node in matrices)
     return is_narrow and len(matrices) + sums <= max(2, depth // _DEPTH_FOR_A_MATRIX)

@@ -1,6 +1,6 @@
 """Has the code that Inductor writes call our operator's function itself, as it does cuBLAS's.
 
-The way through PyTorch's dispatcher takes longer than the rest of the call, and small models wait for the host.
+The way through PyTorch's dispatcher takes nearly as long as the rest of the call, and small models wait for the host.
 """
 
 from __future__ import annotations

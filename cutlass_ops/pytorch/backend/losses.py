@@ -19,7 +19,7 @@ from cutlass_ops.api.program import Program
 from cutlass_ops.arguments.errors import Error
 from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.frameworks.torch_compile import example_size
-from cutlass_ops.pytorch.backend.aten import is_same_shape, value_of
+from cutlass_ops.pytorch.backend.aten import is_same_shape, on_meta
 from cutlass_ops.pytorch.cross_entropy import LOSS, MIN_ROWS
 from cutlass_ops.pytorch.operators import COLLECTOR
 
@@ -118,17 +118,13 @@ def programs_of(node: Node) -> list[Program]:
     """Those that the loss's operator, in an ATen graph, launches at the sizes of the call that is being compiled."""
     programs: list[Program] = []
 
-    def example(arg: Node) -> Tensor:
-        shape, strides = ([*map(example_size, each)] for each in (value_of(arg).shape, value_of(arg).stride()))
-        return torch.empty_strided(shape, strides, dtype=value_of(arg).dtype, device="meta")
-
     def collect(lowered: Callable[[Any], Iterable[Program]], operands: Any) -> None:
         programs.extend(lowered(tree_map_only(Tensor, lambda t: TensorSpec(t.shape, t.dtype, t.stride()), operands)))
 
     token = COLLECTOR.set(collect)
     try:
         with unset_fake_temporarily(), contextlib.suppress(Error):  # The first launch reports it.
-            LOSS(*torch.fx.map_arg(node.args, example))
+            LOSS(*torch.fx.map_arg(node.args, on_meta))
     finally:
         COLLECTOR.reset(token)
     return programs
