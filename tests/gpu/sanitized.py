@@ -36,8 +36,8 @@ def training():
     for width in (24, 1001, 20003):
         table, scale = normal(45, width).requires_grad_(), normal(width).requires_grad_()
         (result := layer(table, rows[: 9 if width > 2000 else None], scale)).backward(result)
-    x, w = normal(300, 64).bfloat16().requires_grad_(), normal(43, 64).bfloat16().requires_grad_()
-    ops.nn.linear_cross_entropy(x, w, rows[:300], weight=normal(43)).backward()
+    x, w = normal(4300, 64).bfloat16().requires_grad_(), normal(43, 64).bfloat16().requires_grad_()
+    ops.nn.linear_cross_entropy(x, w, rows.repeat(4)[:4300], weight=normal(43)).backward()
     torch.cuda.synchronize()
 
 
