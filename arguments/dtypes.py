@@ -44,7 +44,7 @@ class DType:
     @property
     def storage(self) -> DType:
         """The type in memory: tf32 is only a permission to round f32."""
-        return F32 if self is TF32 else self
+        return F32 if self is TF32 else U8 if self is U4 else self
 
     def __repr__(self) -> str:
         return self.name
@@ -68,6 +68,8 @@ BF16 = DType("bfloat16", "bf16", "float", np.dtype(ml_dtypes.bfloat16), "cutlass
 F32 = DType("float32", "f32", "float", np.dtype(np.float32), "float", 2, ("float", "fp32"))
 TF32 = DType("tfloat32", "tf32", "float", np.dtype(np.float32), "float", 2)
 F64 = DType("float64", "f64", "float", np.dtype(np.float64), "double", 2, ("double", "fp64"))
+U4 = DType("uint4", "u4", "int", np.dtype(np.uint8), "uint8_t", 1)
+"""A byte of two 4-bit codes. Only a `Quantized` has it, so it is not among the `DTYPES`."""
 
 DTYPES = (BOOL, U8, I8, I16, I32, I64, E4M3, E5M2, F16, BF16, F32, TF32, F64)
 FP8 = (E4M3, E5M2)

@@ -51,6 +51,7 @@ OperandKind = Literal[
     "load",  # a matrix of any strides
     "store",
     "window",  # a store of some of the columns
+    "scales",  # a store of the scales with which another operand is quantised
     "tma_load",  # a matrix that TMA moves through shared memory
     "tma_store",
     "C",  # the same, in the two slots of a stock kernel's collective
@@ -61,6 +62,8 @@ OperandKind = Literal[
 ]
 TMA_KINDS = ("tma_load", "tma_store", "C", "D")
 PRODUCT_KINDS = ("accumulator", "left", "right", "shifted")
+
+QuantizedPart = Literal["data", "scale"]
 
 Grouping = Literal["listed", "stacked", "pixels"]
 """How a node finds its rows: by a group's own arguments, as a stretch of one matrix, or by image, line and position."""
@@ -107,6 +110,8 @@ class KernelOperand:
     grouping: Grouping | None = None
     constants: tuple[int, ...] = ()
     """The fields of a `Shift` or of a window's `ColumnRanges`, a cycled load's period, or a term's phase."""
+    blocks: Layout | None = None
+    """Of a quantised output and of its scales: whether a block lies along a row or along a column."""
 
 
 def setting(name: str, ctype: Any = c_int32) -> Field:
@@ -157,7 +162,7 @@ def pixels_of(operand: str) -> str:
     return f"{operand}.pixels"
 
 
-def _strides(operand: str) -> Tuple:
+def strides(operand: str) -> Tuple:
     return Tuple(tuple(stride(operand, dim) for dim in (BATCH, ROW, COLUMN)))
 
 
@@ -171,8 +176,8 @@ def operand_arguments(operand: KernelOperand, boxes: Boxes | None = None) -> Str
         if operand.grouping == "pixels":
             view = pixels_of(name)
             lines, positions = (Field(c_int32, Extent(view, dim)) for dim in (1, 2))
-            strides = Array(tuple(stride(view, dim) for dim in range(3)))
-            return struct("Pixels", whole=whole, strides=strides, lines=lines, positions=positions)
+            steps = Array(tuple(stride(view, dim) for dim in range(3)))
+            return struct("Pixels", whole=whole, strides=steps, lines=lines, positions=positions)
         return struct("Stacked", whole=whole, starts=pointer(STARTS))
     if operand.kind in (*PRODUCT_KINDS, "D"):
         return struct("Empty")
@@ -181,10 +186,10 @@ def operand_arguments(operand: KernelOperand, boxes: Boxes | None = None) -> Str
     if operand.kind == "number":
         return struct("Number", value=Field(NUMBERS[operand.dtype], ScalarValue(name)))
     if operand.kind == "index":
-        return struct("Index", first=Field(c_int64, Offset(name)), strides=_strides(name))
+        return struct("Index", first=Field(c_int64, Offset(name)), strides=strides(name))
     if operand.kind == "window":
-        steps = {part: setting(f"{name}.{part}", c_int64) for part in WINDOW_STRIDES}
-        return struct("Window", rows=operand_arguments(replace(operand, kind="store")), **steps)
+        across = {part: setting(f"{name}.{part}", c_int64) for part in WINDOW_STRIDES}
+        return struct("Window", rows=operand_arguments(replace(operand, kind="store")), **across)
     if boxes is not None:
         switch = {"is_read": Field(c_bool, IsRead(name))} if operand.kind == "tma_load" else {}
         return struct("Staged", map=Field(Encoded, boxes), **switch)
@@ -192,14 +197,14 @@ def operand_arguments(operand: KernelOperand, boxes: Boxes | None = None) -> Str
         return struct(
             "Reduce",
             data=pointer(name),
-            strides=_strides(name),
+            strides=strides(name),
             partials=pointer(partials_of(name)),
             counters=pointer(counters_of(name)),
             first_batch=setting("first_batch"),
             group=setting(group_of(name)),
             pitch=setting(pitch_of(name)),
         )
-    return struct("Strided", data=pointer(name), strides=_strides(name))
+    return struct("Strided", data=pointer(name), strides=strides(name))
 
 
 def visitor_arguments(operands: tuple[KernelOperand, ...]) -> Member:

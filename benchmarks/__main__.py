@@ -12,7 +12,19 @@ from pathlib import Path
 import torch
 
 import cutlass_ops as ops
-from benchmarks import chart, compiling, heuristics, host, measuring, memory, models, results, training
+from benchmarks import (
+    chart,
+    compiling,
+    experts,
+    heuristics,
+    host,
+    measuring,
+    memory,
+    models,
+    quantized,
+    results,
+    training,
+)
 from benchmarks.conv import CONV_SUITES
 from benchmarks.grouped import GROUPED_SUITES
 from benchmarks.suites import SUITES
@@ -22,6 +34,9 @@ EVERY: dict[str, Callable[[], Iterable[results.Row]]] = {
     **{name: functools.partial(measuring.rows, name, suite) for name, suite in SHAPED.items()},
     **{"heuristics": heuristics.rows, "memory": memory.rows, "models": models.rows, "first_step": models.first_steps},
     **{"layers": training.layers, "cross_entropy": training.cross_entropy, "rows": training.row_kernels},
+    **{"block_scaled": quantized.block_scaled, "fp8_mlp": quantized.gated_mlp, "weights": quantized.weights},
+    **{"int4_decode": quantized.decode, "moe": functools.partial(experts.layers, "MoE forward", False)},
+    **{"moe_training": functools.partial(experts.layers, "MoE training", True), "moe_decode": experts.decode},
     **{"training_host": training.host_time, "host": host.rows, "compile": compiling.rows},
 }
 

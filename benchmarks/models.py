@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -173,18 +173,23 @@ def compiled(work: Work, backend: str) -> Callable[[], torch.Tensor]:
     return partial(_step, work, torch.compile(work.function, backend=backend, mode=work.mode, dynamic=False))
 
 
+def median_times(steps: Sequence[Callable[[], object]]) -> list[float]:
+    """Of one call of each, in milliseconds. They take turns, and the last sets the length of a round."""
+    for step in steps:
+        _milliseconds(step, 3)
+    count = min(max(round(ROUND_MS / _milliseconds(steps[-1], 1)), MIN_STEPS), MAX_STEPS)
+    rounds = [[_milliseconds(step, count) for step in steps] for _ in range(ROUNDS)]
+    return [*map(statistics.median, zip(*rounds, strict=True))]
+
+
 def measured(case: str) -> Row:
     torch.compiler.reset()
     work = WORK[case]()
     steps = [compiled(work, backend) for backend in BACKENDS]
-    for step in steps:
-        _milliseconds(step, 3)
+    ours, peer = median_times(steps)
     if work.mode is None:  # Each step of decoding has another cache.
         check(case, *([step().float()] for step in steps))
     peaks = [peak_mib(step) for step in steps]
-    count = min(max(round(ROUND_MS / _milliseconds(steps[1], 1)), MIN_STEPS), MAX_STEPS)
-    rounds = [[_milliseconds(step, count) for step in steps] for _ in range(ROUNDS)]
-    ours, peer = map(statistics.median, zip(*rounds, strict=True))
     return Row("models", "torch.compile", case, ours, peer, "ms", f"peak {peaks[0]:.0f} MiB, against {peaks[1]:.0f}")
 
 

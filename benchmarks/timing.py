@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from cutlass_ops.arguments.composites import spread
+
 ROUNDS = 21
 CALLS = 8
 ROTATED_BYTES = 160 * 2**20
@@ -19,7 +21,7 @@ Operands = dict[str, Any]
 def rotating(make: Callable[[], Operands]) -> list[Operands]:
     """One set of operands for each call of a graph."""
     sets = [make()]
-    size = sum(tensor.nbytes for tensor in sets[0].values() if torch.is_tensor(tensor))
+    size = sum(tensor.nbytes for tensor in spread(sets[0]).values() if torch.is_tensor(tensor))
     sets += [make() for _ in range(min(ROTATED_BYTES // size, 63))]
     return [sets[call % len(sets)] for call in range(len(sets) * -(-CALLS // len(sets)))]
 

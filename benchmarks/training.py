@@ -48,7 +48,7 @@ def _tensors(*shapes: Sequence[int], frozen: Sequence[int] = ()) -> list[torch.T
     return [each.requires_grad_(n not in frozen) for n, each in enumerate(scaled)]
 
 
-def _step(layer: Layer, given: Sequence[torch.Tensor], incoming: torch.Tensor | None) -> Sequence[torch.Tensor]:
+def step(layer: Layer, given: Sequence[torch.Tensor], incoming: torch.Tensor | None) -> Sequence[torch.Tensor]:
     """The results, and any gradients."""
     wanted, result = [each for each in given if each.requires_grad], layer(*given)
     return (result.detach(), *torch.autograd.grad(result, wanted, incoming)) if wanted else result
@@ -60,16 +60,16 @@ def check(name: str, found: Sequence[torch.Tensor], expected: Sequence[torch.Ten
             sys.exit(f"Wrong result of {name}.")
 
 
-def peak_mib(step: Callable[[], object]) -> float:
+def peak_mib(call: Callable[[], object]) -> float:
     """Above what was allocated before."""
-    step()
+    call()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    step()
+    call()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def _compared(suite: str, case: str, ours: Callable[[], object], peer: Callable[[], object], calls: int) -> Row:
+def compared(suite: str, case: str, ours: Callable[[], object], peer: Callable[[], object], calls: int) -> Row:
     note = f"peak {peak_mib(ours):.0f} MiB, against {peak_mib(peer):.0f}"
     times = microseconds({"ours": ours, "peer": peer}, [{}] * calls)
     return Row(suite, "torch.compile", case, times["ours"], times["peer"], note=note)
@@ -88,8 +88,8 @@ def layers() -> Iterator[Row]:
     for case, layer, given in layer_cases():
         ours, peer, incoming = ops.jit(layer), torch.compile(layer, dynamic=False), torch.randn_like(given[0])
         steady = {"p": 0.0} if layer is bert else {}
-        check(case, *(_step(partial(each, **steady), given, incoming) for each in (ours, layer)))
-        yield _compared("layers", case, *(partial(_step, each, given, incoming) for each in (ours, peer)), calls=CALLS)  # type: ignore[call-arg]
+        check(case, *(step(partial(each, **steady), given, incoming) for each in (ours, layer)))
+        yield compared("layers", case, *(partial(step, each, given, incoming) for each in (ours, peer)), calls=CALLS)  # type: ignore[call-arg]
 
 
 def _unfused_loss(x: Any, w: Any, target: Any) -> Any:
@@ -100,9 +100,9 @@ def cross_entropy() -> Iterator[Row]:
     for hidden, classes in ((4096, 128256), (2048, 50257)):
         given = [*_tensors((8192, hidden), (classes, hidden)), torch.randint(classes, (8192,), device="cuda")]
         each = (ops.nn.linear_cross_entropy, torch.compile(_unfused_loss, dynamic=False))
-        ours, peer = (partial(_step, loss, given, None) for loss in each)
+        ours, peer = (partial(step, loss, given, None) for loss in each)
         check(case := f"8192x{hidden}x{classes}", ours(), peer())
-        yield _compared("cross entropy", case, ours, peer, calls=1)
+        yield compared("cross entropy", case, ours, peer, calls=1)
 
 
 def _norm_backward(g: Any, x: Any, scale: Any, mean: Any, deviation: Any) -> Any:
@@ -163,5 +163,5 @@ def host_time() -> Iterator[Row]:
     }
     for layer, given in cases.items():
         steps = {"ours": ops.jit(layer), "peer": layer}
-        times = alternating({n: partial(_step, each, given, given[0].detach()) for n, each in steps.items()}, 20)
+        times = alternating({n: partial(step, each, given, given[0].detach()) for n, each in steps.items()}, 20)
         yield Row("host time of training", "eager PyTorch", layer.__name__, times["ours"], times["peer"])

@@ -8,10 +8,12 @@ from cutlass_ops.activation import swiglu
 from cutlass_ops.api.annotations import StridedTensor, Tensor, const, dynamic, ptr
 from cutlass_ops.api.conv import Conv2d
 from cutlass_ops.api.elementwise import Elementwise
+from cutlass_ops.api.gathering import gather
 from cutlass_ops.api.gemm import Gemm, Reduce
 from cutlass_ops.api.grouped import GroupedGemm, per_group
 from cutlass_ops.api.jit import jit, make_tensor, use_tile
 from cutlass_ops.api.program import Kernel, Program, par_compile
+from cutlass_ops.api.quantizing import quantize
 from cutlass_ops.arguments.errors import (
     CompileError,
     DeviceError,
@@ -21,6 +23,7 @@ from cutlass_ops.arguments.errors import (
     ToolchainError,
     UnsupportedError,
 )
+from cutlass_ops.arguments.quantized import Quantized
 from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.emitter.kernels import Tile
 from cutlass_ops.frameworks.pointers import from_pointer
@@ -42,6 +45,7 @@ __all__ = [
     "Kernel",
     "OperandError",
     "Program",
+    "Quantized",
     "Reduce",
     "StridedTensor",
     "Tensor",
@@ -55,11 +59,13 @@ __all__ = [
     "dynamic",
     "epilogues",
     "from_pointer",
+    "gather",
     "jit",
     "make_tensor",
     "par_compile",
     "per_group",
     "ptr",
+    "quantize",
     "swiglu",
     "use_tile",
 ]

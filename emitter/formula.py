@@ -74,7 +74,7 @@ def declaration(
 def _stored_node(formula: Formula, index: int, operand: KernelOperand) -> int:
     """A final cast to a float is skipped, because the store rounds in the same way."""
     nodes = formula.nodes
-    is_rounded = operand.dtype.kind == "float" and operand.reduction is None
+    is_rounded = operand.dtype.kind == "float" and operand.reduction is None and operand.blocks is None
     while is_rounded and isinstance(nodes[index].op, Cast) and nodes[index].dtype is operand.dtype:
         (index,) = nodes[index].inputs
     return index

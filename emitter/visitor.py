@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.arguments.operands import KernelOperand
-from cutlass_ops.emitter.cpp import template, value_type
+from cutlass_ops.arguments.views import Layout
+from cutlass_ops.emitter.cpp import boolean, template, value_type
 from cutlass_ops.emitter.formula import Formula, declaration, definition
 
 _STOCK_OPS = {"accumulator": "Accumulator", "C": "FromC", "D": "IntoD<{element}>"}
@@ -23,6 +24,7 @@ _INPUT_NODES = {
 _OUTPUT_NODES = {
     "store": "MatrixStore<TileMap, {element}>",
     "window": "WindowStore<TileMap, {element}, {constants}>",
+    "scales": "ScaleStore<TileMap, {blocks}>",
     "to_row": "ReduceToRow<TileMap, {reduction}, {element}, {partial}>",
     "to_column": "ReduceToColumn<TileMap, {reduction}, {element}, {partial}>",
     "to_scalar": "ReduceToScalar<TileMap, {reduction}, {element}, {partial}>",
@@ -30,12 +32,18 @@ _OUTPUT_NODES = {
 
 _BRANCHES = {"accumulator": 0, "left": 0, "right": 1}
 
+_MEETING_BYTES = 1024
+"""In which warps exchange the maxima of their columns."""
 
-def node_type(operand: KernelOperand, text: str | None = None) -> str:
-    """`text` is for a node that only one family has."""
+
+def node_type(operand: KernelOperand, text: str | None = None, meeting: int = 0) -> str:
+    """`text` is for a node that only one family has, and `meeting` for one that quantises."""
     text = text or (_INPUT_NODES | _OUTPUT_NODES)[operand.kind]
+    if operand.blocks and operand.kind != "scales":
+        text = f"Quantizing<{{blocks}}, {text}>"
     return (f"{operand.grouping.capitalize()}<{text}>" if operand.grouping else text).format(
         element=operand.dtype.cpp,
+        blocks=f"{boolean(operand.blocks == 'row')}, {meeting}",
         constants=", ".join(map(str, operand.constants)),
         reduction=(operand.reduction or "").capitalize(),
         partial=value_type(operand.partial.kind, operand.partial),
@@ -67,6 +75,11 @@ class Visitor:
 
     def find(self, kind: str) -> KernelOperand | None:
         return next((operand for operand in self.operands if operand.kind == kind), None)
+
+    @property
+    def blocks(self) -> Layout | None:
+        """How those of its quantised outputs lie, if it has any."""
+        return next((operand.blocks for operand in self.outputs if operand.blocks), None)
 
     @property
     def shifted(self) -> list[KernelOperand]:
@@ -138,13 +151,16 @@ class Placement:
                 )  # A team fills these before its turn.
                 self._places[operand.name] = self.bytes, size, copies
                 self.bytes += size * copies
+        self._meeting = self.bytes
+        self.bytes += _MEETING_BYTES * (visitor.blocks == "column")
 
     def _type(self, operand: KernelOperand, start: int) -> str:
         if operand.kind == "shifted":
             return f"Input<Accumulator<TileMap, {1 + self._visitor.shifted.index(operand)}>>"
         if operand.kind in _BRANCHES:
             return f"Input<Accumulator<TileMap, {_BRANCHES[operand.kind]}>>"
-        node = node_type(operand, self._staged[operand.name].node if operand.name in self._staged else None)
+        text = self._staged[operand.name].node if operand.name in self._staged else None
+        node = node_type(operand, text, start + self._meeting)
         offset, size, copies = self._places.get(operand.name, (0, 0, 1))
         place = [start + offset, size, *[copies] * (copies > 1)] if size else []
         return template("Input" if operand in self._visitor.inputs else "Output", [node, *place])

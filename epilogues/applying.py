@@ -25,6 +25,7 @@ from cutlass_ops.arguments.dtypes import (
 )
 from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.arguments.expressions import OPERATORS, arguments_in
+from cutlass_ops.arguments.quantized import Quantized
 from cutlass_ops.epilogues.diagnostics import current_line
 from cutlass_ops.epilogues.graph import Cast, Constant, Convert, Derivative, Scalar, WithDerivative
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
@@ -56,6 +57,8 @@ def as_operand(value: Any) -> Any:
         return value
     if (scalar := as_scalar(value)) is not None:
         return scalar
+    if type(value) is Quantized and is_traced(value.data):
+        raise EpilogueError("A `Quantized` can only be returned, transposed, or an operand of a matrix product.")
     if hasattr(value, "shape"):
         raise captured(value)
     raise EpilogueError(f"Expected a traced value or a number, but got {value!r}.")

@@ -269,7 +269,7 @@ class _Laying:
                     places.append(
                         self._broadcast(next(given), at, live, depth) if old is None else self._table(at[old], live)
                     )
-            return self._add(Take(axes), [self._rewrite.copies[inputs[0]], *places], dtype, axes)
+            return self._add(Take(axes, op.is_gather), [self._rewrite.copies[inputs[0]], *places], dtype, axes)
         if not isinstance(op, Slice | Cat) or isinstance(at[op.dim], int):
             return self._from_tensor(index, at, live)
         if isinstance(op, Slice):

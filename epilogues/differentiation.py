@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from cutlass_ops.epilogues.graph import (
     Input,
     Node,
     Product,
+    Quantize,
     Reduce,
     Reshape,
     Scalar,
@@ -35,6 +37,7 @@ from cutlass_ops.epilogues.graph import (
 )
 from cutlass_ops.epilogues.indexing import taken
 from cutlass_ops.epilogues.operations import Operation
+from cutlass_ops.epilogues.products import grouped
 from cutlass_ops.epilogues.recording import RECORDING, Recording, minus, plus, with_size
 from cutlass_ops.epilogues.rewrites import Extents, cut_out, unmarked
 from cutlass_ops.epilogues.values import Traced
@@ -163,7 +166,9 @@ class _Backward:
             return f"`{op.name}` has no derivative. Give `define_operation` one, or `detach` its argument."
         if isinstance(op, Product) and op.window:
             return "A convolution has no derivative here. Use `ops.Conv2d`'s gradients in a `torch.autograd.Function`."
-        if types & {*FP8} or (isinstance(op, Product) and len(types) > 1):
+        if isinstance(op, Product) and op.cut:
+            types = {node.dtype, *(self._graph.nodes[source].dtype for source in node.inputs[:2])}
+        if types & {*FP8} or isinstance(op, Quantize) or (isinstance(op, Product) and len(types) > 1):
             return "There are no gradients through 8-bit types. Use a 16-bit float, or `detach` the value."
         return None
 
@@ -172,6 +177,11 @@ class _Backward:
         if isinstance(op, Operation | WithDerivative):
             assert op.derivative is not None
             return op.derivative(gradient, self._value(index), *inputs)
+        if isinstance(op, Product) and op.cut:
+            a, b, offsets = inputs
+            by_groups = functools.partial(grouped, offsets=offsets, dtype=gradient.element)
+            of_a = by_groups(gradient, b.mT) if op.cut == "m" else by_groups(b, gradient.mT).mT
+            return of_a, by_groups(a.mT, gradient), None
         if isinstance(op, Product):
             a, b = inputs
             return self._product(gradient, b.mT, len(a.sizes)), self._product(a.mT, gradient, len(b.sizes))

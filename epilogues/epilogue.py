@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import F32, F64, I64, DType
 from cutlass_ops.arguments.expressions import Shape, as_python
 from cutlass_ops.arguments.locks import cached_property
-from cutlass_ops.arguments.operands import Reduction
+from cutlass_ops.arguments.operands import QuantizedPart, Reduction
+from cutlass_ops.arguments.quantized import ROW_BLOCK, Format
 from cutlass_ops.arguments.views import Part
 from cutlass_ops.epilogues.diagnostics import Line
 from cutlass_ops.epilogues.drawing import Box, as_svg
@@ -24,6 +25,7 @@ from cutlass_ops.epilogues.graph import (
     Cut,
     Node,
     Op,
+    Product,
     Requirement,
     Scalar,
     Shift,
@@ -138,6 +140,8 @@ class Output:
     """After folding: the columns of its buffer that this output fills."""
     window: Window | None = None
     """If it has only some of the accumulator's columns. `dims` then has only the other axes."""
+    quantized: QuantizedPart | None = None
+    """If it is that part of the node's value."""
 
 
 @dataclass(frozen=True)
@@ -145,13 +149,14 @@ class Factors:
     """The operands of a product that the function itself holds, as they lie in memory."""
 
     loads: tuple[tuple[Load, int], ...]
-    """A and B, with any second half of B or second pair. Each has the rank that it is used at."""
-    window: tuple[Any, ...] | None
+    """A and B, with any second half of B, second pair or offsets. Each has the rank that it is used at."""
+    parts: tuple[tuple[str, ...], ...]
+    """For each of those operands, the names of the loads that follow its own: its scales, or its gathered rows."""
+    formats: tuple[Format | None, ...]
+    op: Product
     shape: Shape
     """The accumulator's."""
     line: Line | None
-    sums_batch: bool
-    scatters: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -309,6 +314,8 @@ def _output_suffix(output: Output, rank: int) -> str:
     text, order = "", [dim for dim in output.dims if dim is not None]
     if output.window is not None:
         return f".{output.window.columns}"
+    if output.quantized:
+        return f".quantize('e4m3', {ROW_BLOCK}).{output.quantized}"
     if output.reduction not in (None, "first"):
         over = tuple(dim - rank for dim in range(rank) if dim not in order)
         name = _method(output.reduction or "sum")

@@ -11,6 +11,7 @@ from cutlass_ops.arguments.dtypes import F64, I64, DType, rounded
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.expressions import as_python
 from cutlass_ops.arguments.expressions import evaluate as evaluate_size
+from cutlass_ops.arguments.quantized import ROW_BLOCK
 from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.arguments.views import packed, packed_strides
 from cutlass_ops.epilogues.epilogue import (
@@ -41,6 +42,7 @@ from cutlass_ops.epilogues.graph import (
 )
 from cutlass_ops.epilogues.online import paired, powers
 from cutlass_ops.epilogues.operations import OPERATIONS, Operation
+from cutlass_ops.epilogues.quantizing import quantize_array
 from cutlass_ops.epilogues.recording import Recording
 
 _WIDEST = {"bool": np.bool_, "int": np.int64, "float": np.float64}
@@ -163,6 +165,9 @@ def _values(
 
 def _finish(output: Output, value: Any, product: tuple[int, ...]) -> Any:
     value = np.broadcast_to(value, value_shape(output, product))
+    if output.quantized:
+        with np.errstate(all="ignore"):
+            return getattr(quantize_array(value, "e4m3", ROW_BLOCK), output.quantized)
     if (window := output.window) is not None:
         first, heads, width, period = window.columns
         value = value[..., first + np.arange(heads)[:, None] * period + np.arange(width)]

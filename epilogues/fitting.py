@@ -8,7 +8,8 @@ from typing import Any
 from cutlass_ops.arguments.dtypes import I64
 from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError
 from cutlass_ops.arguments.expressions import Shape, evaluate
-from cutlass_ops.arguments.symbolic import smallest
+from cutlass_ops.arguments.quantized import ROW_BLOCK
+from cutlass_ops.arguments.symbolic import ceil_div, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.diagnostics import located
 from cutlass_ops.epilogues.epilogue import (
@@ -87,6 +88,8 @@ def buffer_shape(output: Output, product: tuple[int, ...]) -> tuple[int, ...]:
         for dim, extent in ((window.head_dim, window.columns.heads), (window.column_dim, window.columns.width)):
             if dim is not None:
                 found[dim] = extent
+    if output.quantized == "scale":
+        found[-1] = ceil_div(found[-1], ROW_BLOCK[1])
     return tuple(found)
 
 

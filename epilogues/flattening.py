@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cutlass_ops.arguments.dtypes import BOOL, I64, DType, holds
+from cutlass_ops.arguments.composites import COLUMNS, ROWS
+from cutlass_ops.arguments.dtypes import BOOL, I32, I64, DType, holds
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.expressions import Arithmetic, Dim, Expression, Shape
 from cutlass_ops.arguments.limits import MAX_COPIED_NODES
@@ -39,11 +40,13 @@ from cutlass_ops.epilogues.graph import (
     Constant,
     Convert,
     Cycle,
+    Dequantize,
     Expand,
     Graph,
     Input,
     Node,
     Product,
+    Quantize,
     Reduce,
     Requirement,
     Reshape,
@@ -54,6 +57,7 @@ from cutlass_ops.epilogues.graph import (
     Spill,
     Take,
     Window,
+    gather_under,
 )
 from cutlass_ops.epilogues.operations import OPERATIONS
 
@@ -65,6 +69,10 @@ _VIEWS = (Arrange, Slice, Expand, Spill)
 _MOVED = (
     "This moves the accumulator's elements further than one kernel can, which is among nearby columns of a Gemm."
     " Do it to the operands or to the result, or use `@ops.jit`."
+)
+_QUANTIZED = (
+    "An epilogue can quantise only the rows of a matrix product, as they lie, and in a gated one only a value that"
+    " combines the two halves. Quantise the result, or use `@ops.jit`."
 )
 _COMPUTED = "{} needs a tensor in memory, but this one is computed. Do it before the call, or use `@ops.jit`."
 
@@ -109,6 +117,15 @@ def can_reduce(dims: Sequence[int | None], over: Collection[int], rank: int) -> 
     return bool(reduced & {rank - 2, rank - 1}) and (batch <= reduced or not reduced & batch)
 
 
+def gathered_factor(nodes: Sequence[Node], index: int, product: int) -> tuple[int, bool] | None:
+    """What `gather_under` gives, if the product can read its operand so."""
+    op, inputs, _, _ = nodes[product]
+    assert isinstance(op, Product)
+    can_gather = not op.is_of_rows and len(inputs) < 4 and (len(inputs) == 2 or op.cut or index not in inputs[1:])
+    found = gather_under(nodes, index) if can_gather else None
+    return found if found and nodes[nodes[found[0]].inputs[1]].dtype in (I32, I64) else None
+
+
 def _as_they_are(shape: Shape) -> Axes:
     return tuple(Axis(dim) for dim in range(len(shape)))
 
@@ -150,6 +167,9 @@ class _Flattening(Builder):
         for index, node in enumerate(self._graph.nodes):
             if isinstance(node.op, Cat) or (isinstance(node.op, Window) and index in used):
                 message = _MOVED if self.rank else _COMPUTED.format("Joining or changing a part in place")
+                raise self._refuse(message, index)
+            if isinstance(node.op, Quantize) and index in used:
+                message = "A quantised value can be returned, but not used further in its kernel. Use `@ops.jit`."
                 raise self._refuse(message, index)
             if has_totals and isinstance(node.op, Reduce) and index in used:
                 continue
@@ -249,7 +269,12 @@ class _Flattening(Builder):
                 whole("logical_and", is_inside, is_position),
                 whole("add", offset, whole("mul", position, pitch)),
             )
-        return self.add(Fetch(value), [whole("where", is_inside, offset, outside)], (), dtype)
+        fetched = self.add(Fetch(value), [whole("where", is_inside, offset, outside)], (), dtype)
+        if op.is_gather and dtype.kind == "float":
+            return self.add(
+                OPERATIONS["where"], [is_inside, fetched, self.add(Constant("0.0"), (), (), dtype)], (), dtype
+            )
+        return fetched
 
     def _changes_nothing(self, node: Node, inputs: Sequence[int]) -> bool:
         if node.op not in (Convert(), Cast(is_explicit=False)):
@@ -273,10 +298,29 @@ class _Flattening(Builder):
         op, inputs, shape, _ = self._graph.nodes[index]
         assert isinstance(op, Product)
         order = [(op.axes or range(len(shape))).index(dim) for dim in range(len(shape))]
-        loads = tuple(self._factor(each, index) for each in inputs)
+        operands = [self._parts(source, index) for source in inputs]
+        ops = (self._graph.nodes[source].op for source in inputs)
         return Factors(
-            loads, op.window, tuple(shape[dim] for dim in order), self._graph.lines[index], op.sums_batch, op.scatters
+            tuple(load for parts in operands for load in parts.values()),
+            tuple(tuple(parts)[1:] for parts in operands),
+            tuple(each.format if isinstance(each, Dequantize) else None for each in ops),
+            op,
+            tuple(shape[dim] for dim in order),
+            self._graph.lines[index],
         )
+
+    def _parts(self, index: int, product: int) -> dict[str, tuple[Load, int]]:
+        nodes, op = self._graph.nodes, self._graph.nodes[index].op
+        if isinstance(op, Dequantize):
+            parts = zip(("", *op.format.parts), nodes[index].inputs, strict=True)
+            return {name: self._factor(each, product) for name, each in parts}
+        if (found := gathered_factor(nodes, index, product)) is None:
+            return {"": self._factor(index, product)}
+        (matrix, _), rows = (self._factor(each, product) for each in nodes[found[0]].inputs)
+        if not found[1]:
+            return {"": (matrix, 2), ROWS: rows}
+        axes = (axis if axis.target is None else axis._replace(target=1 - axis.target) for axis in matrix.axes)
+        return {"": (Load(matrix.source, tuple(axes)), 2), COLUMNS: rows}
 
     def _factor(self, index: int, product: int) -> tuple[Load, int]:
         (load, shape), _ = self._stored(index, _COMPUTED.format("A product"), product)
@@ -305,9 +349,18 @@ class _Flattening(Builder):
         if index in self._reductions:
             message = "An elementwise kernel cannot reduce. Use `@ops.jit`, or cut the function before this line."
             raise self._refuse(message, self._reductions[index])
-        _, _, shape, dtype = self._graph.nodes[index]
+        op, inputs, shape, dtype = self._graph.nodes[index]
+        if isinstance(op, Quantize):
+            return self._quantized(self.lone_output(name, inputs[0]), index)
         node = self.pushed(index, _as_they_are(shape))
         return Output(name, node, tuple(range(len(shape))), shape, dtype, self._is_cast(index))
+
+    def _quantized(self, output: Output, index: int) -> Output:
+        op, _, _, dtype = self._graph.nodes[index]
+        assert isinstance(op, Quantize)
+        if self.axes or output.window or output.dims != tuple(range(len(output.extents))):
+            raise self._refuse(_QUANTIZED, index)
+        return replace(output, dtype=dtype, is_cast=True, quantized=op.part)
 
     def row_output(self, name: str, index: int) -> Output:
         """Of a row kernel, with one value for each row."""
@@ -320,6 +373,9 @@ class _Flattening(Builder):
         """With the halves of the accumulator that it reads, or None if it does not read that."""
         nodes = self._graph.nodes
         op, inputs, _, dtype = nodes[index]
+        if isinstance(op, Quantize):
+            output, parts = self.output(name, inputs[0])
+            return self._quantized(output, index), parts
         if isinstance(op, Window):
             node, extents = self.pushed(index, ()), nodes[inputs[0]].shape
             return Output(name, node, op.dims, extents, dtype, self._is_cast(index), window=op), frozenset()
@@ -416,6 +472,8 @@ def flatten(
         if pairing and any(o.reduction == "logsumexp" and parts == frozenset() for o, parts in found):
             message = "A gated epilogue can take the `logsumexp` only of a value that combines the two halves."
             raise EpilogueError(located(message, graph.definition))
+        if pairing and any(o.quantized and parts == frozenset() for o, parts in found):
+            raise EpilogueError(located(_QUANTIZED, graph.definition))
         # An output that does not read the accumulator has no width of its own, and takes the pairs'.
         outputs = [replace(o, is_paired=pairing is not None and parts != frozenset()) for o, parts in found]
     nodes, kept = compacted(flattening.nodes, outputs)

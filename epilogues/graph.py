@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import EpilogueError, Error
 from cutlass_ops.arguments.expressions import Argument, Expression, Shape
-from cutlass_ops.arguments.operands import ColumnRanges, Reduction
+from cutlass_ops.arguments.operands import ColumnRanges, QuantizedPart, Reduction
+from cutlass_ops.arguments.quantized import Format
 from cutlass_ops.arguments.views import Part
 from cutlass_ops.epilogues.diagnostics import Line
 
@@ -126,6 +127,8 @@ class Take(Op):
 
     axes: tuple[int | None, ...]
     """For each axis of the first input, the node's that it runs along. With None, the next input indexes it."""
+    is_gather: bool = False
+    """Whether it is `ops.gather`. A float out of range is then 0 too, and a product reads the rows where they lie."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +171,20 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class Quantize(Op):
+    """One part of its input as e4m3, with a scale for each `ROW_BLOCK`."""
+
+    part: QuantizedPart
+
+
+@dataclass(frozen=True)
+class Dequantize(Op):
+    """The matrix that the parts of a `Quantized` stand for. Only a product reads one, and it has the data's type."""
+
+    format: Format
+
+
+@dataclass(frozen=True)
 class Product(Op):
     """A matrix product or a convolution of its two inputs.
 
@@ -183,6 +200,15 @@ class Product(Op):
     """Whether the products of a batch are added up, as for the gradient of a weight."""
     scatters: bool = False
     """Whether its first input has, for each row of the second, the row of the result that it is added to."""
+    cut: Literal["m", "k"] | None = None
+    """The axis that is cut into groups, at the running totals in its last input."""
+    combines: bool = False
+    """Whether its first input has, for each row of the result, the rows of the second that are added up."""
+
+    @property
+    def is_of_rows(self) -> bool:
+        """Whether it only adds rows, and multiplies nothing."""
+        return self.scatters or self.combines
 
 
 Derivative = Callable[..., Sequence[Any]]
@@ -249,6 +275,19 @@ def pruned(
     order = reachable(nodes, roots)
     number = {index: position for position, index in enumerate(sorted(order) if keeps_order else order)}
     return tuple(nodes[i]._replace(inputs=tuple(number[j] for j in nodes[i].inputs)) for i in number), number
+
+
+def gather_under(nodes: Sequence[Node], index: int) -> tuple[int, bool] | None:
+    """If this value is gathered rows: their node, and whether the value is their transpose."""
+    is_transposed = False
+    while len((node := nodes[index]).shape) == 2:
+        if node.op == Take((None, 1), is_gather=True):
+            return (index, is_transposed) if nodes[node.inputs[1]].shape[1:] == (1,) else None
+        is_same = isinstance(node.op, Cast) and nodes[node.inputs[0]].dtype is node.dtype
+        if not (is_same or node.op in (Arrange((0, 1)), Arrange((1, 0)))):
+            break
+        index, is_transposed = node.inputs[0], is_transposed != (node.op == Arrange((1, 0)))
+    return None
 
 
 def draws(nodes: Iterable[Node]) -> bool:

@@ -63,6 +63,13 @@ def take(x: Traced, dim: int, index: Any, wraps: bool = False) -> Traced:
     return _with_derivative(taken(x, dim, index), functools.partial(_of_taken, dim), x, index)
 
 
+def gathered(x: Traced, rows: Traced) -> Traced:
+    """`ops.gather`"""
+    shape = (*_positions(rows).sizes, x.sizes[1])
+    value = x.derived(Take((None, 1), is_gather=True), shape, x.element, [_placed(rows, 0, 2)])
+    return _with_derivative(value, functools.partial(_of_taken, 0), x, rows)
+
+
 def index_select(x: Traced, dim: Any, index: Any) -> Traced:
     if len(_positions(index).sizes) != 1 or not x.sizes:
         raise OperandError("`index_select` takes a vector of positions along an axis. For others, write `x[index]`.")

@@ -17,10 +17,11 @@ from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import EpilogueError
 from cutlass_ops.arguments.expressions import Arithmetic, Shape
 from cutlass_ops.arguments.operands import ENCODED
+from cutlass_ops.arguments.quantized import scale_ranks
 from cutlass_ops.arguments.views import PADDED
 from cutlass_ops.epilogues.columns import with_laid_columns
 from cutlass_ops.epilogues.epilogue import PARTS, Pairing
-from cutlass_ops.epilogues.flattening import Placement, can_reduce, placed
+from cutlass_ops.epilogues.flattening import Placement, can_reduce, gathered_factor, placed
 from cutlass_ops.epilogues.graph import (
     Arange,
     Arrange,
@@ -28,11 +29,13 @@ from cutlass_ops.epilogues.graph import (
     Cat,
     Convert,
     Cycle,
+    Dequantize,
     Expand,
     Graph,
     Input,
     Node,
     Product,
+    Quantize,
     Reduce,
     Reshape,
     Slice,
@@ -42,6 +45,7 @@ from cutlass_ops.epilogues.graph import (
 )
 from cutlass_ops.epilogues.operations import Operation
 from cutlass_ops.epilogues.product_rewrites import with_gated_products, with_late_scales, with_summed_products
+from cutlass_ops.epilogues.products import CHANNELS_FIRST
 from cutlass_ops.epilogues.recording import product_of
 from cutlass_ops.epilogues.rewrites import Extents, cut_out, with_early_reshapes, with_simple_reductions
 
@@ -58,7 +62,8 @@ class Buffer(NamedTuple):
 
     shape: Shape
     dtype: DType
-    is_channels_last: bool = False
+    ranks: tuple[int, ...] | None = None
+    """As `dense` takes them, unless its axes are in the usual order."""
     home: tuple[str, Slice | Reshape] | None = None
     """The buffer that it is a view of, and which view."""
 
@@ -81,7 +86,7 @@ class _Slot(NamedTuple):
 
 _START, _END = (-1, 0), (math.inf, 0)
 _NO_ROWS, _NO_KERNEL = -1, -2
-"""As a slot's number: for reductions that a row kernel cannot take, and for a value that other steps fill."""
+"""As a slot's number: for what a row kernel cannot reduce or quantise, and for a value that other steps fill."""
 _MAX_READS = 8
 """Tensors that a value is computed again from. Otherwise a residual stream's every layer would read all before it."""
 _MAX_RESULTS, _MAX_TOTALS = 4, 6
@@ -97,6 +102,10 @@ def is_intermediate(name: str) -> bool:
 
 def _is_element_wise(node: Node) -> bool:
     return isinstance(node.op, Operation | Cast | Convert | Expand)
+
+
+def _is_convolution(node: Node) -> bool:
+    return isinstance(node.op, Product) and node.op.window is not None
 
 
 def _is_along_rows(nodes: Sequence[Node], node: Node) -> bool:
@@ -143,7 +152,8 @@ class _Slots:
         """The time of the latest stored value that computing it reads."""
         self._reads: dict[int, frozenset[int]] = {}
         """The operands and stored values that computing it reads."""
-        self._pairings: dict[_Slot, Pairing] = {}
+        self._pairings: dict[_Slot, Pairing | None] = {}
+        """None for an epilogue that must not pair columns."""
         self._counts: Counter[tuple[_Slot, bool]] = Counter()
         self._shapes: list[Shape] = []
         self.stored: dict[int, _Slot] = {}
@@ -154,6 +164,7 @@ class _Slots:
         self.viewed: set[int] = set()
         """Those that are reshaped or indexed."""
         adders = {Product: self._add_product, Reduce: self._add_reduction, Cat: self._add_cat, Window: self._add_window}
+        adders |= {Quantize: self._add_quantize, Dequantize: lambda index, node: None}
         for index, node in enumerate(graph.nodes):
             adders.get(type(node.op), self._add_element_wise)(index, node)
         for index, product in self.factors.items():
@@ -207,9 +218,17 @@ class _Slots:
             (index,) = self._nodes[index].inputs
         return index
 
+    def _parts(self, index: int, product: int) -> Sequence[int]:
+        """What a product reads from memory for one of its operands."""
+        if isinstance(self._nodes[index].op, Dequantize):
+            return self._nodes[index].inputs
+        found = gathered_factor(self._nodes, index, product)
+        return [index] if found is None else self._nodes[found[0]].inputs
+
     def _add_product(self, index: int, node: Node) -> None:
         assert isinstance(node.op, Product)
-        for factor in map(self._under_strides, node.inputs):
+        parts = (part for each in node.inputs for part in self._parts(each, index))
+        for factor in map(self._under_strides, parts):
             if not isinstance(self._nodes[factor].op, Input):
                 self.store(factor)
                 self.factors.setdefault(factor, index)
@@ -224,7 +243,10 @@ class _Slots:
             slot, reads = self._owners[value], self._reads[index]
             product = self._nodes[int(slot.time[0])]
             is_in_time = self.stored[index].time < slot.time < (user, 0)
-            is_plain = product.op == Product() and placement == (tuple(range(len(node.shape))), frozenset())
+            is_plain = product.op in (Product(), Product(cut="m")) and placement == (
+                tuple(range(len(node.shape))),
+                frozenset(),
+            )
             is_free = is_in_time and is_plain and slot not in self._pairings and reads and reads <= self._reads[value]
             if is_free and self._extents.same(product.shape, node.shape):
                 self.stored[index] = slot
@@ -260,6 +282,18 @@ class _Slots:
         )
         slot = owner if owner and is_in_rows and is_down_columns else self._after(self._available(value), shape)
         self.stored[index], self._ready[index] = slot if is_down_columns else slot._replace(number=_NO_ROWS), slot.time
+
+    def _add_quantize(self, index: int, node: Node) -> None:
+        (value,) = node.inputs
+        placement, slot = self._placements.get(value), self._owners.get(value)
+        if slot and placement:
+            product = self._nodes[int(slot.time[0])]
+            is_as_it_lies = placement.dims == tuple(range(len(product.shape))) and not _is_convolution(product)
+            if is_as_it_lies and (placement.parts or not self._pairings.setdefault(slot, None)):
+                self.stored[index], self._ready[index] = slot, slot.time
+                return
+        slot = self._after(self._available(value), self._nodes[value].shape)
+        self.stored[index], self._ready[index] = slot._replace(number=_NO_ROWS), slot.time
 
     def _add_cat(self, index: int, node: Node) -> None:
         for number, source in enumerate(node.inputs):
@@ -370,8 +404,7 @@ class _Cutting:
         """Values that are stored straight into the result that reshapes them."""
         for name, index in sorted(graph.results.items(), key=lambda result: result[0] in written):
             self._store_result(name, index)
-        products = (node for node in graph.nodes if isinstance(node.op, Product) and node.op.window)
-        self._convolved = {index for node in products for index in node.inputs}
+        self._convolved = {index for node in filter(_is_convolution, graph.nodes) for index in node.inputs}
         self._names = {
             index: f"{PADDED} {number}>" if self._needs_padding(index, extents) else f"<{number}>"
             for number, index in enumerate(self._found.stored)
@@ -394,18 +427,21 @@ class _Cutting:
 
     def _needs_padding(self, index: int, extents: Extents) -> bool:
         """Whether TMA could not address it otherwise."""
-        shape, slot = self._graph.nodes[index].shape, self._found.stored[index]
+        (op, _, shape, _), slot = self._graph.nodes[index], self._found.stored[index]
         is_free = index not in (*self._found.viewed, *self._homes, *self._convolved) and slot.number >= 0
+        is_free = is_free and op != Quantize("scale")
         is_of_product = len(shape) > 1 and shape[-1] != 1 and (index in self._found.factors or slot.shape is None)
         return is_free and is_of_product and not extents.equal(Arithmetic("remainder", shape[-1], 8), 0)
 
     def _add_value(self, index: int, slot: _Slot) -> None:
-        name, (_, _, shape, dtype) = self._names[index], self._graph.nodes[index]
+        name, (op, _, shape, dtype) = self._names[index], self._graph.nodes[index]
         if slot.number != _NO_KERNEL:
             self._outputs.setdefault(slot, {})[name] = index
         if is_intermediate(name) or slot.number == _NO_KERNEL:
             home = (self._names[self._homes[index]], Reshape()) if index in self._homes else None
-            self._buffers[name] = Buffer(shape, dtype, index in self._convolved, home)
+            is_scale = op == Quantize("scale") and index not in self._found.viewed
+            ranks = CHANNELS_FIRST if index in self._convolved else scale_ranks(len(shape)) if is_scale else None
+            self._buffers[name] = Buffer(shape, dtype, ranks, home)
 
     def _add_piece(self, index: int, number: int, slot: _Slot) -> None:
         (op, inputs, _, dtype), name = self._graph.nodes[index], f"<{index}[{number}]>"

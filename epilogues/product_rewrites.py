@@ -10,10 +10,12 @@ from cutlass_ops.epilogues.graph import (
     Arrange,
     Cat,
     Constant,
+    Dequantize,
     Graph,
     Input,
     Node,
     Product,
+    Quantize,
     Reduce,
     Reshape,
     Scalar,
@@ -25,6 +27,8 @@ from cutlass_ops.epilogues.operations import OPERATIONS
 from cutlass_ops.epilogues.rewrites import Extents, Rewrite, use_counts
 
 _MUL, _ADD = OPERATIONS["mul"], OPERATIONS["add"]
+_ENDS = (Product, Reduce, Reshape, Cat, Take, Quantize)
+"""An epilogue goes no further than these."""
 
 
 def _gated_pairs(nodes: Sequence[Node], extents: Extents) -> list[tuple[int, int]]:
@@ -39,11 +43,13 @@ def _gated_pairs(nodes: Sequence[Node], extents: Extents) -> list[tuple[int, int
         (a, b), (other_a, other_b) = first.inputs, second.inputs
         if a != other_a or first.dtype is not second.dtype or not (is_weight[b] and is_weight[other_b]):
             return False
+        if isinstance(nodes[b].op, Dequantize) != isinstance(nodes[other_b].op, Dequantize):
+            return False
         return nodes[b].dtype is nodes[other_b].dtype and extents.same(nodes[b].shape, nodes[other_b].shape)
 
     for index, (op, inputs, _, _) in enumerate(nodes):
         is_weight.append(not isinstance(op, Product) and all(is_weight[source] for source in inputs))
-        below = [products[source] for source in inputs if not isinstance(op, Product | Reduce | Reshape | Cat | Take)]
+        below = [products[source] for source in inputs if not isinstance(op, _ENDS)]
         products.append(frozenset([index]) if op == Product() else frozenset().union(*below))
         for left, right in itertools.combinations(below, 2):
             for first, second in itertools.product(sorted(left - right), sorted(right - left)):
@@ -85,7 +91,7 @@ def with_late_scales(graph: Graph) -> Graph:
 
     def rule(index: int) -> int:
         op, inputs, shape, dtype = nodes[index]
-        for side, source in enumerate(inputs if isinstance(op, Product) and not op.scatters else ()):
+        for side, source in enumerate(inputs if isinstance(op, Product) and not op.is_of_rows else ()):
             view = nodes[source] if isinstance(nodes[source].op, Arrange) else None
             value, factor = _scaled(nodes, view.inputs[0] if view else source)
             if factor is not None and isinstance(nodes[value].op, Input) and nodes[value].dtype is dtype:

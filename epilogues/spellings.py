@@ -238,6 +238,7 @@ _NAMES: dict[str, Callable[..., Any]] = {
     **_ON_TRACED,
     **dict.fromkeys(("matmul", "mm", "bmm"), products.matmul),
     **{function.__name__: function for function in (products.linear, products.addmm, products.conv2d)},
+    **dict.fromkeys(("grouped_mm", "_grouped_mm"), products.grouped_mm),
     **dict.fromkeys(("dot", "einsum", "tensordot", "baddbmm", "mv", "inner"), products.refuse),
     "cat": slicing.cat,
     "stack": slicing.stack,
@@ -303,7 +304,7 @@ def call(spelling: str, *args: Any, **kwargs: Any) -> Any:
     if first in kwargs and not args:
         args = (kwargs.pop(first),)
     args = tuple(map(resolved, args))
-    if args and not is_stand_in(args[0]) and as_scalar(args[0]) is None and hasattr(args[0], "shape"):
+    if args and not holds_stand_in(args[:1]) and as_scalar(args[0]) is None and hasattr(args[0], "shape"):
         raise captured(args[0])  # Whichever of its methods led here.
     if name is None or spelling in ("numpy.select", "numpy.repeat"):  # These mean something else.
         raise _unknown(spelling)

@@ -10,11 +10,13 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from cutlass_ops.arguments.composites import part_of, spread
 from cutlass_ops.arguments.dtypes import Kind
 from cutlass_ops.arguments.errors import EpilogueError, Error, OperandError
 from cutlass_ops.arguments.expressions import Argument, Dim, Expression, arguments_in, evaluate, leaves
 from cutlass_ops.arguments.limits import MAX_OPERANDS, MAX_VARIANTS, check_limit, check_outputs
 from cutlass_ops.arguments.locks import Lock
+from cutlass_ops.arguments.quantized import Quantized
 from cutlass_ops.arguments.views import TensorSpec, View
 from cutlass_ops.epilogues import spellings
 from cutlass_ops.epilogues.applying import as_operand, common_type, converted
@@ -119,6 +121,18 @@ class Trace:
         """Whether its results are told apart by name."""
         return isinstance(self.returned, Mapping) or len(self.graph.results) > 1
 
+    @property
+    def returns_quantized(self) -> bool:
+        values = list[Any]()
+        filled(self.returned, values.append, by_parts=False)
+        return Quantized in map(type, values)
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        """For an epilogue: each output's result, by the name that the user has for it."""
+        named = spread(dict(self.returned) if isinstance(self.returned, Mapping) else {"D": self.returned})
+        return {name: result for name, result in named.items() if isinstance(result, str)}
+
     def fits(self, invocation: Invocation, *, sizes_only: bool = False) -> bool:
         values = invocation.values | {name: spec.view(name, {}) for name, spec in self.made.items()}
         try:
@@ -136,14 +150,20 @@ def is_same(found: Any, value: Any) -> bool:
     return repr(found) == repr(value) if type(value) is float else found == value
 
 
-def filled(returned: Any, value_of: Callable[[Any], Any]) -> Any:
-    """Maps nothing, one value, or those of a tuple, a list or a dict."""
+def filled(returned: Any, value_of: Callable[[Any], Any], *, by_parts: bool = True) -> Any:
+    """Maps nothing, one value, or those of a tuple, a list or a dict. A `Quantized` is mapped `by_parts`, or whole."""
+
+    def mapped(value: Any) -> Any:
+        if by_parts and type(value) is Quantized:
+            return Quantized.of_parts([*map(value_of, value.parts)], value.format)
+        return value_of(value)
+
     if isinstance(returned, Mapping):
-        return {key: value_of(value) for key, value in returned.items()}
+        return {key: mapped(value) for key, value in returned.items()}
     if isinstance(returned, tuple | list):
-        values = [*map(value_of, returned)]
+        values = [*map(mapped, returned)]
         return type(returned)(*values) if hasattr(returned, "_fields") else type(returned)(values)
-    return None if returned is None else value_of(returned)
+    return None if returned is None else mapped(returned)
 
 
 def tensor_stand_in(recording: Recording, view: View, axes: tuple[int, ...] | None = None) -> Traced:
@@ -313,8 +333,14 @@ class Tracer(Generic[Result]):
         results = {name: self._contents(name, recording.tensors[name]) for name in written}
         labels = iter(returned if isinstance(returned, Mapping) else range(2**31))
 
-        def name_of(value: Any) -> str:
+        def names_of(value: Any) -> Any:
             label = f"result[{next(labels)!r}]"
+            if type(value) is not Quantized:
+                return name_of(value, label)
+            own = (label, *(part_of(label, part) for part in value.format.parts))
+            return Quantized.of_parts([*map(name_of, value.parts, own)], value.format)
+
+        def name_of(value: Any, label: str) -> str:
             name = next((name for name in written if _is_whole_of(recording.tensors[name], value)), label)
             if name not in written:
                 if not is_traced(value) and (ACCUMULATOR not in recording.operands or isinstance(value, tuple | list)):
@@ -324,7 +350,7 @@ class Tracer(Generic[Result]):
                 results[name] = converted(recording, value, common_type(recording, as_operand(value))).node
             return name
 
-        return results, filled(returned, name_of)
+        return results, filled(returned, names_of, by_parts=False)
 
     def _contents(self, name: str, tensor: Traced) -> int:
         try:

@@ -26,6 +26,7 @@ from cutlass_ops.arguments.expressions import (
     as_python,
 )
 from cutlass_ops.arguments.limits import MAX_SIZE_TERMS
+from cutlass_ops.arguments.quantized import Quantized
 from cutlass_ops.epilogues.graph import Arrange, Expand, Op, Reshape, Slice
 from cutlass_ops.epilogues.recording import Memory, Recording, Step, Steps, dynamic_size_in, extended, jit_recording
 
@@ -49,7 +50,10 @@ _UNARY = {"neg": "neg", "abs": "abs", "invert": "bitwise_not"}
 
 def _stand_ins(values: Iterable[Any]) -> Iterator[StandIn]:
     for value in values:
-        yield from _stand_ins(value) if type(value) in (tuple, list) else [value] * is_stand_in(value)
+        if type(value) is Quantized:
+            yield from _stand_ins(value.parts)
+        else:
+            yield from _stand_ins(value) if type(value) in (tuple, list) else [value] * is_stand_in(value)
 
 
 def holds_stand_in(values: Iterable[Any]) -> bool:

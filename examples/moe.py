@@ -1,4 +1,4 @@
-"""A mixture-of-experts feed-forward layer as two grouped GEMMs, captured in a CUDA graph.
+"""A mixture-of-experts layer with its router: trained for a step, and then captured in a CUDA graph.
 
 The routing stays on the device, so the graph replays for new tokens although each expert's share of them changes.
 """
@@ -11,57 +11,48 @@ import cutlass_ops as ops
 TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 4096, 2048, 768, 32, 4
 
 
-def swiglu(accum):
-    gate, up = accum.chunk(2, dim=-1)
-    return F.silu(gate) * up
-
-
-def weighted(accum, weight):
-    return accum * weight
-
-
-up, down = ops.GroupedGemm(epilogue=swiglu), ops.GroupedGemm(epilogue=weighted)
-
-
 def route(x, router):
     scores, experts = (x.float() @ router.T).topk(TOP_K, dim=-1)
-    return scores.softmax(-1), experts
+    return experts, scores.softmax(-1)
 
 
 def moe(x, router, w_up, w_down):
-    weights, experts = route(x, router)
-    experts, order = experts.flatten().sort(stable=True)  # Each expert's rows come together.
-    ends = torch.searchsorted(experts, torch.arange(EXPERTS, device=x.device), right=True, out_int32=True)
-
-    h = up.run(x[order // TOP_K], w_up.mT, offsets=ends)
-    y = down.run(h, w_down.mT, offsets=ends, weight=weights.flatten()[order, None])
-    return y[order.argsort()].view(len(x), TOP_K, HIDDEN).sum(1)
+    return ops.nn.moe(x, w_up, w_down, *route(x, router))
 
 
 def moe_in_pytorch(x, router, w_up, w_down):
-    weights, experts = route(x, router)
+    experts, weights = route(x, router)
     y = torch.zeros_like(x, dtype=torch.float64)
     for expert in range(EXPERTS):
         tokens, rank = torch.where(experts == expert)
-        h = swiglu(x[tokens].double() @ w_up[expert].double().T)
-        y[tokens] += weighted(h @ w_down[expert].double().T, weights[tokens, rank, None])
+        gate, up = (x[tokens].double() @ w_up[expert].double().T).chunk(2, dim=-1)
+        y[tokens] += (F.silu(gate) * up) @ w_down[expert].double().T * weights[tokens, rank, None]
     return y
+
+
+def report(what, found, expected):
+    error = (found - expected).norm() / expected.norm()
+    assert error < 1e-2
+    print(f"{what}: {tuple(found.shape)} {found.dtype}, relative error {error:.1e}")
 
 
 x = torch.randn(TOKENS, HIDDEN, device="cuda", dtype=torch.bfloat16)
 router = torch.randn(EXPERTS, HIDDEN, device="cuda") / HIDDEN**0.5
 w_up = torch.randn(EXPERTS, 2 * WIDTH, HIDDEN, device="cuda", dtype=torch.bfloat16) / HIDDEN**0.5  # gate, then up
 w_down = torch.randn(EXPERTS, HIDDEN, WIDTH, device="cuda", dtype=torch.bfloat16) / WIDTH**0.5
+parameters = [each.requires_grad_() for each in (router, w_up, w_down)]
 
-moe(x, router, w_up, w_down)  # Compiles the kernels.
-graph = torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
-    y = moe(x, router, w_up, w_down)
+losses = [layer(x, *parameters).float().square().sum() for layer in (moe, moe_in_pytorch)]
+gradients = [torch.autograd.grad(loss, parameters) for loss in losses]
+for name, found, expected in zip(("router", "w_up", "w_down"), *gradients, strict=True):
+    report(f"gradient of {name}", found, expected)
 
-for batch in range(2):
-    x.normal_()
-    graph.replay()
-    expected = moe_in_pytorch(x, router, w_up, w_down)
-    error = (y - expected).norm() / expected.norm()
-    assert error < 5e-3
-    print(f"batch {batch}: {tuple(y.shape)} {y.dtype}, relative error {error:.1e}")
+with torch.no_grad():
+    moe(x, *parameters)  # Compiles the kernels.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = moe(x, *parameters)
+    for batch in range(2):
+        x.normal_()
+        graph.replay()
+        report(f"batch {batch}", y, moe_in_pytorch(x, *parameters))

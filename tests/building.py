@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from cutlass_ops.arguments.composites import spread
 from cutlass_ops.compiler.toolchain import library_headers
 from cutlass_ops.export.project import member_names
 
@@ -96,6 +97,7 @@ def with_outputs(plan, operands, device):
     """By their labels, with a buffer full of NaN for each output that `run` would allocate. Then the outputs."""
     objects, form = plan._gather(**operands)
     outputs = plan._bind(plan._read(objects, form)).outputs
+    objects = {label: item for label, item in spread(objects).items() if not label.endswith(".format")}
     for view in (view for view in outputs if view.buffer not in objects):
         buffer = torch.empty_strided(view.shape, view.strides, dtype=getattr(torch, view.dtype.name), device=device)
         objects[view.buffer] = buffer.fill_(float("nan"))

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from cutlass_ops.api.plan import Plan
+from cutlass_ops.arguments.composites import spread
 from cutlass_ops.epilogues.graph import SEED, SEED_ADDRESS
 from cutlass_ops.frameworks.torch_random import draw_seed
 from tests.machine import has_gpu
@@ -21,6 +22,7 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 def _by_reference(plan, objects, stream, key=None, extras=None):
     """Stands in for `Plan._run`: it chooses the kernels, and then fills the outputs from the reference."""
+    objects = spread(objects)
     copies = tree_map_only(torch.Tensor, lambda each: each.detach().clone(), objects)  # NumPy would pin their storage.
     operands = plan._read(copies, key if extras is None else extras)
     plan._lower(operands)

@@ -107,6 +107,24 @@ def _lists(new, *sizes):
     return {"A": [new(m, k) for m, _, k in sizes], "B": [new(n, k).T for _, n, k in sizes], "alpha": 2.0}
 
 
+def _block_scaled(new, m, n, k):
+    def quantized(rows, height):
+        return ops.Quantized(new(rows, k, dtype=E4M3), new(-(-rows // height), -(-k // 128), dtype=F32), (height, 128))
+
+    return {"A": quantized(m, 1), "B": quantized(n, 128).T}
+
+
+def _four_bit(new, m, n, k):
+    weight = ops.Quantized.from_codes(new(n, k, dtype=torch.uint8) % 16, new(n, -(-k // 128), dtype=F32), group=128)
+    return {"A": new(m, k), "B": weight.T}
+
+
+def _gathered(new, groups, t, n, k):
+    """Some rows are out of range."""
+    rows, operands = new(t, dtype=torch.int32), _offsets(new, groups, t, n, k)
+    return {**operands, "A": ops.gather(operands["A"], rows.copy_(torch.arange(t) * 7 % (t + 5) - 2))}
+
+
 def _in_place(new, rows, d):
     up, gate = new(rows, 2 * d + 8)[:, : 2 * d].chunk(2, dim=-1)
     return {"up": up, "gate": gate, "out": up}
@@ -164,6 +182,13 @@ CASES = {
     "serial": (ops.Gemm(api=2, split_k=3), _product, [(16, 24, 256), (100, 72, 8), (8, 8, 1000)]),
     "parallel": (ops.Gemm(api=2, split_k=("parallel", 4)), _product, [(16, 24, 256), (100, 72, 8), (8, 8, 1000)]),
     "offsets": (ops.GroupedGemm(), _offsets, [(4, 256, 128, 64), (9, 1000, 72, 200), (1, 5, 8, 8), (3, 0, 8, 8)]),
+    "gathered": (ops.GroupedGemm(), _gathered, [(4, 256, 128, 64), (9, 1000, 72, 200), (1, 5, 8, 8)]),
+    "block_scaled": (
+        ops.Gemm(epilogue=lambda accum: ops.quantize(accum, "e4m3", (1, 128))),
+        _block_scaled,
+        [(272, 400, 272), (3, 48, 16), (700, 144, 1040)],
+    ),
+    "four_bit": (ops.Gemm(), _four_bit, [(8, 320, 2112), (1, 8, 32), (300, 200, 1056)]),
     "cut_sums": (ops.GroupedGemm(), _cut_sums, [(4, 200, 128, 64), (9, 1000, 72, 200), (1, 5, 8, 8)]),
     "lists_3x": (ops.GroupedGemm(), _lists, _LISTS),
     "lists": (ops.GroupedGemm(api=2), _lists, _LISTS),
@@ -210,10 +235,11 @@ CASES = {
 
 SCHEDULES_AND_LOADS = (
     *("elastic", "transposed_3x", "stream_k_3x", "offsets", "cut_sums", "lists_3x"),
-    *("two_weights", "mixed", "fp8", "conv_3x", "wgrad_3x"),
+    *("two_weights", "mixed", "fp8", "conv_3x", "wgrad_3x", "gathered", "block_scaled", "four_bit"),
 )
 """With "gemm_3x", they have every schedule of the Hopper kernel, every kind of load and every way to multiply."""
 ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.config.api == 3} | {"conv_3x", "steps", "rope"}
+ON_HOPPER |= {"block_scaled", "four_bit"}
 
 
 def larger_sizes(case):
@@ -223,7 +249,7 @@ def larger_sizes(case):
         return [tuple(size + 8 for size in group) for group in first]
     if case == "wgrad_3x":
         return [10, 14, 64, 40]
-    step = 16 if case in ("fp8", "int8", "gated", "mixed") else 8
+    step = 32 if case == "four_bit" else 16 if case in ("fp8", "int8", "gated", "mixed", "block_scaled") else 8
     return [size + step if size >= 16 else size + 2 for size in first]
 
 

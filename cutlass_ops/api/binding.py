@@ -19,6 +19,7 @@ from cutlass_ops.arguments.dtypes import BF16, BOOL, F32, I32, I64, DType
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.expressions import arguments_in
 from cutlass_ops.arguments.expressions import evaluate as evaluate_size
+from cutlass_ops.arguments.quantized import ROW_BLOCK, Format, scale_ranks
 from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.arguments.views import Layout, View, dense, packed
 from cutlass_ops.epilogues.epilogue import Epilogue, Output
@@ -136,6 +137,8 @@ def output_buffer(
         dtype = next(iter(types.values()), None) or default
         if epilogue.axes is not None:  # In the accumulator's own order, which is channels-last.
             return dense(label, dtype, shape, [-1 if dim is None else dim for dim in output.dims])
+        if output.quantized == "scale":
+            return dense(label, dtype, shape, scale_ranks(len(shape)))
         return packed(label, dtype, shape, layout)
     if given.shape != shape:
         raise OperandError(
@@ -154,8 +157,17 @@ def bind_epilogue(
     options: Options,
 ) -> Binding:
     """`operands` are the epilogue's alone. `like` is the type of A, which an output may default to."""
-    buffers = {label: operands.tensor(label) for label in filter(is_output, operands.objects)}
-    inputs = operands.without(buffers)
+    given = [*filter(is_output, operands.objects)]
+    formats = {label: operands.objects[label] for label in given if type(operands.objects[label]) is Format}
+    buffers, inputs = (
+        {label: operands.tensor(label) for label in given if label not in formats},
+        operands.without(given),
+    )
+    inputs.refuse_composites()
+    for label in (label for label, format in formats.items() if format != Format(ROW_BLOCK)):
+        raise OperandError(
+            f"{label.rpartition('.')[0]} is a `Quantized`, which as an output is e4m3 in blocks of {ROW_BLOCK}."
+        )
     views, traced = {ACCUMULATOR: accumulator.view, **inputs.views}, {ACCUMULATOR: accumulator, **inputs.traced()}
     defaults, reads_c = {}, None
     if is_default:
@@ -179,7 +191,10 @@ def bind_epilogue(
         default = _default_type(output, epilogue, every, like, is_default)
         declared, layout = options.elements.get(label), options.layouts.get(label, "row")
         outputs[output.name] = output_buffer(output, label, epilogue, every, default, declared, layout)
-    return _binding(trace, epilogue, views, outputs, fuse(epilogue, views, outputs, defaults, reads_c), defaults)
+    binding = _binding(trace, epilogue, views, outputs, fuse(epilogue, views, outputs, defaults, reads_c), defaults)
+    if trace.returns_quantized:
+        return replace(binding, results=results_of(trace, {r: output_label(n) for n, r in trace.outputs.items()}))
+    return binding
 
 
 def results_of(trace: Trace, buffers: Mapping[str, str]) -> Callable[[ByLabel], Any]:
@@ -187,7 +202,7 @@ def results_of(trace: Trace, buffers: Mapping[str, str]) -> Callable[[ByLabel], 
     labels = filled(trace.returned, buffers.__getitem__)
     if isinstance(labels, str):
         return operator.itemgetter(labels)
-    if type(labels) is tuple:  # `filled` would take a tenth of a repeated call.
+    if type(labels) is tuple and not trace.returns_quantized:  # `filled` would take a tenth of a repeated call.
         return lambda found: (*map(found.__getitem__, labels),)
     return lambda found: filled(labels, found.__getitem__)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cutlass_ops.api.gemm import accumulator_type, check_extents, in_product_type
+from cutlass_ops.api.factors import accumulator_type, check_extents, in_product_type
 from cutlass_ops.api.options import Options
 from cutlass_ops.api.plan import EpiloguePlan
 from cutlass_ops.arguments.dtypes import BF16, F16, F32, I8

@@ -91,6 +91,7 @@ class Elementwise(Plan):
         return tracer.trace(invocation, finish, inputs.traces)
 
     def _bind(self, operands: Operands) -> Binding:
+        operands.refuse_composites()
         given = [label for label in operands.objects if label.partition("[")[0] == _OUT]
         inputs = operands.without(given)
         if not inputs.views:

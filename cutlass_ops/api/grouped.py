@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cutlass_ops.api.binding import BindEpilogue
-from cutlass_ops.api.gemm import accumulator_type, as_problem, check_extents, multiply, product_shape
+from cutlass_ops.api.factors import Factor, as_problem, check_factors, multiply
+from cutlass_ops.api.offsets import check_offsets, grouped_product, spans, with_groups
 from cutlass_ops.api.options import Options
 from cutlass_ops.api.plan import EpiloguePlan
 from cutlass_ops.api.program import Program
-from cutlass_ops.arguments.dtypes import I32
+from cutlass_ops.arguments.composites import labels_with_parts
 from cutlass_ops.arguments.errors import EpilogueError, OperandError, UnsupportedError
 from cutlass_ops.arguments.limits import check_groups
 from cutlass_ops.arguments.sources import Computed, Deferred
@@ -161,46 +162,24 @@ def _marked_view(operands: Operands, name: str, groups: int, columns: int) -> Vi
 def _bind_with_offsets(
     operands: Operands, bind_epilogue: BindEpilogue, options: Options, *, is_default: bool
 ) -> Binding:
-    a, b, ends = map(operands.tensor, _OWN)
-    if ends.rank != 1 or ends.dtype is not I32:
-        raise OperandError(
-            f"offsets has shape {ends.shape} and is {ends.dtype}, but must be a vector of int32 running totals, such as"
-            " `sizes.cumsum(0, dtype=torch.int32)`."
-        )
-    check_extents(ends)
-    (groups,) = ends.shape
-    check_groups(groups)
-    if a.rank != 2 or b.rank not in (2, 3):
-        raise OperandError(
-            f"A has shape {a.shape} and B has shape {b.shape}. With `offsets` they are (T, K) and (G, K, N) to cut the"
-            " rows, or (M, T) and (T, N) to cut the shared dimension."
-        )
-    if b.rank == 3 and b.shape[0] != groups:
-        raise OperandError(
-            f"offsets has {groups!r} entries, but B {b.shape} has {b.shape[0]!r} groups. Give where each group ends,"
-            " without a leading 0."
-        )
+    a, b, ends = Factor.of(operands, "A"), Factor.of(operands, "B"), operands.tensor("offsets")
+    groups = check_offsets(a, b, ends)
     names = list(operands.extras.marked)
     if is_default and "bias" in operands.views and operands.views["bias"].shape[:-1] not in ((), (1,)):
         names.append("bias")
-    marked = {name: _marked_view(operands, name, groups, b.shape[-1]) for name in names}
-    return (_bind_rows if b.rank == 3 else _bind_shared)(operands, marked, bind_epilogue, options)
-
-
-def _spans(values: ByLabel, length: int) -> list[slice]:
-    ends = np.maximum.accumulate(np.clip(values["offsets"], 0, length)).tolist()
-    return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    marked = {name: _marked_view(operands, name, groups, b.view.shape[-1]) for name in names}
+    return (_bind_rows if b.data.rank == 3 else _bind_shared)(operands, a, b, marked, bind_epilogue, options)
 
 
 def _bind_rows(
-    operands: Operands, marked: Mapping[str, View], bind_epilogue: BindEpilogue, options: Options
+    operands: Operands, a: Factor, b: Factor, marked: Mapping[str, View], bind_epilogue: BindEpilogue, options: Options
 ) -> Binding:
-    a, b, ends = map(operands.tensor, _OWN)
-    groups, rows, columns = ends.shape[0], *product_shape(a, b)[1:]
+    ends = operands.tensor("offsets")
+    (groups, rows, columns), accumulator = check_factors(a, b, options)
     # The function sees what each row's group has. To the kernel, the group is the batch.
     by_row = {name: view.arranged([None, 1 if view.rank == 2 else None]) for name, view in marked.items()}
     views = operands.views | {name: view.broadcast((rows, view.shape[1])) for name, view in by_row.items()}
-    binding = bind_epilogue(replace(operands, views=views), _OWN, accumulator_type(a, b, options), (rows, columns))
+    binding = bind_epilogue(replace(operands, views=views), _OWN, accumulator, (rows, columns))
     for output in binding.epilogue.outputs:
         if 0 not in output.dims:
             raise UnsupportedError(
@@ -208,14 +187,7 @@ def _bind_rows(
                 " epilogue, as in `x.amax(-1)`, and those results outside; or pass lists, for a result in each group."
             )
 
-    def batched(view: View) -> View:
-        stride = marked[view.buffer].strides[0] if view.buffer in marked else 0
-        return replace(view, shape=(groups, *view.shape), strides=(stride, *view.strides))
-
-    fusion = binding.fusion.with_views(batched)
-    fusion = replace(
-        fusion, outputs=tuple(output._replace(reduced=(False, *output.reduced[1:])) for output in fusion.outputs)
-    )
+    fusion = with_groups(binding.fusion, groups, {name: view.strides[0] for name, view in marked.items()})
     problem = as_problem(a, b, (groups,), fusion, options)
     row_axes = [
         (view, output.dims.index(0)) for view, output in zip(binding.outputs, binding.epilogue.outputs, strict=True)
@@ -223,15 +195,15 @@ def _bind_rows(
     offsets = Offsets("m", ends, [(view, axis) for view, axis in row_axes if view.buffer not in operands.views])
 
     def evaluate(values: ByLabel) -> ByLabel:
-        spans, product = _spans(values, rows), np.zeros((rows, columns))
+        product = grouped_product(a.read(values, "A"), b.read(values, "B"), values["offsets"])
         expanded: dict[str, Any] = {name: np.zeros(views[name].shape, values[name].dtype) for name in marked}
-        for group, span in enumerate(spans):
-            product[span] = multiply(values["A"][span], values["B"][group])
-            for name, array in expanded.items():
+        cuts = spans(values["offsets"], rows)
+        for name, array in expanded.items():
+            for group, span in enumerate(cuts):
                 array[span] = values[name][group]
         arrays = binding.evaluate({**values, **expanded, ACCUMULATOR: product})
         for view, axis in row_axes:
-            rest = (slice(None),) * axis + (slice(spans[-1].stop if spans else 0, None),)
+            rest = (slice(None),) * axis + (slice(cuts[-1].stop if cuts else 0, None),)
             arrays[view.buffer][rest] = values[view.buffer][rest] if view.buffer in values else 0
         return arrays
 
@@ -240,20 +212,15 @@ def _bind_rows(
 
 
 def _bind_shared(
-    operands: Operands, marked: Mapping[str, View], bind_epilogue: BindEpilogue, options: Options
+    operands: Operands, a: Factor, b: Factor, marked: Mapping[str, View], bind_epilogue: BindEpilogue, options: Options
 ) -> Binding:
-    a, b, ends = map(operands.tensor, _OWN)
-    shape = (*ends.shape, *product_shape(a, b))
+    ends, (shape, accumulator) = operands.tensor("offsets"), check_factors(a, b, options)
     views = {name: view.arranged([0, None, 1 if view.rank == 2 else None]) for name, view in marked.items()}
-    binding = bind_epilogue(
-        replace(operands, views=operands.views | views), _OWN, accumulator_type(a, b, options), shape
-    )
+    binding = bind_epilogue(replace(operands, views=operands.views | views), _OWN, accumulator, (*ends.shape, *shape))
     problem = as_problem(a, b, ends.shape, binding.fusion, options)
 
     def evaluate(values: ByLabel) -> ByLabel:
-        products = np.zeros(shape)
-        for group, span in enumerate(_spans(values, a.shape[1])):
-            products[group] = multiply(values["A"][:, span], values["B"][span])
+        products = grouped_product(a.read(values, "A"), b.read(values, "B"), values["offsets"])
         shaped = {name: values[name].reshape(view.shape) for name, view in views.items()}
         return binding.evaluate({**values, **shaped, ACCUMULATOR: products})
 
@@ -268,6 +235,7 @@ class _Group:
     labels: Mapping[str, str]
     """For each of those names, the call's."""
     problem: GemmProblem
+    factors: tuple[Factor, Factor]
 
 
 def _relabelled(origin: Any, labels: Mapping[str, str]) -> Any:
@@ -279,23 +247,29 @@ def _relabelled(origin: Any, labels: Mapping[str, str]) -> Any:
 def _bind_group(operands: Operands, index: int, bind_epilogue: BindEpilogue, options: Options) -> _Group:
     extras: GroupedExtras = operands.extras
     labels = {name: _label_of(name, index) for name in extras.listed} | {name: name for name in extras.shared}
+    labels = dict(zip(labels_with_parts(labels), labels_with_parts(labels.values()), strict=True))
+    labels = {name: label for name, label in labels.items() if label in operands.objects}
     own = operands.renamed(labels)
-    a, b = own.tensor("A"), own.tensor("B")
-    if a.rank != 2 or b.rank != 2:
-        raise OperandError(f"A has shape {a.shape} and B has shape {b.shape}, but each entry must be one matrix.")
+    a, b = Factor.of(own, "A"), Factor.of(own, "B")
+    if a.data.rank != 2 or b.data.rank != 2:
+        raise OperandError(
+            f"A has shape {a.view.shape} and B has shape {b.view.shape}, but each entry must be one matrix."
+        )
+    shape, accumulator = check_factors(a, b, options)
     for name in extras.marked:
-        view = _marked_view(operands, name, extras.groups or 0, b.shape[1])
+        view = _marked_view(operands, name, extras.groups or 0, shape[1])
         own.views[name] = view.narrowed(0, index, 1).arranged(range(1, view.rank))
-    binding = bind_epilogue(own, ("A", "B"), accumulator_type(a, b, options), product_shape(a, b))
-    labels |= {view.buffer: _label_of(view.buffer, index) for view in binding.outputs}
+    binding = bind_epilogue(own, ("A", "B"), accumulator, shape)
+    labels = {view.buffer: _label_of(view.buffer, index) for view in binding.outputs} | labels
 
     def placed(view: View) -> View:
         return replace(view, buffer=labels.get(view.buffer, view.buffer))
 
     fusion = binding.fusion.with_views(lambda view: placed(view).arranged([None, 0, 1]))
     inputs = (source._replace(origin=_relabelled(source.origin, labels)) for source in fusion.inputs)
+    fusion = replace(fusion, inputs=tuple(inputs))
     return _Group(
-        binding, labels, as_problem(placed(a), placed(b), (1,), replace(fusion, inputs=tuple(inputs)), options)
+        binding, labels, as_problem(a.with_views(placed), b.with_views(placed), (1,), fusion, options), (a, b)
     )
 
 
@@ -316,7 +290,11 @@ def _results(groups: list[_Group]) -> Callable[[ByLabel], Any]:
         lists = {name: [outputs[label] for label in each] for name, each in labels.items()}
         return lists if returns_dict else lists["D"]
 
-    return results
+    def quantized_results(outputs: ByLabel) -> Any:
+        each = [g.binding.results({v.buffer: outputs[g.labels[v.buffer]] for v in g.binding.outputs}) for g in groups]
+        return {name: [own[name] for own in each] for name in each[0]} if isinstance(each[0], dict) else each
+
+    return quantized_results if any(group.binding.traces[0].returns_quantized for group in groups) else results
 
 
 def _bind_listed(operands: Operands, bind_epilogue: BindEpilogue, options: Options) -> Binding:
@@ -332,7 +310,8 @@ def _bind_listed(operands: Operands, bind_epilogue: BindEpilogue, options: Optio
         for index, group in enumerate(groups):
             own = {name: values[label] for name, label in group.labels.items() if label in values}
             own |= {name: values[name][index, ...] for name in operands.extras.marked}
-            results = group.binding.evaluate({**own, ACCUMULATOR: multiply(own["A"], own["B"])})
+            product = multiply(*(factor.read(own, name) for factor, name in zip(group.factors, "AB", strict=True)))
+            results = group.binding.evaluate({**own, ACCUMULATOR: product})
             arrays |= {group.labels[name]: array for name, array in results.items()}
         return arrays
 

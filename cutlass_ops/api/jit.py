@@ -169,6 +169,7 @@ class Jit(Plan):
         }
         passes = None if backward is None else backward.passes
         text = captured_text(trace, answers, passes, self._options, self._declared, extras.pointers, orders)
+        objects = {name: item for name, item in objects.items() if name not in operands.fixed}
         return Site(objects, text, trace.returned, trace.check)
 
     def _trace(self, operands: Operands) -> tuple[Trace, Body | Differentiable]:

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cutlass_ops.api.annotations import TensorType, annotation_of, ptr
+from cutlass_ops.arguments.composites import Gather, joined, spread
 from cutlass_ops.arguments.dtypes import U8
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.quantized import Quantized
 from cutlass_ops.arguments.views import TensorSpec, View
 from cutlass_ops.epilogues.checks import is_array, is_plain
 from cutlass_ops.epilogues.tracer import Tracer
@@ -53,7 +55,7 @@ class Pointer:
 
 def _is_operand(value: Any) -> bool:
     kind = type(value)
-    if hasattr(kind, "__dlpack__") or kind in (float, TensorSpec, Placeholder):
+    if hasattr(kind, "__dlpack__") or kind in (float, TensorSpec, Placeholder, Quantized):
         return True
     is_float = isinstance(value, Real) and not isinstance(value, Integral)
     return is_float or (not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"))
@@ -74,6 +76,8 @@ def _key_of(name: str, value: Any) -> Any:
     kind = type(value)
     if kind in _SIMPLEST:
         return kind, value
+    if kind is Gather:
+        raise OperandError(f"{name} is gathered. Pass its matrix and its rows, and call `gather` in the function.")
     if is_array(value):
         raise OperandError(f"{name} holds tensors. Pass each as an argument of its own.")
     if (parts := _parts(value)) is not None:
@@ -177,19 +181,19 @@ class Parameters:
             objects = dict(zip(self._names, args, strict=True))
             for name in extras.constants:
                 del objects[name]
-            return objects, extras
+            return spread(objects) if Quantized in (kinds or ()) else objects, extras
         objects, extras = self._sorted(self._named(args, kwargs))
         if (
             kinds
             and not self._pointers
-            and all(hasattr(kind, "__dlpack__") or kind in (float, types.NoneType) for kind in kinds)
+            and all(hasattr(kind, "__dlpack__") or kind in (float, types.NoneType, Quantized) for kind in kinds)
         ):
             self._usual = {kinds: extras, **dict(itertools.islice(self._usual.items(), _MAX_KINDS))}
         return objects, extras
 
     def gather_in_graph(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], JitExtras]:
         named = self._named(args, kwargs)
-        for name, value in named.items():
+        for name, value in spread(named).items():
             is_memory = (_is_operand(value) and not isinstance(value, Real)) or name in self._pointers
             if is_memory and value is not None and not isinstance(value, Placeholder):
                 raise OperandError(f"{name} is memory that torch.compile cannot see. Pass a torch tensor for it.")
@@ -217,7 +221,11 @@ class Parameters:
             if name in self._pointers and value is not None:
                 objects[name] = _at_address(name, value)
                 pointers.append(name)
-            elif name in self.types and value is not None and (type(value) is float or not _is_operand(value)):
+            elif (
+                name in self.types
+                and value is not None
+                and (type(value) in (float, Quantized) or not _is_operand(value))
+            ):
                 raise OperandError(f"{name} is {value!r}, but is annotated as a tensor.")
             elif _is_operand(value):
                 objects[name] = value
@@ -226,8 +234,8 @@ class Parameters:
                 key.append((name, _key_of(name, value)))
         if all(isinstance(value, Real) for value in objects.values()):
             raise OperandError(f"No argument of {self._name} is a tensor. Pass at least one.")
-        return objects, JitExtras(constants, tuple(pointers), (*key, *pointers), sizes)
+        return spread(objects), JitExtras(constants, tuple(pointers), (*key, *pointers), sizes)
 
     def arrange(self, extras: JitExtras, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        named = {**values, **extras.constants}
+        named = {**joined(values), **extras.constants}
         return tuple(map(named.pop, self._positional)), named

@@ -24,7 +24,6 @@ from cutlass_ops.epilogues.fitting import check_requirements, positions, shape_o
 from cutlass_ops.epilogues.flattening import flatten
 from cutlass_ops.epilogues.graph import ACCUMULATOR, Cat, Graph, Input, Node, Product, Reduce, Reshape, Slice
 from cutlass_ops.epilogues.partition import Buffer, Step, partition
-from cutlass_ops.epilogues.products import CHANNELS_FIRST
 from cutlass_ops.epilogues.rewrites import BySizes, Extents
 from cutlass_ops.epilogues.tracer import Trace
 from cutlass_ops.families.problem import Config, Gpu
@@ -85,7 +84,7 @@ class Body:
 def _plan_name(epilogue: Epilogue) -> str:
     if epilogue.factors is None:
         return "Reduce" if reduces(epilogue) else "Elementwise"
-    return "Gemm" if epilogue.factors.window is None else "Conv2d"
+    return "Conv2d" if epilogue.factors.op.window else "GroupedGemm" if epilogue.factors.op.cut else "Gemm"
 
 
 def _inputs(graph: Graph) -> dict[str, Node]:
@@ -105,12 +104,12 @@ def _view_of(name: str, buffers: Mapping[str, Buffer], views: Mapping[str, View]
     """One with a home has that one's strides."""
     if name in views:
         return views[name]
-    shape, dtype, is_channels_last, home = buffers[name]
+    shape, dtype, ranks, home = buffers[name]
     extents = shape_of(shape, views)
     if home is None and name.startswith(PADDED):
         return packed(name, dtype, (*extents[:-1], round_up(extents[-1], 8))).narrowed(-1, 0, extents[-1])
     if home is None:
-        return dense(name, dtype, extents, CHANNELS_FIRST) if is_channels_last else packed(name, dtype, extents)
+        return dense(name, dtype, extents, ranks) if ranks else packed(name, dtype, extents)
     whole, op = _view_of(home[0], buffers, views), home[1]
     if isinstance(op, Slice):
         return replace(whole.narrowed(op.dim, *positions(op.part, whole.shape[op.dim], views)), buffer=name)

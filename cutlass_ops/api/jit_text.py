@@ -17,6 +17,7 @@ from cutlass_ops.api.options import Options
 from cutlass_ops.arguments import errors
 from cutlass_ops.arguments.dtypes import DType, as_dtype
 from cutlass_ops.arguments.expressions import Argument, Arithmetic, Dim, Variable
+from cutlass_ops.arguments.quantized import Format
 from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.emitter.kernels import Tile
 from cutlass_ops.epilogues.diagnostics import Line
@@ -29,7 +30,7 @@ from cutlass_ops.families.problem import Config
 _VERSION = "1"
 _RECORDS = (Trace, Passes, Graph, Node, Requirement, Span, Dim, Variable, Argument, Options, Config, Tile, TensorSpec)
 _READERS: dict[str, Any] = {
-    **{each.__name__: each for each in (*_RECORDS, *Op.__subclasses__(), Arithmetic)},
+    **{each.__name__: each for each in (*_RECORDS, *Op.__subclasses__(), Arithmetic, Format)},
     "Operation": known_operation,
     "DType": as_dtype,
     "Error": lambda name: getattr(errors, name),

@@ -14,6 +14,7 @@ from cutlass_ops.api.call import Call
 from cutlass_ops.api.options import Options, buildable, read_options
 from cutlass_ops.api.overlap import OverlapCheck
 from cutlass_ops.api.program import Program
+from cutlass_ops.arguments.composites import FORMAT, labels_with_parts, part_of, spread
 from cutlass_ops.arguments.dtypes import DType
 from cutlass_ops.arguments.errors import DeviceError, EpilogueError, OperandError, UnsupportedError
 from cutlass_ops.arguments.locks import Lock
@@ -124,6 +125,8 @@ class Plan(ABC):
             is_current = matches(*tensors) and not (call.has_changed and call.has_changed())
             if is_current and (not call.fits or call.fits(objects, values)):  # `serves`, without a further frame
                 return call.launch(objects, values, stream)
+        if (parts := spread(objects)) is not objects:
+            return self._run(parts, stream, key, extras)
         operands = self._read(objects, key if extras is None else extras)
         signature, values = (key, *objects, *operands.keys), list(operands.values.values())
         for call in self._calls.get(signature, ()):
@@ -316,15 +319,22 @@ class EpiloguePlan(Plan):
 
     def _bind_epilogue(self, operands: Operands, own: Sequence[str], dtype: DType, shape: Sequence[int]) -> Binding:
         """To an accumulator of this type and shape. `own` names the operands that make it, A first."""
+        if self._kind not in ("gemm", "grouped"):
+            operands.without([*filter(is_output, operands.objects)]).refuse_composites()
         for view in operands.views.values():
             self._options.check_declared(view)
         kind, device, _ = operands.facts.get(own[0], (None, 0, 0))  # It is of A's library, and on its device.
-        accumulator, like = (
-            TensorOperand(packed(ACCUMULATOR, dtype, shape), kind, device),
-            operands.views[own[0]].dtype.storage,
-        )
+        accumulator, factors = TensorOperand(packed(ACCUMULATOR, dtype, shape), kind, device), own[:2]
+        if part_of(own[0], FORMAT) in operands.fixed:  # The output has the other's type.
+            factors = factors[1:]
+        like = operands.views[factors[0]].dtype.storage
         binding = bind_epilogue(
-            self._epilogue, self._has_default_epilogue, operands.without(own), accumulator, like, self._options
+            self._epilogue,
+            self._has_default_epilogue,
+            operands.without(labels_with_parts(own)),
+            accumulator,
+            like,
+            self._options,
         )
         if self._kind == "grouped" and (binding.draws or binding.epilogue.fetched):
             raise EpilogueError(

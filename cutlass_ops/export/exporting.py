@@ -15,6 +15,7 @@ from typing import Any
 from cutlass_ops.arguments.dtypes import Kind
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.arguments.expressions import Argument, Arithmetic, Dim, Expression, leaves, symbols_in
+from cutlass_ops.arguments.quantized import Format
 from cutlass_ops.arguments.simplifying import substituter
 from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.arguments.views import View
@@ -171,6 +172,9 @@ def describe(spec: CallSpec, name: str) -> tuple[Project, CallSpec, Mapping[str,
         sums=[(axes, small[axes[0].operand].shape[axes[0].index]) for axes in summed_axes(general, views)],
         shapes=_shapes(general, allocated),
         results=binding.results({label: label for label in views}),
+        formats={
+            label.rpartition(".")[0]: f.value for label, f in spec.operands.fixed.items() if type(f.value) is Format
+        },
     )
     return project, spec, small
 

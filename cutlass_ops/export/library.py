@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import re
+from collections import namedtuple
 from collections.abc import Mapping
 from typing import Any
 
+from cutlass_ops.arguments.errors import UnsupportedError
+from cutlass_ops.arguments.quantized import ROW_BLOCK, Format, Quantized
 from cutlass_ops.emitter import included_headers
 from cutlass_ops.emitter.cpp import SCALARS
 from cutlass_ops.emitter.kernels import capability_of
 from cutlass_ops.emitter.source import exported_source
 from cutlass_ops.epilogues.graph import SEED
+from cutlass_ops.epilogues.tracer import filled
 from cutlass_ops.export.planner import planner_source, python_printer
 from cutlass_ops.export.project import Project, ProjectTensor, fill
 
@@ -89,6 +93,15 @@ def _allocation(project: Project, tensor: ProjectTensor, variables: Mapping[str,
     return f"torch.empty_permuted({sizes}, {order}, dtype=torch.{view.dtype.storage}, device={like}.device)"
 
 
+def _as_template(result: Any) -> Any:
+    """What the package's `rebuilt` takes for one result."""
+    if type(result) is not Quantized:
+        return result
+    if result.format != Format(ROW_BLOCK):
+        raise UnsupportedError(f"A package can return a `Quantized` only in blocks of {ROW_BLOCK}. Return its tensors.")
+    return namedtuple("Quantized", "data scale")(*result.parts)
+
+
 def _package(project: Project, members: Mapping[str, str]) -> str:
     tensors = {tensor.label: tensor for tensor in project.tensors}
     variables = {label: f"in_{member}" for label, member in members.items()}
@@ -135,9 +148,10 @@ def _package(project: Project, members: Mapping[str, str]) -> str:
         tensors=", ".join(variables[label] for label in tensors),
         numbers=", ".join(variables[label] for label in project.numbers),
         labels=ascii(labels),
-        names=ascii(list(dict.fromkeys(label.partition("[")[0] for label in labels))),
+        names=ascii(list(dict.fromkeys(re.split(r"[.[]", label)[0] for label in labels))),
         allocated=ascii([tensor.label for tensor in allocated]),
-        returned=ascii(project.results),
+        formats=ascii({label: (*format,) for label, format in project.formats.items()}),
+        returned=ascii(filled(project.results, _as_template, by_parts=False)),
     )
 
 

@@ -16,6 +16,7 @@ from cutlass_ops.arguments.expressions import (
     Dim,
     Expression,
 )
+from cutlass_ops.arguments.quantized import Format
 from cutlass_ops.arguments.sources import Computed
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.kernels import Kernel
@@ -132,6 +133,8 @@ class Project:
     """Of each allocated output, or None if the other operands do not decide it."""
     results: Any
     """What `run` returns, with labels for tensors."""
+    formats: Mapping[str, Format]
+    """Of each operand that is a `Quantized`."""
 
     @property
     def kernels(self) -> list[Kernel]:

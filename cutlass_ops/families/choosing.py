@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cutlass_ops.arguments.errors import UnsupportedError
@@ -15,6 +16,7 @@ from cutlass_ops.families.fusion import Fusion
 from cutlass_ops.families.groups import GroupedProblem
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
 from cutlass_ops.families.reduce import ReduceFamily, ReduceProblem
+from cutlass_ops.families.routing import CombineFamily, CombineProblem, RouteFamily, RouteProblem
 from cutlass_ops.families.rows import RowFamily, RowProblem
 from cutlass_ops.families.scatter import ScatterFamily, ScatterProblem
 from cutlass_ops.families.schedule import Schedule
@@ -24,15 +26,18 @@ from cutlass_ops.families.sm80.grouped import Grouped2xFamily
 from cutlass_ops.families.sm90.conv import HopperConvFamily
 from cutlass_ops.families.sm90.gemm import HopperGemmFamily
 from cutlass_ops.families.sm90.grouped import HopperGroupedFamily
+from cutlass_ops.families.sm90.scaled import HopperScaledFamily
 from cutlass_ops.families.stock import StockFamily
 
 FAMILIES: dict[type, tuple[type[Family[Any]], ...]] = {
-    GemmProblem: (HopperGemmFamily, StockFamily, Gemm2xFamily),
+    GemmProblem: (HopperGemmFamily, HopperScaledFamily, StockFamily, Gemm2xFamily),
     GroupedProblem: (HopperGroupedFamily, Grouped2xFamily),
     ImplicitGemm: (HopperConvFamily, Conv2xFamily),
     ReduceProblem: (ReduceFamily,),
     RowProblem: (RowFamily,),
     ScatterProblem: (ScatterFamily,),
+    RouteProblem: (RouteFamily,),
+    CombineProblem: (CombineFamily,),
     CopyProblem: (CopyFamily,),
     Fusion: (ElementwiseFamily,),
 }
@@ -75,7 +80,8 @@ def choose(problem: Any, asked: Config, gpu: Gpu) -> Choice | list[str]:
     """Or else why each family that `asked` allows has no config for the problem."""
     plain, plain_gpu, reasons = problem.example(), gpu.example(), []
     for kind in FAMILIES[type(problem)]:
-        if kind.api is not None and (asked.api not in (None, kind.api) or asked.is_stock != kind.is_stock):
+        is_asked = kind.api is None or (asked.api in (None, kind.api) and asked.is_stock == kind.is_stock)
+        if not (is_asked and kind.serves(plain)):
             continue
         found = _cheapest(kind(plain, asked, plain_gpu))
         if isinstance(found, Choice) and (plain is not problem or plain_gpu is not gpu):
@@ -86,6 +92,13 @@ def choose(problem: Any, asked: Config, gpu: Gpu) -> Choice | list[str]:
             return found
         reasons.append(f"CUTLASS {kind.api}.x: {found}." if kind.api else f"{found}.")
     return reasons
+
+
+def choose_on_hopper(problem: Any, asked: Config, gpu: Gpu) -> Choice | list[str]:
+    """For a problem that only our own Hopper kernel can take."""
+    if asked.api == 2 or asked.is_stock or asked.slices > 1:
+        return ["Only our own Hopper kernel can do this, and not with parallel split-K."]
+    return choose(problem, replace(asked, api=3), gpu)
 
 
 def refusal(reasons: list[str], asked: Config) -> UnsupportedError:

@@ -14,7 +14,7 @@ from cutlass_ops.arguments.symbolic import ceil_div, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.kernels import BLOCKS, DirectKernel
 from cutlass_ops.families.family import Family
-from cutlass_ops.families.problem import Config
+from cutlass_ops.families.problem import Config, Gathering
 from cutlass_ops.families.schedule import Launch, Schedule, batch_parts
 
 _MAX_BLOCKS = 2**20
@@ -36,12 +36,19 @@ def _tensor(operand: str) -> Struct:
 
 
 COPY_ARGUMENTS = struct("CopyArguments", source=_tensor("source"), target=_tensor("target"))
+GATHER_ARGUMENTS = struct(
+    "GatherArguments",
+    source=struct("Gathered", whole=_tensor("source"), positions=_tensor("positions")),
+    target=_tensor("target"),
+)
 
 
 @dataclass(frozen=True)
 class Copy(DirectKernel):
     source: DType
     target: DType
+    gathers: tuple[DType, int] | None = None
+    """The type of the positions, and the axis along which they gather the source."""
 
     namespace = "copy"
     threads = 256
@@ -52,16 +59,19 @@ class Copy(DirectKernel):
         return "cutlass_ops_copy"
 
     def mirror(self) -> Struct:
-        return COPY_ARGUMENTS
+        return GATHER_ARGUMENTS if self.gathers else COPY_ARGUMENTS
 
     def types(self) -> str:
         # Between equal types only the width matters, so many share a kernel.
         names = (
             [f"s{8 * self.source.bytes}"] * 2 if self.source is self.target else [self.source.short, self.target.short]
         )
+        types = [f"elementwise::{name}" for name in names]
+        if self.gathers:
+            types.append(f"Gathered<{types[0]} const, elementwise::{self.gathers[0].short}, {self.gathers[1]}>")
         return f"""\
 static_assert(kTile == {COPY_TILE} && kThreads == {self.threads});
-using Arguments = Copy<elementwise::{names[0]}, elementwise::{names[1]}>;"""
+using Arguments = Copy<{", ".join(types)}>;"""
 
     def body(self) -> str:
         return "arguments.run();"
@@ -72,6 +82,7 @@ class CopyProblem(NamedTuple):
 
     source: View
     target: View
+    gathering: Gathering | None = None
 
     def example(self) -> CopyProblem:
         """There is nothing to choose."""
@@ -80,12 +91,16 @@ class CopyProblem(NamedTuple):
 
 class CopyFamily(Family[CopyProblem]):
     def kernel(self, config: Config) -> Copy:
-        return Copy(self.gpu.arch, self.problem.source.dtype.storage, self.problem.target.dtype.storage)
+        source, target, gathering = self.problem
+        gathers = gathering and (gathering.positions.dtype, COPY_RANK + gathering.axis)
+        return Copy(self.gpu.arch, source.dtype.storage, target.dtype.storage, gathers)
 
     def launches(self, schedule: Schedule, config: Config) -> None:
-        source, target = self.problem
+        source, target, gathering = self.problem
+        positions = {"positions": gathering.positions.arranged([None, None, 0])} if gathering else {}
+        source = gathering.whole(source) if gathering else source
         for _, cut in batch_parts(target.shape[:-2], target.shape[-3]):
             batches, rows, columns = cut(target).shape
             blocks = smallest(batches * ceil_div(rows, COPY_TILE) * ceil_div(columns, COPY_TILE), _MAX_BLOCKS)
-            arguments = LaunchArguments({BLOCKS: blocks}, {"source": cut(source), "target": cut(target)})
+            arguments = LaunchArguments({BLOCKS: blocks}, {"source": cut(source), "target": cut(target), **positions})
             schedule.launches.append(Launch(self.kernel(config), arguments))

@@ -34,6 +34,11 @@ class Family(ABC, Generic[Problem]):
     def __init__(self, problem: Problem, asked: Config, gpu: Gpu) -> None:
         self.problem, self.asked, self.gpu = problem, asked, gpu
 
+    @staticmethod
+    def serves(problem: Problem) -> bool:
+        """Whether it is of the kind that this family is for."""
+        return True
+
     def configs(self) -> Iterable[Config]:
         """The candidates, within what was asked for. Some may be illegal. Of two with one cost, the first wins."""
         return [self.asked]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from cutlass_ops.arguments.dtypes import F32, F64, DType
-from cutlass_ops.arguments.operands import ColumnRanges, KernelOperand, OperandKind, Reduction
+from cutlass_ops.arguments.operands import ColumnRanges, KernelOperand, OperandKind, QuantizedPart, Reduction
 from cutlass_ops.arguments.sources import Deferred, Value
-from cutlass_ops.arguments.views import View
+from cutlass_ops.arguments.views import Layout, View
 from cutlass_ops.emitter.formula import Formula
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.epilogues.epilogue import Pairing
@@ -25,6 +25,7 @@ _LOADS: dict[tuple[bool, bool], OperandKind] = {
     (True, False): "column",
     (True, True): "load",
 }
+_ACROSS: dict[Layout, Layout] = {"row": "column", "column": "row"}
 _REDUCTIONS: dict[tuple[bool, ...], OperandKind] = {
     (True, False): "to_row",
     (False, True): "to_column",
@@ -64,6 +65,10 @@ class FusionOutput(NamedTuple):
     """If it stores only these. The view then has a column stride of 0."""
     column_strides: tuple[int, ...] = ()
     """From one of those ranges to the next, and along one."""
+    quantized: QuantizedPart | None = None
+    """For the scales, the view's stride along the blocks is from one of them to the next."""
+    blocks: Layout | None = None
+    """Whether those lie along the rows or along the columns."""
 
     @property
     def own_columns(self) -> View | None:
@@ -103,6 +108,10 @@ class Fusion:
         )
 
     @property
+    def quantizes(self) -> bool:
+        return any(output.quantized for output in self.outputs)
+
+    @property
     def fetched(self) -> set[str]:
         """The buffers that it reads at other positions than their views say. The call's numbers are among them."""
         cycled = {view.buffer for source in self.inputs if (view := source.own_columns)}
@@ -129,7 +138,10 @@ class Fusion:
     def transposed(self) -> Fusion:
         """For the transposed product. Rows, columns and indices are all strides, so the formula stays."""
         fusion = self.with_views(View.transposed)
-        outputs = (s._replace(reduced=(s.reduced[0], s.reduced[2], s.reduced[1])) for s in fusion.outputs)
+        outputs = (
+            s._replace(reduced=(s.reduced[0], s.reduced[2], s.reduced[1]), blocks=s.blocks and _ACROSS[s.blocks])
+            for s in fusion.outputs
+        )
         return Fusion(fusion.inputs, tuple(outputs), self.formula, self.pairing)
 
 
@@ -172,7 +184,8 @@ def _output(output: FusionOutput) -> KernelOperand:
         return KernelOperand(output.name, "window", output.view.dtype.storage, constants=output.columns)
     # Merging a batch of single rows into M can leave nothing to reduce along either axis.
     if output.reduction is None or not any(output.reduced[1:]):
-        return KernelOperand(output.name, "store", output.view.dtype.storage)
+        kind: OperandKind = "scales" if output.quantized == "scale" else "store"
+        return KernelOperand(output.name, kind, output.view.dtype.storage, blocks=output.blocks)
     return KernelOperand(
         output.name,
         _REDUCTIONS[output.reduced[1:]],
@@ -199,4 +212,4 @@ def own_columns(fusion: Fusion) -> dict[str, View]:
 
 def main_output(fusion: Fusion) -> FusionOutput | None:
     """The first full-size output, whose layout steers the kernel."""
-    return next((output for output in fusion.outputs if output.reduction is None and not output.columns), None)
+    return next((s for s in fusion.outputs if not (s.reduction or s.columns or s.quantized == "scale")), None)

@@ -28,8 +28,8 @@ from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.families.problem import GemmProblem, Gpu
 from cutlass_ops.families.schedule import SCRATCH, Launch, Schedule, gemm_arguments, reduction_workspace
 
-GroupSizes = tuple[float, int, int]
-"""M, N and K. A fractional M is a mean over groups whose own are not known."""
+GroupSizes = tuple[float, float, int]
+"""M, N and K. A fractional one is a mean over groups whose own are not known."""
 
 _ABSENT = View(SCRATCH, U8, (0,), (1,))
 """Being empty, it is a null pointer."""
@@ -52,6 +52,8 @@ class Offsets:
     ends: View
     allocated: Sequence[tuple[View, int]] = ()
     """The packed outputs that must be zero past the last group, each with the axis that is M."""
+    has_rest: bool = False
+    """Whether the epilogue also runs on the rows past the last group, as one more whose product is zero."""
 
     def dim(self, operand: str) -> int | None:
         """The axis of an operand's view along which it is cut."""
@@ -164,9 +166,12 @@ def with_grouping(visitor: Visitor, grouping: Grouping | None) -> Visitor:
 def tiles_of_group(tile: Tile, sizes: GroupSizes) -> float:
     m, n, _ = sizes
     rows, columns = tile.m * tile.cluster[0], tile.n * tile.cluster[1]
-    # Of an unknown M, the last tile is half empty on average.
-    down = ceil_div(m, rows) if isinstance(m, int) else max(m / rows + 0.5, min(m, 1))
-    return down * ceil_div(n, columns) * tile.cluster[0] * tile.cluster[1]
+
+    def tiles(extent: float, side: int) -> float:
+        """Of an unknown extent, the last tile is half empty on average."""
+        return ceil_div(extent, side) if isinstance(extent, int) else max(extent / side + 0.5, min(extent, 1))
+
+    return tiles(m, rows) * tiles(n, columns) * tile.cluster[0] * tile.cluster[1]
 
 
 def with_remainders(arguments: LaunchArguments, offsets: Offsets, count: int) -> LaunchArguments:
@@ -179,14 +184,14 @@ def with_remainders(arguments: LaunchArguments, offsets: Offsets, count: int) ->
 
 
 def arguments_with_offsets(
-    schedule: Schedule, kernel: GemmKernel, product: GemmProblem, offsets: Offsets, **settings: int
+    schedule: Schedule, kernel: GemmKernel, product: GemmProblem, ends: View, cut: str, **settings: int
 ) -> LaunchArguments:
-    """With the operands as they would be if one group had everything."""
-    (groups,), tile, cuts_m = product.batch, (kernel.output_m, kernel.output_n), offsets.axis == "m"
-    shared = reduction_workspace(schedule, product.fusion, kernel.visitor, tile, is_stacked=cuts_m)
-    length = product.m if cuts_m else product.k
+    """With the operands as they would be if one group had everything. `cut` is "m", "n" or "k"."""
+    (groups,), tile = product.batch, (kernel.output_m, kernel.output_n)
+    shared = reduction_workspace(schedule, product.fusion, kernel.visitor, tile, is_stacked=cut != "k")
+    length = (*product.outputs, product.k)["mnk".index(cut)]
     whole = gemm_arguments(product, shared, first_batch=0, groups=groups, length=length, **settings)
-    return replace(whole, views={**whole.views, "ends": offsets.ends})
+    return replace(whole, views={**whole.views, "ends": ends})
 
 
 def add_listed_launches(

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from cutlass_ops.arguments.dtypes import DType
+from cutlass_ops.arguments.dtypes import U4, DType
 from cutlass_ops.arguments.symbolic import ceil_div, example, is_dynamic, largest, round_up
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.kernels import Tile, capability_of
@@ -18,6 +19,9 @@ _SMS_IN_A_GPC = 18
 _USUAL_SM_COUNT = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}
 
 ANY_WIDTH = -1
+
+MIN_GROUP = 32
+"""The shortest stretch of K that can have a scale of its own."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,39 @@ class Config:
         return replace(self, slices=1, scheduler="data_parallel" if self.scheduler == "auto" else self.scheduler)
 
 
+class Scales(NamedTuple):
+    """Of a quantised operand, or of one branch of it."""
+
+    scale: View
+    """(..., blocks of rows, blocks of K)"""
+    block: tuple[int, int]
+    zero: View | None = None
+    order: View | None = None
+    """(K,): the other operand's column for each of this one's."""
+    first: int = 0
+    step: int = 1
+    """The operand's row i is `first + i * step` among those that the blocks count."""
+
+    @property
+    def views(self) -> list[View]:
+        return [self.scale, self.zero] if self.zero else [self.scale]
+
+    def with_views(self, change: Callable[[View], View]) -> Scales:
+        return self._replace(scale=change(self.scale), zero=self.zero and change(self.zero))
+
+
+class Gathering(NamedTuple):
+    """Along one axis, an operand's view has the number of these positions in place of its own extent."""
+
+    positions: View
+    axis: int
+    """-2 or -1"""
+    extent: int
+
+    def whole(self, view: View) -> View:
+        return view.narrowed(self.axis, 0, self.extent)
+
+
 @dataclass(frozen=True)
 class GemmProblem:
     """All views have the same batch axes, with stride 0 where they are broadcast."""
@@ -104,6 +141,9 @@ class GemmProblem:
     """The second branches of a gated epilogue's pairs, as a matrix of their own. M and N count both branches."""
     addend: tuple[View, ...] = ()
     """The A and the B of a second product, which is added to the first. They have a K of their own."""
+    scales: tuple[tuple[Scales, ...], tuple[Scales, ...]] = ((), ())
+    """Of A and of B, if it is quantised: one for each of its views. A 4-bit view counts bytes along K."""
+    gatherings: tuple[Gathering | None, Gathering | None] = (None, None)
     dynamic: str = ""
     """In an `example`: which of "m", "n" and "k" are dynamic, and so may have any value."""
 
@@ -127,21 +167,35 @@ class GemmProblem:
 
     @property
     def k(self) -> int:
-        return self.a.shape[-1]
+        return 2 * self.a.shape[-1] if self.a.dtype is U4 else self.a.shape[-1]
 
     @property
     def is_mixed(self) -> bool:
-        """int8 against a 16-bit float."""
+        """8 or 4 bits against a 16-bit float."""
         return self.a.dtype.bytes != self.b.dtype.bytes
 
     @property
+    def is_quantized(self) -> bool:
+        return any(self.scales)
+
+    @property
+    def positions(self) -> tuple[DType | None, ...]:
+        """The type of those that gather A, and B."""
+        return tuple([each and each.positions.dtype for each in self.gatherings])
+
+    @property
     def views(self) -> list[View]:
-        return [self.a, self.b, *filter(None, (self.second_a, self.second_b)), *self.addend, *self.fusion.views]
+        """Those that have the batch axes."""
+        seconds = filter(None, (self.second_a, self.second_b))
+        scales = [view for side in self.scales for each in side for view in each.views]
+        return [self.a, self.b, *seconds, *self.addend, *scales, *self.fusion.views]
 
     def with_views(self, change: Callable[[View], View]) -> GemmProblem:
         second_a, second_b = (view and change(view) for view in (self.second_a, self.second_b))
         fusion, addend = self.fusion.with_views(change), tuple(map(change, self.addend))
-        return GemmProblem(change(self.a), change(self.b), self.accumulator, fusion, second_a, second_b, addend)
+        left, right = (tuple([each.with_views(change) for each in side]) for side in self.scales)
+        rest = second_a, second_b, addend, (left, right), self.gatherings
+        return GemmProblem(change(self.a), change(self.b), self.accumulator, fusion, *rest)
 
     def example(self) -> GemmProblem:
         """With plain numbers for its sizes."""
@@ -166,7 +220,8 @@ class GemmProblem:
     def transposed(self) -> GemmProblem:
         """The same results, computed as the transpose."""
         fusion, addend = self.fusion.transposed(), self.addend[::-1]
-        return GemmProblem(self.b, self.a, self.accumulator, fusion, self.second_b, self.second_a, addend)
+        rest = self.second_b, self.second_a, addend, self.scales[::-1], self.gatherings[::-1]
+        return GemmProblem(self.b, self.a, self.accumulator, fusion, *rest)
 
 
 def branch(problem: GemmProblem, index: int) -> View:
@@ -177,20 +232,33 @@ def branch(problem: GemmProblem, index: int) -> View:
     return problem.b.part(-2, PARTS[problem.fusion.pairing][index])
 
 
+def _branch_scales(problem: GemmProblem, index: int) -> tuple[Scales, ...]:
+    scales = problem.scales[1]
+    if problem.second_b or not scales:
+        return scales[index : index + 1]
+    first, step = (index, 2) if problem.fusion.pairing == "interleaved" else (index * problem.b.shape[-2] // 2, 1)
+    return (scales[0]._replace(first=first, step=step),)
+
+
 def in_halves(problem: GemmProblem) -> GemmProblem:
     """With each branch as a matrix of its own."""
-    return replace(problem, b=branch(problem, 0), second_b=branch(problem, 1))
+    scales = problem.scales[0], _branch_scales(problem, 0) + _branch_scales(problem, 1)
+    return replace(problem, b=branch(problem, 0), second_b=branch(problem, 1), scales=scales)
+
+
+def of_branch(problem: GemmProblem, index: int, fusion: Fusion) -> GemmProblem:
+    """The product with one branch of each pair, and another epilogue."""
+    scales = problem.scales[0], _branch_scales(problem, index)
+    return replace(problem, b=branch(problem, index), second_b=None, scales=scales, fusion=fusion)
 
 
 def unpaired(problem: GemmProblem, left: View | Branch, right: View) -> GemmProblem:
     """The product with B's first branches, whose epilogue finds the pairs where it is told to."""
     origins: dict[object, View | Branch] = {"left": left, "right": right}
     inputs = (s._replace(origin=origins[s.origin]) if isinstance(s.origin, str) else s for s in problem.fusion.inputs)
-    fusion = replace(problem.fusion, inputs=tuple(inputs), pairing=None)
-    return replace(problem, b=branch(problem, 0), second_b=None, fusion=fusion)
+    return of_branch(problem, 0, replace(problem.fusion, inputs=tuple(inputs), pairing=None))
 
 
 def in_two(problem: GemmProblem, seconds: View) -> tuple[GemmProblem, GemmProblem]:
     """The first product leaves the second branches in `seconds`, and the other reads them as an operand."""
-    first = replace(problem, b=branch(problem, 1), second_b=None, fusion=storing_accumulator(seconds))
-    return first, unpaired(problem, "accumulator", seconds)
+    return of_branch(problem, 1, storing_accumulator(seconds)), unpaired(problem, "accumulator", seconds)

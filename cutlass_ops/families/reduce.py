@@ -103,7 +103,8 @@ class ReduceFamily(Family[ReduceProblem]):
         if fusion.pairing is not None:
             first, second = (first.part(-1, part) for part in PARTS[fusion.pairing])
             distance = second.offset - first.offset
-        elif layout_of(first) == "column" and first.shape[-1] > 1:  # A warp runs along a row.
+        elif layout_of(first) == "column" and first.shape[-1] > 1 and not fusion.quantizes:
+            # A warp runs along a row.
             first, fusion = first.transposed(), fusion.transposed()
         self._first, self._fusion, self._pair_distance = first, fusion, distance
 

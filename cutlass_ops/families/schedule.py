@@ -7,14 +7,16 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from cutlass_ops.arguments.composites import part_of
 from cutlass_ops.arguments.dtypes import I32, U8, DType
-from cutlass_ops.arguments.limits import MAX_LAUNCHES, check_limit
+from cutlass_ops.arguments.limits import MAX_EXTENT, MAX_LAUNCHES, check_limit
 from cutlass_ops.arguments.operands import (
     PROGRESS,
     WINDOW_STRIDES,
     WORKSPACE,
     addend_of,
     counters_of,
+    divisor_settings,
     group_of,
     own_columns_of,
     partials_of,
@@ -162,13 +164,31 @@ def launch_arguments(
     )
 
 
+def _of_parts(problem: GemmProblem) -> tuple[dict[str, View], dict[str, int]]:
+    """The views and the settings of its scales, and of the positions that gather its operands."""
+    views, settings = dict[str, View](), dict[str, int]()
+    for operand, scales in zip("AB", problem.scales, strict=True):
+        for name, each in zip((operand, second_of(operand)), scales, strict=False):
+            views |= {part_of(name, part): view for part, view in zip(("scale", "zero"), each.views, strict=False)}
+            settings |= {part_of(name, "first"): each.first, part_of(name, "step"): each.step}
+            settings[part_of(operand, "last_block")] = each.scale.shape[-1] - 1
+            for side, extent in zip(("rows", "columns"), each.block, strict=True):
+                settings |= divisor_settings(part_of(operand, f"block_{side}"), min(extent, MAX_EXTENT))
+    for operand, view, gathering in zip("AB", (problem.a, problem.b), problem.gatherings, strict=True):
+        if gathering:
+            views[name := part_of(operand, "positions")], axis = gathering.positions, gathering.axis
+            settings |= {f"{name}.rows": gathering.extent, f"{name}.columns": view.shape[-3 - axis]}
+            settings[f"{name}.pitch"] = view.strides[axis] * view.dtype.bytes
+    return views, settings
+
+
 def gemm_arguments(problem: GemmProblem, shared: LaunchArguments, **settings: int) -> LaunchArguments:
     extents = dict(zip(("m", "n", "k", "batches"), (*problem.outputs, problem.k, problem.batch[0]), strict=True))
     views = {"A": problem.a, "B": problem.b, second_of("A"): problem.second_a, second_of("B"): problem.second_b}
     views |= dict(zip(map(addend_of, "AB"), problem.addend, strict=False))
-    return launch_arguments(
-        problem.fusion, shared, {name: view for name, view in views.items() if view}, **(extents | settings)
-    )
+    parts, own = _of_parts(problem)
+    parts |= {name: view for name, view in views.items() if view}
+    return launch_arguments(problem.fusion, shared, parts, **(extents | own | settings))
 
 
 def add_gemm_launches(

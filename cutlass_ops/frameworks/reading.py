@@ -13,6 +13,7 @@ import numpy as np
 
 from cutlass_ops.arguments.dtypes import Kind
 from cutlass_ops.arguments.errors import OperandError
+from cutlass_ops.arguments.quantized import Format
 from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.epilogues.tracer import Fixed
 from cutlass_ops.epilogues.values import as_number
@@ -43,6 +44,7 @@ READERS: dict[type, Reader] = {
     bool: lambda x: (x, _BOOLS[x]),
     str: lambda x: (None, Fixed(x)),
     type(None): lambda x: (None, Fixed(None)),
+    Format: lambda x: (None, Fixed(x)),
     TensorSpec: lambda x: (None, x),
     DeviceArray: POINTERS.read,
     np.ndarray: NUMPY.read,

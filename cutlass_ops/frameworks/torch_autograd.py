@@ -10,6 +10,7 @@ import torch
 from torch._C import _autograd
 
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.arguments.quantized import Format
 from cutlass_ops.epilogues.graph import SEED, SEED_ADDRESS
 from cutlass_ops.epilogues.tracer import filled
 from cutlass_ops.frameworks.callees import SEED_TENSOR, Backward
@@ -75,9 +76,7 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
 
 def call_with_gradients(forward: Forward, operands: Mapping[str, Any], refused: Collection[str]) -> Any:
     """`refused` names what else the call has that autograd cannot follow."""
-    others = [
-        name for name, each in operands.items() if not isinstance(each, torch.Tensor) and not isinstance(each, Real)
-    ]
+    others = [name for name, each in operands.items() if not isinstance(each, torch.Tensor | Real | Format)]
     for name in (*refused, *others):
         raise OperandError(
             f"An argument requires a gradient, but autograd cannot follow `{name}`. Pass only torch tensors and"

@@ -20,6 +20,7 @@ import torch
 
 from cutlass_ops.arguments.errors import EpilogueError, OperandError
 from cutlass_ops.arguments.locks import Lock
+from cutlass_ops.arguments.quantized import Format, Quantized
 from cutlass_ops.arguments.views import TensorSpec
 from cutlass_ops.epilogues.checks import Check
 from cutlass_ops.epilogues.tracer import filled
@@ -81,6 +82,8 @@ def encode(value: Any) -> tuple[Any, ...]:
         return "parameter", value
     if isinstance(value, _PLAIN):
         return "plain", value
+    if isinstance(value, Quantized):
+        return "quantized", value.parts, encode((*value.format,))
     if not isinstance(value, enum.Enum) and dataclasses.is_dataclass(type(value)):  # PyTorch 2.9 cannot ask an enum.
         fields = [(field.name, encode(getattr(value, field.name))) for field in dataclasses.fields(value) if field.init]
         return "dataclass", _name_of(type(value)), fields
@@ -134,6 +137,8 @@ def example_size(size: Any) -> int:
 
 
 def _argument(encoded: tuple[Any, ...]) -> Any:
+    if encoded[0] == "quantized":
+        return Quantized.of_parts([_argument(("plain", part)) for part in encoded[1]], Format(*decode(encoded[2])))
     if not isinstance(value := decode(encoded), torch.Tensor):
         return value
     spec = TensorSpec([*map(example_size, value.shape)], value.dtype, [*map(example_size, value.stride())])
@@ -166,7 +171,9 @@ def _trace(key: str, args: list[Any], keywords: list[tuple[str, Any]], has_strea
     results: list[Any] = []
     filled(returned, results.append)
     first = next(each for each in operands.values() if isinstance(each, torch.Tensor))
-    form = type(site.returned).__name__, tuple(site.returned) if isinstance(site.returned, dict) else ()
+    formats = list[Any]()
+    filled(returned, lambda each: formats.append((*each.format,) if type(each) is Quantized else None), by_parts=False)
+    form = type(site.returned).__name__, tuple(site.returned) if isinstance(site.returned, dict) else (), tuple(formats)
     setattr(_forms, f"form_{(number := _number_of(form))}", form)
     return *results, torch.empty((0, number), device=first.device)
 
@@ -174,8 +181,13 @@ def _trace(key: str, args: list[Any], keywords: list[tuple[str, Any]], has_strea
 def call_in_graph(key: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], stream: Any) -> Any:
     """torch.compile traces this in place of the callee."""
     keywords = [(name, encode(value)) for name, value in kwargs.items()]
-    *results, marker = _trace(key, [encode(arg) for arg in args], keywords, stream is not None)
-    kind, keys = getattr(_forms, f"form_{marker.shape[1]}")
+    *tensors, marker = _trace(key, [encode(arg) for arg in args], keywords, stream is not None)
+    kind, keys, formats = getattr(_forms, f"form_{marker.shape[1]}")
+    results = []
+    for format in formats:
+        count = 1 if format is None else 1 + len(format[1])
+        results.append(tensors[0] if format is None else Quantized.of_parts(tensors[:count], Format(*format)))
+        tensors = tensors[count:]
     if kind == "dict":
         return {name: results[index] for index, name in enumerate(keys)}
     if kind in ("tuple", "list"):

@@ -39,7 +39,7 @@ def in_place_pairs(fusions: Sequence[Fusion]) -> set[tuple[str, str]]:
     readers: dict[str, list[Fusion]] = {}
     for fusion in fusions:
         for output in fusion.outputs:
-            if output.reduction is None and output.columns is None:
+            if output.reduction is None and output.columns is None and output.quantized != "scale":
                 written.setdefault(output.view.buffer, set()).add(_footprint(output.view))
         views = [source.origin for source in fusion.inputs if isinstance(source.origin, View)]
         for view in views:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +20,6 @@ from cutlass_ops.families.fusion import Fusion, FusionInput, FusionOutput
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
 from cutlass_ops.families.reduce import ReduceProblem
 from cutlass_ops.families.rows import RowProblem
-from cutlass_ops.families.scatter import ScatterProblem
 from cutlass_ops.families.schedule import SCRATCH, Schedule
 from cutlass_ops.lowering.layouts import add_copy, collapse, merged_where_possible, merged_with_next, zero_empty_sums
 
@@ -60,7 +60,9 @@ def add_formula(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
         zero_empty_sums(schedule, fusion, gpu)
         return
     fusion = _uncycled(schedule, fusion, gpu)
-    if not (fusion.totals or any(output.reduction for output in fusion.outputs)):
+    if fusion.quantizes:
+        _add_as_epilogue(schedule, fusion, gpu)
+    elif not (fusion.totals or any(output.reduction for output in fusion.outputs)):
         if not isinstance(found := choose(_in_memory_order(fusion), Config(), gpu), Choice):
             raise UnsupportedError(f"{found[0]} Cut the function or the tensors in parts.")
         found.add_to(schedule)
@@ -90,7 +92,7 @@ def _as_rows(fusion: Fusion) -> Fusion | None:
 
 
 def _add_as_epilogue(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
-    """Of a sum of no partial products. That kernel takes any reductions."""
+    """Of a sum of no partial products. That kernel takes any reductions, and quantises."""
     *batch, m, n = fusion.outputs[0].view.shape
     unread = schedule.reserve(SCRATCH, F32, (1, 1))
     a, b = (unread.broadcast((*batch, extent, 1)) for extent in (m, n))
@@ -130,13 +132,13 @@ def add_after_product(schedule: Schedule, fusion: Fusion, product: View, gpu: Gp
         add_formula(schedule, fusion.only(whole), gpu)
 
 
-def schedule_scatter(positions: View, values: View, fusion: Fusion, config: Config, gpu: Gpu) -> Schedule:
-    """The epilogue takes a kernel of its own, unless it only stores."""
+def schedule_rows(problem: Callable[[View], object], fusion: Fusion, config: Config, gpu: Gpu) -> Schedule:
+    """For a `problem` that adds rows into a matrix. The epilogue takes a kernel of its own, unless it only stores."""
     schedule, (output, *others) = Schedule(), fusion.outputs
     is_stored = not (others or output.reduction or output.columns) and len(fusion.formula.nodes) == 1
     sums = output.view if is_stored else schedule.reserve_matrices(fusion.formula.real, output.view.shape)
     if sums.size:
-        chosen(ScatterProblem(positions, values, sums), Config(), gpu).add_to(schedule)
+        chosen(problem(sums), Config(), gpu).add_to(schedule)
     if not is_stored:
         add_after_product(schedule, fusion, sums, gpu)
     return schedule

@@ -25,7 +25,10 @@ def _output(
     name: str, output: Output, buffer: View, epilogue: Epilogue, shape: tuple[int, ...], real: DType
 ) -> FusionOutput:
     view = buffer.arranged([output.dims.index(dim) if dim in output.dims else None for dim in range(epilogue.rank)])
+    view = view.narrowed(-1, 0, shape[-1]) if output.quantized == "scale" else view
     view = (view.part(-1, output.part) if output.part else view).broadcast(shape)
+    if output.quantized:
+        return FusionOutput(name, view, quantized=output.quantized, blocks="row")
     if (window := output.window) is not None:
         strides = tuple(0 if dim is None else buffer.strides[dim] for dim in (window.head_dim, window.column_dim))
         first, heads, width, period = columns = window.columns
@@ -154,6 +157,7 @@ def fuse(
         _output(f"out_{index}", output, outputs[output.name], epilogue, value_shape(output, product), real)
         for index, output in enumerate(epilogue.outputs)
     )
-    is_fast = real is F32 and all(view.dtype.kind == "float" and view.dtype.bytes <= 2 for view in outputs.values())
+    types = (outputs[output.name].dtype for output in epilogue.outputs if not output.quantized)
+    is_fast = real is F32 and all(dtype.kind == "float" and dtype.bytes <= 2 for dtype in types)
     formula = Formula(tuple(nodes), (*(output.node for output in epilogue.outputs), *terms), real, is_fast)
     return Fusion(tuple(inputs), tuple(written), formula, epilogue.pairing, tuple(totals))

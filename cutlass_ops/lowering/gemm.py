@@ -16,9 +16,9 @@ from cutlass_ops.arguments.symbolic import is_dynamic, largest, may_hold, parts_
 from cutlass_ops.arguments.views import View, layout_of
 from cutlass_ops.emitter.kernels import HOPPER
 from cutlass_ops.epilogues.epilogue import PARTS
-from cutlass_ops.families.choosing import Choice, choose, chosen, refusal
+from cutlass_ops.families.choosing import Choice, choose, choose_on_hopper, chosen, refusal
 from cutlass_ops.families.fusion import adding, main_output, storing_accumulator
-from cutlass_ops.families.problem import ANY_WIDTH, Config, GemmProblem, Gpu, branch, in_two, unpaired
+from cutlass_ops.families.problem import ANY_WIDTH, Config, GemmProblem, Gpu, branch, in_two, of_branch, unpaired
 from cutlass_ops.families.reduce import reduce_time
 from cutlass_ops.families.schedule import Schedule
 from cutlass_ops.families.sm90.gemm import config_for_slices
@@ -28,10 +28,12 @@ from cutlass_ops.lowering.elementwise import add_after_product, add_reduce
 from cutlass_ops.lowering.layouts import (
     collapse,
     k_major_copy,
+    with_gathered_copies,
     with_readable_operands,
     with_zero_operands,
     zero_empty_sums,
 )
+from cutlass_ops.lowering.quantized import can_pair, check_target, with_readable_codes
 
 _MIN_STEPS = 8
 """Along K, in a slice that the library chooses."""
@@ -53,8 +55,24 @@ def add_product(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gp
         return
     has_dynamic_size = any(map(is_dynamic, (*problem.a.shape, *problem.b.shape)))
     problem = collapse(problem, MAX_EXTENT)
-    if problem.addend or problem.fusion.moves_columns:
+    if problem.is_quantized:
+        check_target(asked, gpu)
+        if not can_pair(problem):
+            _add_in_two(schedule, problem, asked, gpu)
+            return
+        problem = with_readable_codes(schedule, problem, gpu)
+    if any(problem.gatherings):
+        if problem.k and isinstance(found := choose_on_hopper(problem, asked, gpu), Choice):
+            found.add_to(schedule)
+            return
+        problem = with_gathered_copies(schedule, problem, gpu)
+    if problem.addend or problem.fusion.moves_columns or problem.fusion.quantizes:
         _add_on_hopper_or_apart(schedule, problem, asked, gpu)
+        return
+    if problem.is_quantized:
+        if not isinstance(found := choose(problem, replace(asked, api=3), gpu), Choice):
+            raise refusal(found, asked)
+        found.add_to(schedule)
         return
     if problem.second_b:
         _add_with_two_weights(schedule, problem, asked, gpu)
@@ -103,29 +121,37 @@ def _add_with_two_weights(schedule: Schedule, problem: GemmProblem, asked: Confi
         found := choose(problem, asked, gpu), Choice
     ):
         found.add_to(schedule)
-        return
+    else:
+        _add_in_two(schedule, problem, asked, gpu)
+
+
+def _add_in_two(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
     seconds = schedule.reserve_matrices(problem.accumulator, (*problem.batch, *problem.outputs))
     for product in in_two(problem, seconds):
         add_product(schedule, product, asked, gpu)
 
 
 def _add_on_hopper_or_apart(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
-    """Only the Hopper kernel adds two products, or moves columns."""
+    """Only the Hopper kernel adds two products, moves columns, or quantises."""
     fusion, operands = problem.fusion, (problem.a, problem.b, *problem.addend)
     needs_copy = any(view.dtype.bytes == 1 for view in operands) and any(layout_of(view) != "row" for view in operands)
-    is_apart = asked.api == 2 or asked.is_stock or asked.slices > 1 or needs_copy or not all(v.size for v in operands)
+    is_apart = needs_copy or not all(view.size for view in operands)
     is_apart = is_apart or bool(problem.addend and (fusion.pairing or asked.splits_k))
-    if not is_apart and isinstance(found := choose(problem, replace(asked, api=3), gpu), Choice):
+    if not is_apart and isinstance(found := choose_on_hopper(problem, asked, gpu), Choice):
         found.add_to(schedule)
         return
     margin = round_up(max((abs(source.shift.distance) for source in fusion.inputs if source.shift), default=0), 8)
     wide = schedule.reserve_matrices(problem.accumulator, (*problem.batch, problem.m, problem.n + 2 * margin))
     sums = wide.narrowed(-1, margin, problem.n)
-    add_product(schedule, replace(problem, addend=(), fusion=storing_accumulator(sums)), asked, gpu)
+    if problem.second_b:
+        for index, half in enumerate(PARTS["halves"]):
+            add_product(schedule, of_branch(problem, index, storing_accumulator(sums.part(-1, half))), asked, gpu)
+    else:
+        add_product(schedule, replace(problem, addend=(), fusion=storing_accumulator(sums)), asked, gpu)
     if not problem.addend:
         add_after_product(schedule, fusion, sums, gpu)
         return
-    (a, b), is_after = problem.addend, fusion.moves_columns or fusion.pairing
+    (a, b), is_after = problem.addend, fusion.moves_columns or fusion.pairing or fusion.quantizes
     second = adding(storing_accumulator(sums) if is_after else fusion, sums)
     add_product(schedule, GemmProblem(a, b, problem.accumulator, second), asked, gpu)
     if is_after:

@@ -7,26 +7,34 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import F16, FP8, I8
 from cutlass_ops.arguments.symbolic import ceil_div, common_divisor, example, largest, round_up
-from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View, layouts_of, packed
+from cutlass_ops.arguments.views import MAX_ALIGNMENT, Layout, View, layout_of, layouts_of, packed
 from cutlass_ops.epilogues.fitting import INDEX_BUFFER
-from cutlass_ops.families.choosing import Choice, choose, refusal
+from cutlass_ops.families.choosing import Choice, choose, choose_on_hopper, refusal
 from cutlass_ops.families.copy import Copy
+from cutlass_ops.families.fusion import storing_accumulator
 from cutlass_ops.families.groups import GroupedProblem, GroupSizes, Offsets
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu, branch, in_two
 from cutlass_ops.families.schedule import Schedule
 from cutlass_ops.families.sm90.rules import tma_objection
+from cutlass_ops.lowering.elementwise import add_after_product
+from cutlass_ops.lowering.gemm import add_product
 from cutlass_ops.lowering.layouts import (
     add_zeroing,
     k_major_copy,
+    with_gathered_copies,
     with_readable_operands,
     with_zero_operands,
     zero_empty_sums,
 )
+from cutlass_ops.lowering.quantized import check_target, with_readable_codes
 
 
 def schedule_with_offsets(problem: GemmProblem, offsets: Offsets, config: Config, gpu: Gpu) -> Schedule:
     schedule = Schedule()
-    if 0 not in (*problem.batch, problem.m, problem.n):
+    is_empty, fusion = 0 in (*problem.batch, problem.m, problem.n), problem.fusion
+    if offsets.has_rest and (is_empty or fusion.moves_columns or any(output.reduced[1] for output in fusion.outputs)):
+        _add_with_rest_apart(schedule, problem, offsets, config, gpu)
+    elif not is_empty:
         _add_with_offsets(schedule, problem, offsets, config, gpu)
     elif offsets.axis == "k":
         zero_empty_sums(schedule, problem.fusion, gpu)
@@ -69,17 +77,37 @@ def _with_alignment_of_groups(problem: GemmProblem, offsets: Offsets) -> GemmPro
     return replace(problem, a=lessened("A", problem.a), b=lessened("B", problem.b), fusion=fusion)
 
 
+def _lies_across_cut(problem: GemmProblem, offsets: Offsets) -> bool:
+    views, layout = ((problem.a,), "row") if offsets.axis == "m" else ((problem.a, problem.b), "column")
+    return all(layout_of(view) == layout for view in views)
+
+
 def _mean_sizes(problem: GemmProblem, offsets: Offsets) -> list[GroupSizes]:
     groups, m, n, k = map(example, (*problem.batch, problem.m, problem.n, problem.k))
     return [(m / groups, n, k) if offsets.axis == "m" else (m, n, ceil_div(k, groups))] * groups
 
 
 def _add_with_offsets(schedule: Schedule, problem: GemmProblem, offsets: Offsets, config: Config, gpu: Gpu) -> None:
-    problem = _with_alignment_of_groups(_readable_with_offsets(schedule, problem, offsets, gpu), offsets)
-    (groups,), m, n = problem.batch, problem.m, problem.n
-    found = choose(GroupedProblem(problem, _mean_sizes(problem, offsets), offsets), config, gpu)
+    def chosen(product: GemmProblem) -> Choice | list[str]:
+        is_own = product.is_quantized or any(product.gatherings) or product.fusion.quantizes or offsets.has_rest
+        grouped = GroupedProblem(_with_alignment_of_groups(product, offsets), _mean_sizes(product, offsets), offsets)
+        return (choose_on_hopper if is_own else choose)(grouped, config, gpu)
+
+    if problem.is_quantized:
+        check_target(config, gpu)
+        problem = with_readable_codes(schedule, problem, gpu)
+    if any(problem.gatherings):
+        if problem.k and _lies_across_cut(problem, offsets) and isinstance(found := chosen(problem), Choice):
+            found.add_to(schedule)
+            return
+        problem = with_gathered_copies(schedule, problem, gpu)
+    if not problem.is_quantized:
+        problem = _readable_with_offsets(schedule, problem, offsets, gpu)
+    (groups,), m, n, found = problem.batch, problem.m, problem.n, chosen(problem)
     if isinstance(found, Choice):
         found.add_to(schedule)
+    elif offsets.has_rest:
+        _add_with_rest_apart(schedule, problem, offsets, config, gpu)
     elif problem.fusion.pairing is not None:
         seconds = schedule.reserve_matrices(problem.accumulator, (1 if offsets.axis == "m" else groups, m, n // 2))
         first, second = in_two(problem, seconds.broadcast((groups, m, n // 2)))
@@ -89,19 +117,36 @@ def _add_with_offsets(schedule: Schedule, problem: GemmProblem, offsets: Offsets
         raise refusal(found, config)
 
 
+def _add_with_rest_apart(schedule: Schedule, problem: GemmProblem, offsets: Offsets, config: Config, gpu: Gpu) -> None:
+    """The product goes to memory, with zeros past the last group. Then any epilogue can run on all of its rows."""
+    sums = schedule.reserve_matrices(problem.accumulator, (1, problem.m, problem.n))
+    if 0 in (*problem.batch, problem.m, problem.n):
+        add_zeroing(schedule, sums, gpu)
+    else:
+        bare = replace(problem, fusion=storing_accumulator(sums.broadcast((*problem.batch, problem.m, problem.n))))
+        whole = sums.narrowed(-1, 0, sums.strides[-2])
+        _add_with_offsets(schedule, bare, Offsets("m", offsets.ends, [(whole, 1)]), config, gpu)
+    add_after_product(schedule, problem.fusion.with_views(lambda view: view.narrowed(0, 0, 1)), sums, gpu)
+
+
 def schedule_listed(problems: Sequence[GemmProblem], config: Config, gpu: Gpu) -> Schedule:
     """Each problem has one batch axis, of extent 1."""
     schedule = Schedule()
-    alike: dict[object, list[GemmProblem]] = {}
+    alike, has_others = dict[object, list[GemmProblem]](), False
     for problem in problems:
-        if problem.m and problem.n:
+        if (
+            problem.is_quantized or any(problem.gatherings) or problem.fusion.quantizes
+        ):  # A table has no room for these.
+            add_product(schedule, problem, config, gpu)
+            has_others = True
+        elif problem.m and problem.n:
             alike.setdefault(_kind(problem), []).append(problem)
         else:
             zero_empty_sums(schedule, problem.fusion, gpu)
     for groups in alike.values():
         _add_groups(schedule, groups, config, gpu)
     has_sums = any(output.reduction for problem in problems for output in problem.fusion.outputs)
-    schedule.takes_empty_groups = not (has_sums or any(isinstance(launch.kernel, Copy) for launch in schedule.launches))
+    schedule.takes_empty_groups = not (has_sums or has_others or any(type(each) is Copy for each in schedule.kernels))
     return schedule
 
 

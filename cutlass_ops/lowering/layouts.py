@@ -14,7 +14,7 @@ from cutlass_ops.arguments.views import MAX_ALIGNMENT, View, layout_of
 from cutlass_ops.families.choosing import chosen
 from cutlass_ops.families.copy import CopyProblem
 from cutlass_ops.families.fusion import Fusion
-from cutlass_ops.families.problem import Config, GemmProblem, Gpu
+from cutlass_ops.families.problem import Config, Gathering, GemmProblem, Gpu
 from cutlass_ops.families.schedule import SCRATCH, ZEROED, Schedule
 
 Held = TypeVar("Held", GemmProblem, Fusion)
@@ -33,10 +33,13 @@ def merged_with_next(view: View, dim: int) -> View:
 def _batch_into_rows(problem: GemmProblem, max_rows: int) -> GemmProblem:
     """`(batch, tokens, K) @ weight` is one tall product, whose tiles are full even if `tokens` is small."""
     dim, fusion = len(problem.batch) - 1, problem.fusion
+    a_scales, b_scales = ([view for each in side for view in each.views] for side in problem.scales)
     if (
-        any(view.strides[dim] != 0 for view in (problem.b, problem.second_b, *problem.addend[1:]) if view)
+        any(view.strides[dim] != 0 for view in (problem.b, problem.second_b, *problem.addend[1:], *b_scales) if view)
+        or problem.gatherings[0]
+        or any(each.block[0] > 1 for each in problem.scales[0])
         or problem.batch[dim] * problem.m > max_rows
-        or not all(can_merge(view, dim) for view in (problem.a, *problem.addend[:1], *fusion.views))
+        or not all(can_merge(view, dim) for view in (problem.a, *problem.addend[:1], *a_scales, *fusion.views))
         or any(output.reduction in ENCODED and output.reduced[1] for output in fusion.outputs)
         or (problem.m > 1 and any(output.reduced[0] != output.reduced[1] for output in fusion.outputs))
     ):
@@ -47,7 +50,10 @@ def _batch_into_rows(problem: GemmProblem, max_rows: int) -> GemmProblem:
     b, second = problem.b.arranged(kept), problem.second_b and problem.second_b.arranged(kept)
     addend = problem.addend and (merged_with_next(problem.addend[0], dim), problem.addend[1].arranged(kept))
     fusion = replace(fusion, outputs=outputs)
-    return replace(problem, a=merged_with_next(problem.a, dim), b=b, second_b=second, addend=addend, fusion=fusion)
+    a, (left, right) = merged_with_next(problem.a, dim), problem.scales
+    left = tuple(each.with_views(lambda view: merged_with_next(view, dim)) for each in left)
+    right = tuple(each.with_views(lambda view: view.arranged(kept)) for each in right)
+    return replace(problem, a=a, b=b, second_b=second, addend=addend, fusion=fusion, scales=(left, right))
 
 
 def by_extent(extents: Sequence[int]) -> list[int]:
@@ -74,9 +80,9 @@ def collapse(problem: GemmProblem, max_rows: int) -> GemmProblem:
     return problem.with_views(lambda view: view.arranged([*order, -2, -1]))
 
 
-def add_copy(schedule: Schedule, source: View, target: View, gpu: Gpu) -> None:
+def add_copy(schedule: Schedule, source: View, target: View, gpu: Gpu, gathering: Gathering | None = None) -> None:
     """Where `target` is larger than `source` it gets zeros."""
-    chosen(CopyProblem(source, target), Config(), gpu).add_to(schedule)
+    chosen(CopyProblem(source, target, gathering), Config(), gpu).add_to(schedule)
 
 
 def add_zeroing(schedule: Schedule, view: View, gpu: Gpu) -> None:
@@ -93,14 +99,35 @@ def zero_empty_sums(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
         add_zeroing(schedule, replace(output.view, shape=shape), gpu)
 
 
-def k_major_copy(schedule: Schedule, view: View, gpu: Gpu, dtype: DType | None = None, k: int | None = None) -> View:
+def k_major_copy(
+    schedule: Schedule,
+    view: View,
+    gpu: Gpu,
+    dtype: DType | None = None,
+    k: int | None = None,
+    gathering: Gathering | None = None,
+) -> View:
     """A packed copy, of type `dtype` and padded to `k`. A broadcast batch is copied once."""
     batch = view.shape[:-2]
     distinct = tuple(1 if stride == 0 else extent for extent, stride in zip(batch, view.strides, strict=False))
     matrix = (view.shape[-2], k or view.shape[-1])
     target = schedule.reserve(SCRATCH, dtype or view.dtype, (*distinct, *matrix))
-    add_copy(schedule, replace(view, shape=(*distinct, *view.shape[-2:])), target, gpu)
+    add_copy(schedule, replace(view, shape=(*distinct, *view.shape[-2:])), target, gpu, gathering)
     return target.broadcast((*batch, *matrix))
+
+
+def with_gathered_copies(schedule: Schedule, problem: GemmProblem, gpu: Gpu) -> GemmProblem:
+    """For a kernel that cannot gather."""
+
+    def copied(view: View, gathering: Gathering | None) -> View:
+        if gathering is None or not view.size:
+            return view
+        if gathering.axis == -2:
+            return k_major_copy(schedule, view, gpu, gathering=gathering)
+        return k_major_copy(schedule, view.transposed(), gpu, gathering=gathering._replace(axis=-2)).transposed()
+
+    a, b = map(copied, (problem.a, problem.b), problem.gatherings)
+    return replace(problem, a=a, b=b, gatherings=(None, None))
 
 
 def with_batch_in_k(schedule: Schedule, view: View, gpu: Gpu) -> View:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cutlass_ops.arguments.composites import COLUMNS, FORMAT, ROWS, part_of, spread
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.limits import check_rank
 from cutlass_ops.arguments.symbolic import dynamic_size, example
@@ -27,11 +28,13 @@ class PerGroup:
 
 def output_label(name: str) -> str:
     """What an output's buffer is called among the operands, and in errors."""
+    if name.endswith(".scale"):
+        return part_of(output_label(name.removesuffix(".scale")), "scale")
     return "D" if name == "D" else f"out[{name!r}]"
 
 
 def is_output(label: str) -> bool:
-    return label == "D" or label.startswith(("out[", "D["))
+    return label == "D" or label.startswith(("out[", "D[", "D."))
 
 
 def gather(first: dict[str, Any], C: Any, D: Any, out: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,6 +115,16 @@ class Operands:
             self, objects={**self.objects, **numbers}, values=self.values | numbers, numbers=self.numbers | keys
         )
 
+    def refuse_composites(self) -> None:
+        """Once a product's own have been taken out."""
+        for label in self.objects:
+            name, _, part = label.rpartition(".")
+            if name in self.objects and part in (FORMAT, ROWS, COLUMNS):
+                what, remedy = (
+                    ("a `Quantized`", "`dequantize` it") if part == FORMAT else ("gathered", "index it first")
+                )
+                raise OperandError(f"{name} is {what}, which only A and B of a matrix product may be. Here, {remedy}.")
+
     def check_data(self) -> None:
         """That the tensors' memory can be used now."""
         for library in {tensor.library for tensor in self.tensors.values()}:
@@ -152,8 +165,8 @@ def stand_ins(objects: Mapping[str, Any], given: Mapping[str, int] | None = None
     return sizes
 
 
-def read_operands(objects: Mapping[str, Any], extras: Any = None) -> Operands:
-    operands = Operands(objects, extras)
+def read_operands(objects: dict[str, Any], extras: Any = None) -> Operands:
+    operands = Operands(objects := spread(objects), extras)
     operands.dynamic = stand_ins(objects)
     for name, item in objects.items():
         if isinstance(item, PerGroup):

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from cutlass_ops.arguments.dtypes import F64, DType
+from cutlass_ops.arguments.composites import COLUMNS, ROWS
+from cutlass_ops.arguments.dtypes import BF16, F64, DType
 from cutlass_ops.arguments.views import View
 from cutlass_ops.epilogues.epilogue import Epilogue
 from cutlass_ops.epilogues.graph import Cast
 from cutlass_ops.lowering.binding import CallSpec
 
 _EXACT = {"float": (-1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1), "int": (1, 2, 3), "bool": (0, 1)}
+_POSITIONS = ("order", ROWS, COLUMNS)
 _PERIOD = 1_000_003
 """Larger tensors repeat their values. It is prime, so that no two rows or tiles are alike."""
 
@@ -41,8 +43,14 @@ def sampled(spec: CallSpec, views: Mapping[str, View], *, is_exact: bool = True)
     """With `is_exact`, sums of products do not depend on their order. Otherwise floats are normally distributed."""
     random = np.random.default_rng(0)
     held = {label: _filled(view, random, is_exact) for label, view in views.items()}
+    positions = {
+        label: each.tensor for label, each in held.items() if label.rpartition(".")[2] in _POSITIONS and "." in label
+    }
+    for tensor in positions.values():
+        tensor[...] = random.permutation(len(tensor))
     if getattr(spec.operands.extras, "groups", 0) is None:  # Running totals, which leave a few rows to no group.
         ends, length = held["offsets"].tensor, views["A"].shape[views["B"].rank == 2]
+        length = next((len(each) for label, each in positions.items() if label in ("A.rows", "A.columns")), length)
         ends[...] = np.arange(1, len(ends) + 1) * (length - length // 32) // max(len(ends), 1)
     return held
 
@@ -65,4 +73,5 @@ def tolerance(dtype: DType, epilogues: Sequence[Epilogue]) -> float:
         output.dtype for epilogue in epilogues[:-1] for output in epilogue.outputs if output.dtype.kind == "float"
     )
     rounded = [dtype, *stored, *(node.dtype for node in floats if isinstance(node.op, Cast))]
+    rounded += [BF16] * any(output.quantized for epilogue in epilogues for output in epilogue.outputs)
     return max(1e-10 if dtype is F64 else 1e-4, *(2 * float(ml_dtypes.finfo(each.numpy).eps) for each in rounded))

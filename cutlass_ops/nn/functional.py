@@ -12,9 +12,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
+from cutlass_ops.arguments.quantized import Quantized
 from cutlass_ops.frameworks.torch_tensors import refuse_tangents
 from cutlass_ops.pytorch.activations import Given
 from cutlass_ops.pytorch.cross_entropy import Settings, run_cross_entropy
+from cutlass_ops.pytorch.experts import run_experts
 from cutlass_ops.pytorch.operators import run_layer
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -119,6 +121,46 @@ def gated_mlp(x: Tensor, parameters: Sequence[Tensor | None], activation: Given)
     check_layer(x, down, down_bias, False, gate.shape[0])
     _refuse_distributed(*tensors)
     return run_layer("gated_mlp", activation, *tensors)
+
+
+def moe(
+    x: Tensor,
+    gate_up_weight: Tensor | Quantized,
+    down_weight: Tensor | Quantized,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation: Given = "silu",
+) -> Tensor:
+    """Each token's weighted sum over its experts' gated MLPs. An id outside `0..E-1` is skipped.
+
+    The shapes are (T, H), (E, 2 * I, H) with the gate's rows first, (E, H, I), and twice (T, k).
+    """
+    x, gate_up, down = prepared(x, gate_up_weight, down_weight)
+    if x.dtype not in _FLOATS or x.ndim != 2:
+        raise OperandError(f"x is {x.dtype} of shape {tuple(x.shape)}, but must be floats of the shape (T, H).")
+    for name, weight in (("gate_up_weight", gate_up), ("down_weight", down)):
+        if not isinstance(weight, Quantized):
+            _check_like(name, weight, x)
+    shape, (tokens, hidden) = tuple(down.shape), x.shape
+    if len(shape) != 3 or shape[1] != hidden or tuple(gate_up.shape) != (shape[0], 2 * shape[2], hidden):
+        raise OperandError(
+            f"The weights have the shapes {tuple(gate_up.shape)} and {shape}, but x needs (E, 2 * I, {hidden}) and"
+            f" (E, {hidden}, I)."
+        )
+    for name, table, types in (("expert_ids", expert_ids, _CLASS_TYPES), ("expert_weights", expert_weights, _FLOATS)):
+        if not isinstance(table, Tensor) or table.dtype not in types or table.ndim != 2 or table.shape[0] != tokens:
+            kind = "floats" if types is _FLOATS else "integers"
+            raise OperandError(f"{name} must be a tensor of {kind} with the shape ({tokens}, k).")
+        if table.device != x.device:
+            raise OperandError(f"{name} is on {table.device}, but x is on {x.device}. Move them to the same GPU.")
+    if expert_ids.shape != expert_weights.shape:
+        raise OperandError(
+            f"expert_weights has shape {tuple(expert_weights.shape)}, but expert_ids has {tuple(expert_ids.shape)}."
+        )
+    if _is_distributed(x, gate_up, down, expert_ids, expert_weights):
+        raise UnsupportedError("`moe` takes no DTensors. Give each rank its own experts, and -1 for the others' ids.")
+    _refuse_transforms((expert_weights,))
+    return run_experts(x, gate_up, down, expert_ids, expert_weights, activation)
 
 
 def linear_cross_entropy(

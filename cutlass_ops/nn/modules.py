@@ -108,7 +108,7 @@ class ActivatedLinear(_Layer):
 _TORCHS_FORWARD = torch.nn.Linear.forward
 
 
-def _is_as_made(projection: Any) -> bool:
+def is_as_made(projection: Any) -> bool:
     """Whether calling it would do nothing but `F.linear` with its own plain tensors."""
     kind = type(projection)
     return (
@@ -145,7 +145,7 @@ class GatedMLP(Module):  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down, activation = self.gate_proj, self.up_proj, self.down_proj, self.activation
-        if _is_as_made(gate) and _is_as_made(up) and _is_as_made(down) and not _is_hooked(activation):
+        if is_as_made(gate) and is_as_made(up) and is_as_made(down) and not _is_hooked(activation):
             parameters = gate.weight, gate.bias, up.weight, up.bias, down.weight, down.bias
             if parameters[0].shape == parameters[2].shape:
                 return gated_mlp(x, parameters, activation)

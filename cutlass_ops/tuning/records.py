@@ -10,6 +10,7 @@ from typing import Any
 
 from cutlass_ops.arguments.errors import Error, UnsupportedError
 from cutlass_ops.arguments.geometry import Geometry
+from cutlass_ops.arguments.quantized import Format
 from cutlass_ops.compiler.cache import PRODUCT_DIGITS, TOOL_DIGITS, TUNING, Cache
 from cutlass_ops.emitter.kernels import Tile
 from cutlass_ops.epilogues.operations import Operation
@@ -56,6 +57,8 @@ def problem_of(kind: str, operands: Operands, binding: Binding, arch: str) -> st
     }
     if config.is_stock:
         problem["stock"] = True
+    if formats := {label: each.value for label, each in operands.fixed.items() if isinstance(each.value, Format)}:
+        problem["formats"] = formats
     return json.dumps(problem, sort_keys=True, separators=(",", ":"))
 
 

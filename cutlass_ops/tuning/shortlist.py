@@ -27,6 +27,7 @@ _MAX_KERNELS, _WORST_ESTIMATE = 12, 1.6
 _PINGPONG = ((64, 64), (64, 128), (64, 256), (128, 64), (128, 96), (128, 128), (128, 160), (128, 192))
 _COOPERATIVE = ((128, 64), (128, 128), (128, 192), (128, 256), (256, 128))
 _SWAPPED = ((64, 16), (64, 32), (64, 64), (64, 96), (128, 64))
+_SCALED = (*itertools.product((128, 256), (16, 32, 64, 96, 128)), (128, 256))
 _ELASTIC = (
     *((64, n, steps, (1, 1), "pingpong") for n, steps in ((64, 2), (96, 2), (128, 1))),
     *((128, 192, 1, cluster, "pingpong") for cluster in ((2, 1), (1, 1))),
@@ -56,9 +57,21 @@ def _tiles(kernel: GemmKernel) -> Iterator[tuple[Tile, bool, int]]:
         yield from ((Tile(m, n, steps * step, None, cluster, schedule), swaps, w) for w in range(n, 0, -16))
 
 
+def _scaled_configs(kernel: HopperGemm, asked: Config) -> Iterator[Config]:
+    shapes = itertools.product(_SCALED, (128, 256), ((1, 1), (2, 1), (1, 2)))
+    tiles = [Tile(m, n, k, None, cluster, "cooperative") for (m, n), k, cluster in shapes if k == 128 or n < 64]
+    may_split = asked.scheduler == "auto" and asked.splits == 1 and not isinstance(kernel, HopperGrouped)
+    for tile, swaps in itertools.product([asked.tile] if asked.tile else tiles, (False, True)):
+        for splits in (1, 2, 3, 4) if may_split and tile.n <= 64 else (asked.splits,):
+            yield replace(asked, api=3, tile=tile, swaps=swaps, splits=splits)
+
+
 def _configs(default: Schedule, asked: Config) -> Iterator[Config]:
     """All that may be worth timing, including illegal ones. What the user has asked for stays."""
     if (kernel := _main_kernel(default)) is None:
+        return
+    if isinstance(kernel, HopperGemm) and kernel.scaling:
+        yield from _scaled_configs(kernel, asked)
         return
     is_free = asked.scheduler == "auto" and asked.splits == asked.slices == 1
     is_free &= not isinstance(kernel, Conv2x | HopperConv | Grouped2x | HopperGrouped)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_ops as ops
+from tests.experts import experts, with_gradients
 from tests.exports import CASES, called
 from tests.gpu.support import normal, ones
 
@@ -41,5 +42,15 @@ def training():
     torch.cuda.synchronize()
 
 
+def mixture():
+    """Ids out of range, with plain and with quantised experts."""
+    for sizes in ((333, 5, 3, 136, 200), (2, 40, 6, 50, 21)):
+        x, gate_up, down, ids, weights = experts(*sizes)
+        ids.random_(-3, len(down) + 3)[0, 0] = 2**40
+        with_gradients(lambda *args, ids=ids: ops.nn.moe(*args[:3], ids, args[3]), [x, gate_up, down, weights])
+        ops.nn.moe(x, *(ops.quantize(each, "int4", (1, 128)) for each in (gate_up, down)), ids, weights)
+    torch.cuda.synchronize()
+
+
 if __name__ == "__main__":
-    {"overrun": overrun, "training": training}.get(sys.argv[1], lambda: every_size(sys.argv[1]))()
+    {"overrun": overrun, "training": training, "mixture": mixture}.get(sys.argv[1], lambda: every_size(sys.argv[1]))()

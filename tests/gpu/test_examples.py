@@ -15,7 +15,8 @@ def run_example(name):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
 
 
-SMALL = sorted({path.stem for path in ROOT.glob("examples/*.py")} - {"demo", "resnet50", "llama_mlp", "transformer"})
+LARGE = {"demo", "resnet50", "llama_mlp", "int4_llama", "transformer"}
+SMALL = sorted({path.stem for path in ROOT.glob("examples/*.py")} - LARGE)
 
 
 @pytest.mark.parametrize("name", [sweep(name) if name == "moe" else name for name in SMALL])
@@ -38,6 +39,13 @@ def test_llama_mlp(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["llama_mlp.py"])
     run_example("llama_mlp")
     assert "torch.compile" in capsys.readouterr().out
+
+
+@pytest.mark.sweep
+def test_int4_llama(capsys):
+    run_example("int4_llama")
+    wide, narrow = map(float, re.findall(r"(\d+) MiB", capsys.readouterr().out))
+    assert narrow < 0.3 * wide
 
 
 def test_a_transformers_loss_follows_eager_pytorchs(capsys):

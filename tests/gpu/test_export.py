@@ -61,7 +61,8 @@ def test_an_export_gives_the_bits_of_run(tmp_path, case):
         assert launch() == building.SUCCESS, library.text("last_error")
         if case != "in_place":  # Nothing may be left over in the workspace.
             assert launch() == building.SUCCESS
-        for found, expected in zip(outputs, tree_leaves(called(plan, theirs)), strict=True):
+        results = called(plan, theirs)
+        for found, expected in zip(outputs, tree_leaves(getattr(results, "parts", results)), strict=True):
             torch.testing.assert_close(found, expected, rtol=0, atol=0, msg=lambda text, s=sizes: f"{s}: {text}")
 
 

@@ -25,9 +25,9 @@ def sanitized(tool, case):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("case", [*CASES, "training"])
+@pytest.mark.parametrize("case", [*CASES, "training", "mixture"])
 def test_no_access_is_out_of_bounds(case):
-    if case in ON_HOPPER:
+    if case in (*ON_HOPPER, "mixture"):
         require_hopper()
     status, report = sanitized("memcheck", case)
     assert status == 0 and "ERROR SUMMARY: 0 errors" in report, report[-4000:]

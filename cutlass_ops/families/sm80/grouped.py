@@ -157,7 +157,8 @@ class Grouped2xFamily(Family[GroupedProblem]):
         if offsets is None:
             add_listed_launches(schedule, kernel, self.problem.groups, self.gpu, blocks=blocks)
             return
-        whole, (groups,) = arguments_with_offsets(schedule, kernel, product, offsets, blocks=blocks), product.batch
+        whole = arguments_with_offsets(schedule, kernel, product, offsets.ends, offsets.axis, blocks=blocks)
+        (groups,) = product.batch
         tables = {**Tables(schedule, kernel, groups).views, STARTS: schedule.reserve(SCRATCH, I32, (groups,))}
         whole = replace(whole, views={**whole.views, **tables})
         schedule.launches += [_filling_tables(kernel, whole, offsets, self.gpu), Launch(kernel, whole)]

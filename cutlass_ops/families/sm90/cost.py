@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cutlass_ops.arguments.cutlass_structs import RASTER_ALONG_M, RASTER_ALONG_N
+from cutlass_ops.arguments.dtypes import E4M3, I8, U4
 from cutlass_ops.arguments.operands import TMA_KINDS
 from cutlass_ops.arguments.symbolic import ceil_div, round_up
 from cutlass_ops.families.family import Estimate
@@ -25,6 +26,10 @@ _EXTRA_COLUMNS = 10
 """What it costs to read A once for each tile, in columns of that tile. It favours wide ones."""
 _MIN_AREA = 64 * 63
 """A smaller tile is no faster, as each WGMMA waits for the one before."""
+_DECODING = {U4: 40, I8: 64, E4M3: 64}
+"""What a quantised operand takes to be decoded, in columns of a tile."""
+_SENDING = 500
+"""For a cluster that splits K to add its sums."""
 _SUSTAINED = 1.09
 """How much longer a GEMM's mainloop takes than its instructions."""
 _LATENCY, _CLUSTER_LATENCY = 1060, 1320
@@ -69,13 +74,16 @@ class _Tiles:
 
     def __init__(self, kernel: HopperGemm, k: int) -> None:
         self._tile = tile = kernel.tile
-        self._area_time = round_up(k, tile.k) * max(kernel.a.dtype.bytes, kernel.b.dtype.bytes) / _TENSOR_RATE
+        self._steps = ceil_div(k, tile.k * kernel.parts)
+        self._area_time = self._steps * tile.k * max(kernel.a.dtype.bytes, kernel.b.dtype.bytes) / _TENSOR_RATE
+        is_decoded = kernel.scaling and kernel.b.dtype.bytes == 2
+        self._min_area = tile.m * _DECODING[kernel.a.dtype] if is_decoded else _MIN_AREA
         self._instructions = kernel.visitor.formula.cost + len(kernel.visitor.operands)
         self.branches = 2 if kernel.pairs else 1
 
     def multiplying(self, width: int) -> float:
         """Of the mainloop's instructions."""
-        return max(self._tile.m * (width + _EXTRA_COLUMNS), _MIN_AREA) * self._area_time
+        return max(self._tile.m * (width + _EXTRA_COLUMNS), self._min_area) * self._area_time
 
     def epilogue(self, width: int) -> float:
         return 400 + 60 * self._instructions + self._tile.m * width / self.branches / 128 * (self._instructions + 2)
@@ -105,9 +113,13 @@ class Model(_Tiles):
         super().__init__(kernel, sizes.k)
         self.kernel, self.sizes, (_, m, n, k, _), tile = kernel, sizes, sizes, kernel.tile
         is_clustered = tile.cluster != (1, 1)
-        self._waiting = ceil_div(k, tile.k) * (_CLUSTER_LATENCY if is_clustered else _LATENCY) / (tile.stages or 1)
+        self._waiting = self._steps * (_CLUSTER_LATENCY if is_clustered else _LATENCY) / (tile.stages or 1)
         self._start = _START + _CLUSTER_START * is_clustered + _ELASTIC_START * isinstance(kernel, HopperElastic)
-        self._a_bytes, self._b_bytes = m * k * kernel.a.dtype.bytes, n * k * kernel.b.dtype.bytes
+        self._start += _SENDING * (kernel.parts > 1)
+        self._a_bytes, self._b_bytes = (
+            m * k * kernel.sides[0].depth / tile.k * kernel.a.dtype.bytes,
+            n * k * kernel.b.dtype.bytes,
+        )
         moved = sum([operand.dtype.bytes for operand in kernel.visitor.operands if operand.kind in TMA_KINDS])
         self._writing = m * n / self.branches * moved / _WRITE_RATE
         self._down = ceil_div(m, tile.m * tile.cluster[0])
@@ -128,7 +140,7 @@ class Model(_Tiles):
     def blocks(self, columns: int) -> int:
         """For so many columns of tiles."""
         down, across = self._tile.cluster
-        return self.sizes.batches * self._down * down * round_up(columns, across)
+        return self.sizes.batches * self._down * down * round_up(columns, across) * self.kernel.parts
 
     def waves(self, columns: int) -> int:
         return ceil_div(self.blocks(columns), self.sizes.sm_count)

@@ -111,6 +111,10 @@ class HopperGemmFamily(Family[GemmProblem]):
         self._sides: dict[bool, tuple[GemmProblem, Visitor]] = {}
         self._kernels: dict[tuple[Any, ...], HopperGemm] = {}
 
+    @staticmethod
+    def serves(problem: GemmProblem) -> bool:
+        return not problem.is_quantized
+
     def _seen(self, swaps: bool | None = False) -> tuple[GemmProblem, Visitor]:
         """The problem as a kernel sees it, which with `swaps` is transposed."""
         if bool(swaps) not in self._sides:
@@ -176,6 +180,16 @@ class HopperGemmFamily(Family[GemmProblem]):
         large = _tile(128, widths[0], k, None, (2, 1), "pingpong" if widths[0] <= 128 else "cooperative")
         yield from map(self._fixed, (large, _tile(64, widths[0], k, schedule="pingpong")))
 
+    def _configs_to_quantize(self) -> Iterator[Config]:
+        """A block of results lies along a row of one tile, or down a column of a swapped one."""
+        k, is_gated = k_step(self.problem), self.problem.fusion.pairing
+        can_swap = pairs_of(oriented(self.problem)) != "interleaved" and not uses_registers(self.problem)
+        yield self._fixed(_tile(256 if is_gated else 128, 32, k, schedule="cooperative"), swaps=can_swap)
+        if not uses_registers(self.problem):
+            yield self._fixed(_tile(64, 256 if is_gated else 128, k, schedule="pingpong"))
+        schedule = "cooperative" if is_gated or uses_registers(self.problem) else None
+        yield self._fixed(_tile(128, 256 if is_gated else 128, k, None, (2, 1), schedule))
+
     def _may_stream(self, is_elastic: bool) -> bool:
         """Elastic tiles fill the waves without it, unless the layer is narrow and may not be sliced."""
         problem, asked = self.problem, self.asked
@@ -195,13 +209,15 @@ class HopperGemmFamily(Family[GemmProblem]):
 
     def configs(self) -> Iterator[Config]:
         problem, asked = self.problem, self.asked
-        if problem.fusion.moves_columns:
+        if problem.fusion.moves_columns or problem.fusion.quantizes:
             is_given = asked.tile or asked.splits_k
+            usual = self._configs_to_move_columns if problem.fusion.moves_columns else self._configs_to_quantize
             tile = asked.tile or _tile(128, 128, k_step(problem), cluster=(1, 2))
-            yield from [self._fixed(tile)] if is_given else self._configs_to_move_columns()
+            yield from [self._fixed(tile)] if is_given else usual()
             return
         can_swap = pairs_of(oriented(problem)) != "interleaved" and not uses_registers(problem)
-        is_elastic, swaps = can_swap and _has_plain_mainloop(problem, asked), can_swap and self._swaps_asked_tile()
+        is_elastic = can_swap and _has_plain_mainloop(problem, asked) and not any(problem.gatherings)
+        swaps = can_swap and self._swaps_asked_tile()
         may_stream = self._may_stream(is_elastic)
         if asked.tile and not asked.splits_k:
             yield replace(asked, swaps=swaps)
@@ -217,9 +233,9 @@ class HopperGemmFamily(Family[GemmProblem]):
     def kernel(self, config: Config) -> HopperGemm:
         kind = HopperStreamK if config.splits_k else HopperElastic if config.width else HopperGemm
         if (key := (kind, config.tile, config.swaps)) not in self._kernels:
-            self._kernels[key] = wgmma_kernel(
-                kind, *self._seen(config.swaps), config, has_addend=bool(self.problem.addend)
-            )
+            seen, visitor = self._seen(config.swaps)
+            own = {"has_addend": bool(seen.addend), "positions": seen.positions}
+            self._kernels[key] = wgmma_kernel(kind, seen, visitor, config, **own)
         return self._kernels[key]
 
     def problem_objection(self) -> str | None:

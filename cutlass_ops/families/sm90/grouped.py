@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -16,6 +17,7 @@ from cutlass_ops.families.family import Estimate, Family
 from cutlass_ops.families.groups import (
     OFFSETS,
     GroupedProblem,
+    GroupSizes,
     add_listed_launches,
     arguments_with_offsets,
     remainders,
@@ -23,8 +25,9 @@ from cutlass_ops.families.groups import (
     with_grouping,
     with_remainders,
 )
-from cutlass_ops.families.problem import Config, in_halves
+from cutlass_ops.families.problem import Config, GemmProblem, in_halves
 from cutlass_ops.families.schedule import Launch, Schedule
+from cutlass_ops.families.sm90.copies import Scaling
 from cutlass_ops.families.sm90.cost import wave_time
 from cutlass_ops.families.sm90.kernels import EVICT_NORMAL, IS_ALONG_M, SHAPE, BoxKinds, HopperGemm, Side, operand_maps
 from cutlass_ops.families.sm90.rules import (
@@ -36,6 +39,9 @@ from cutlass_ops.families.sm90.rules import (
     wgmma_kernel,
     wgmma_objection,
 )
+from cutlass_ops.families.sm90.scaled import large_tiles, short_tiles
+
+_CUTS = {"m": "kCutRows", "n": "kCutColumns", "k": "kCutK"}
 
 LISTED_GROUPS = struct(
     "ListedGroups", shapes=table(SHAPES, Tuple(SHAPE)), groups=setting("groups"), is_along_m=IS_ALONG_M
@@ -54,8 +60,9 @@ def listed_loads(a: Sequence[Boxes], b: Sequence[Boxes]) -> Struct:
 
 @dataclass(frozen=True)
 class HopperGrouped(HopperGemm):
-    cut: Literal["m", "k"] | None
+    cut: Literal["m", "n", "k"] | None
     """The axis that running totals cut. Otherwise the operands are lists."""
+    has_rest: bool = False
 
     variant = "_grouped"
 
@@ -66,7 +73,7 @@ class HopperGrouped(HopperGemm):
     @property
     def remainders(self) -> int:
         """How many outputs it can clear past the last group."""
-        return len(self.visitor.outputs) if self.cut == "m" else 1
+        return len(self.visitor.outputs) if self.cut in ("m", "n") else 1
 
     def _box_kinds(self, side: Side) -> BoxKinds:
         return "kRaggedK" if self.cut == "k" else "kWholeBoxes"
@@ -77,14 +84,16 @@ class HopperGrouped(HopperGemm):
             "kListedMap"
             if self.cut is None
             else "kRaggedMap"
-            if (self.cut, operand.kind) == ("m", "tma_store")
+            if self.cut != "k" and operand.kind == "tma_store"
             else "kPlainMap"
         )
 
     def _schedule(self) -> tuple[str, Struct]:
         if self.cut is None:
             return "ListedGroups<Tile>", LISTED_GROUPS
-        return f"CutGroups<Tile, {boolean(self.cut == 'm')}, {self.remainders}>", cut_groups(self.remainders)
+        return f"CutGroups<Tile, {_CUTS[self.cut]}, {boolean(self.has_rest)}, {self.remainders}>", cut_groups(
+            self.remainders
+        )
 
     def _loads(self) -> tuple[str, Struct]:
         if self.cut is None:
@@ -95,21 +104,58 @@ class HopperGrouped(HopperGemm):
 class HopperGroupedFamily(Family[GroupedProblem]):
     api = 3
 
+    def _tiles(self) -> Iterator[tuple[Tile, bool]]:
+        """With whether they are swapped. A cluster along M would pad every group to two tiles."""
+        product, k = self.problem.product, k_step(self.problem.product)
+        if product.is_quantized:
+            yield from ((tile, not product.is_mixed) for tile in short_tiles(product)[::2])
+            for tile in large_tiles(product):
+                yield tile if product.is_mixed else replace(tile, cluster=(1, 2)), False
+            return
+        # Each block gathers its own rows, so a cluster can share only the other operand.
+        clusters = {
+            (False, False): (1, 2),
+            (False, True): (1, 2),
+            (True, False): (2, 1) if self.problem.axis == "k" else (1, 1),
+        }
+        cluster = clusters.get((bool(product.gatherings[0]), bool(product.gatherings[1])), (1, 1))
+        yield Tile(128, 128, k, cluster=cluster), False
+        yield Tile(128, 192, k, cluster=cluster, schedule="pingpong"), False
+        if product.fusion.quantizes or any(product.gatherings):
+            yield Tile(128, 256, k, cluster=cluster, schedule="cooperative"), False
+        if self.problem.axis == "m":
+            yield Tile(64, 128, k, schedule="pingpong"), False
+
     def configs(self) -> list[Config]:
-        """Clusters lie along N, because along M they would pad every group to two tiles."""
-        k = k_step(self.problem.product)
-        usual = [Tile(128, 128, k, cluster=(1, 2)), Tile(128, 192, k, cluster=(1, 2), schedule="pingpong")]
-        return [self.asked] if self.asked.tile else [replace(self.asked, tile=tile) for tile in usual]
+        if self.asked.tile:
+            can_swap = self.problem.product.is_quantized and not self.problem.product.is_mixed
+            return [replace(self.asked, swaps=can_swap and self.asked.swaps)]
+        return [replace(self.asked, tile=tile, swaps=swaps) for tile, swaps in self._tiles()]
+
+    def _is_transposed(self, config: Config) -> bool:
+        return bool(config.swaps) or self.problem.product.b.dtype.bytes < self.problem.product.a.dtype.bytes
+
+    def _seen(self, config: Config) -> GemmProblem:
+        seen = oriented(self.problem.product)
+        return seen.transposed() if config.swaps else seen
+
+    def _sizes(self, config: Config) -> list[GroupSizes]:
+        sizes = self.problem.sizes
+        return [(n, m, k) for m, n, k in sizes] if self._is_transposed(config) else [*sizes]
 
     def kernel(self, config: Config) -> HopperGrouped:
-        seen, axis = oriented(self.problem.product), self.problem.axis
-        visitor = with_grouping(tma_visitor(seen.fusion), None if axis else "listed")
-        return wgmma_kernel(HopperGrouped, seen, visitor, config, cut=axis)
+        assert config.tile is not None
+        seen, offsets = self._seen(config), self.problem.offsets
+        cut = "n" if self._is_transposed(config) else self.problem.axis
+        visitor = with_grouping(tma_visitor(seen.fusion), None if offsets else "listed")
+        scaling = Scaling.of(seen, 1 if cut == "n" else config.tile.n // (2 if seen.second_b else 1))
+        own = {"has_rest": bool(offsets and offsets.has_rest), "scaling": scaling, "positions": seen.positions}
+        return wgmma_kernel(HopperGrouped, seen, visitor, config, cut=cut, **own)
 
     def problem_objection(self) -> str | None:
         if reason := operands_objection(self.problem.product, self.gpu):
             return reason
-        if uses_registers(self.problem.product):
+        if uses_registers(self.problem.product) and not self.problem.product.is_quantized:
             return (
                 "its grouped kernel cannot convert or transpose an operand, as mixed types and such tf32 layouts need"
             )
@@ -119,16 +165,16 @@ class HopperGroupedFamily(Family[GroupedProblem]):
         return wgmma_objection(self.kernel(config))
 
     def cost(self, config: Config, limit: float) -> Estimate:
-        kernel, sizes = self.kernel(config), self.problem.sizes
-        waves = [wave_time(kernel, k) for _, _, k in sizes]
-        busy = sum(tiles_of_group(kernel.tile, each) * wave for each, wave in zip(sizes, waves, strict=True))
-        return Estimate(busy / self.gpu.sm_count + max(waves) / 2, config)
+        kernel, counts = self.kernel(config), Counter(self._sizes(config))
+        waves = {sizes: wave_time(kernel, sizes[2]) for sizes in counts}
+        busy = sum(count * tiles_of_group(kernel.tile, sizes) * waves[sizes] for sizes, count in counts.items())
+        return Estimate(busy / self.gpu.sm_count + max(waves.values()) / 2, config)
 
     def launches(self, schedule: Schedule, config: Config) -> None:
-        kernel, problem, seen = self.kernel(config), self.problem, oriented(self.problem.product)
+        kernel, problem, seen, sizes = self.kernel(config), self.problem, self._seen(config), self._sizes(config)
         settings = {
             # Consecutive blocks walk along the shorter side, so that the other operand is read only once.
-            "is_along_m": sum(m for m, _, _ in problem.sizes) <= sum(n for _, n, _ in problem.sizes),
+            "is_along_m": sum(m for m, _, _ in sizes) <= sum(n for _, n, _ in sizes),
             "hint_A": EVICT_NORMAL,
             "width": kernel.output_n,
             BLOCKS: self.gpu.resident_blocks(kernel.cluster_size),
@@ -137,5 +183,6 @@ class HopperGroupedFamily(Family[GroupedProblem]):
             groups = [in_halves(group) if seen.second_b else group for group in problem.groups]
             add_listed_launches(schedule, kernel, groups, self.gpu, **settings)
         else:
-            whole = arguments_with_offsets(schedule, kernel, seen, problem.offsets, **settings)
+            assert kernel.cut is not None
+            whole = arguments_with_offsets(schedule, kernel, seen, problem.offsets.ends, kernel.cut, **settings)
             schedule.launches.append(Launch(kernel, with_remainders(whole, problem.offsets, kernel.remainders)))

@@ -13,7 +13,7 @@ from ctypes import c_bool, c_int64, c_uint64
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from cutlass_ops.arguments.dtypes import F16, I8, TF32, DType
+from cutlass_ops.arguments.dtypes import F16, I8, TF32, U4, DType
 from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.arguments.mirror import Array, Field, Struct, Tuple, struct
 from cutlass_ops.arguments.operands import (
@@ -28,10 +28,13 @@ from cutlass_ops.arguments.operands import (
     second_of,
     setting,
 )
+from cutlass_ops.arguments.quantized import ROW_BLOCK
 from cutlass_ops.arguments.sources import Boxes, ConstantValue, Encoded, Setting
+from cutlass_ops.arguments.symbolic import round_up
 from cutlass_ops.emitter.cpp import boolean, template
 from cutlass_ops.emitter.kernels import DirectKernel, Matrix
 from cutlass_ops.emitter.visitor import Placement, Staged, Team, alias_of, members_of, running
+from cutlass_ops.families.sm90.copies import MAX_GROUP, Scaling, gathered_rows, joined
 from cutlass_ops.families.sm90.rules import WgmmaKernel, macros_for
 
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
@@ -54,12 +57,16 @@ STREAM_K = struct(
     "StreamK", order=STRIPES, shared=setting("shared_tiles"), sums=pointer(WORKSPACE), progress=pointer(PROGRESS)
 )
 
+MAX_PARTS = 8
+"""Blocks in a cluster."""
+
 _CONTROL_BYTES, _LINE_BYTES = 1024, 128
+_MAX_CHUNK, _DECODED_REGISTERS = 128, 32
 _MAX_UNROLLED_COST = 16
 """Of a formula. Unrolling gains up to a tenth where K is short, but next to nothing for a gated one."""
 _PAIRS = {None: "kNoPairs", "rows": "kPairedRows", "columns": "kPairedColumns", "interleaved": "kInterleaved"}
 
-BoxKinds = Literal["kWholeBoxes", "kShortLastBox", "kTailBoxes", "kRaggedK"]
+BoxKinds = Literal["kWholeBoxes", "kShortLastBox", "kTailBoxes", "kRaggedK", "kNoBoxes"]
 """`Boxes` in operands.hpp"""
 
 
@@ -110,22 +117,61 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     """With whole tiles of one width. Its subclasses have other schedules and loads."""
 
     has_addend: bool = field(default=False, kw_only=True)
+    scaling: Scaling | None = field(default=None, kw_only=True)
+    positions: tuple[DType | None, ...] = field(default=(None, None), kw_only=True)
+    """The type of those that gather A, and B."""
+    parts: int = field(default=1, kw_only=True)
+    """The blocks of a cluster that each take a stretch of K."""
 
     namespace = "sm90"
     threads = 384
     uses_cutlass = waits_for_predecessor = True
 
     @property
+    def name(self) -> str:
+        features = {"scaled": self.scaling, "gathering": any(self.positions), f"split_{self.parts}": self.parts > 1}
+        return "_".join([super().name, *(name for name, has in features.items() if has)])
+
+    @property
     def headers(self) -> tuple[str, ...]:
-        return ("sm90/gemm.hpp",)
+        return "sm90/gemm.hpp", *(["sm90/scaled.hpp"] if self.scaling else ["sm90/copies.hpp"] * any(self.positions))
 
     @property
     def macros(self) -> tuple[str, ...]:
-        return macros_for(self.widths)
+        return macros_for([self._chunk] if self.scaling else self.widths)
 
     @property
     def cluster_size(self) -> int:
-        return math.prod(self.tile.cluster)
+        return math.prod(self.tile.cluster) * self.parts
+
+    @property
+    def promotes(self) -> bool:
+        return super().promotes and not self.scaling
+
+    @property
+    def _chunk(self) -> int:
+        """The columns of a scaled mainloop's partial sums."""
+        return self.tile.n if self.tile.n <= _MAX_CHUNK else math.gcd(self.tile.n, _MAX_CHUNK)
+
+    @property
+    def accumulator_registers(self) -> int:
+        decoded = _DECODED_REGISTERS * (self.b.dtype.bytes == 2)
+        return super().accumulator_registers + (self._chunk // 2 + decoded if self.scaling else 0)
+
+    def tile_objection(self) -> str | None:
+        tile, blocks = self.tile, self.visitor.blocks
+        if self.scaling and tile.k % MAX_GROUP:
+            return f"for quantised operands the tile's k must be 128 or 256, but it is {tile.k}"
+        if self.parts > 1 and (tile.schedule != "cooperative" or tile.cluster != (1, 1)):
+            return "to split K, quantised operands need a cooperative tile without a cluster"
+        if blocks and (self.output_n % ROW_BLOCK[1] if blocks == "row" else tile.schedule != "cooperative"):
+            return f"the epilogue quantises blocks that a {tile.schedule} tile of {tile.label} would part"
+        for side, position in zip(self.sides, self.positions, strict=True):
+            if position and side.line * side.matrix.dtype.bytes != _LINE_BYTES:
+                return (
+                    f"gathered rows are read {_LINE_BYTES} bytes at a time, which a tile of {tile.label} does not hold"
+                )
+        return None
 
     @property
     def widths(self) -> range:
@@ -135,27 +181,50 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     @property
     def sides(self) -> tuple[Side, Side]:
         tile, a_branches, b_branches = self.tile, 1 + (self.pairs == "rows"), 1 + (self.pairs == "columns")
+        depth = tile.k // 2 if self.a.dtype is U4 else tile.k
         return (
-            Side("A", self.a, tile.m // a_branches, a_branches, tile.k, tile.cluster[1]),
+            Side("A", self.a, tile.m // a_branches, a_branches, depth, tile.cluster[1]),
             Side("B", self.b, tile.n // b_branches, b_branches, tile.k, tile.cluster[0]),
         )
 
     @property
+    def _tile_bytes(self) -> int:
+        return sum(side.rows * side.branches * side.depth * side.matrix.dtype.bytes for side in self.sides)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self._tile_bytes + (self.scaling.stage_bytes(self.tile) if self.scaling else 0)
+
+    @property
+    def _sent_bytes(self) -> int:
+        return (self.parts - 1) * self.tile.m * self.tile.n * self.accumulator.bytes
+
+    @property
     def epilogue_bytes(self) -> int:
-        return _CONTROL_BYTES + self._placement.bytes
+        """The scales of all stages are rounded up to a whole KiB."""
+        return _CONTROL_BYTES * (2 if self.scaling else 1) + self._sent_bytes + self._placement.bytes
+
+    @property
+    def _stages_end(self) -> int:
+        """Shared memory has the barriers, the stages' tiles, their scales, other blocks' sums, and the epilogue."""
+        return round_up(_CONTROL_BYTES + (self.tile.stages or 0) * self.stage_bytes, _CONTROL_BYTES)
 
     @property
     def shared_bytes(self) -> int:
-        return (self.tile.stages or 0) * self.stage_bytes + self.epilogue_bytes
+        return self._stages_end + self._sent_bytes + self._placement.bytes
+
+    def _boxes_of(self, side: Side) -> BoxKinds:
+        return "kNoBoxes" if self.positions[side.operand == "B"] else self._box_kinds(side)
 
     def _box_kinds(self, side: Side) -> BoxKinds:
         return "kShortLastBox" if side.is_k_major else "kWholeBoxes"
 
     def _operand_maps(self, side: Side) -> list[Boxes]:
-        kinds, whole = self._box_kinds(side), ConstantValue(side.lines)
+        kinds, whole = self._boxes_of(side), ConstantValue(side.lines)
         heights: dict[BoxKinds, list[ConstantValue | Setting]] = {
             "kShortLastBox": [whole, Setting(f"{side.operand}.last_box")],
             "kTailBoxes": [Setting(f"{side.operand}.{box}_box") for box in ("wide", "last", "tail")],
+            "kNoBoxes": [ConstantValue(0)],
         }
         return [
             Boxes(operand, side.matrix.dtype, side.matrix.layout, side.line, lines, kinds == "kRaggedK")
@@ -205,11 +274,18 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     def _schedule(self) -> tuple[str, Struct]:
         """Its C++ type, and the mirror of its arguments."""
+        if self.parts > 1:
+            return f"ClusterSplitK<Tile, {self.parts}, {self._stages_end}>", STRIPES
         return "Stripes<Tile, false>", STRIPES
 
     def _loads(self) -> tuple[str, Struct]:
         """Likewise."""
         maps = [*map(self._operand_maps, self.sides)]
+        copies = [gathered_rows(name, each) for name, each in zip("AB", self.positions, strict=True) if each]
+        copies += self.scaling.copies({side.operand: side.branches for side in self.sides}) if self.scaling else []
+        if copies:
+            text, mirror = joined(copies)
+            return f"AssistedLoads<Tile, A, B, {text}>", struct("Assisted", tiled=tiled_loads(*maps), copies=mirror)
         if not self.has_addend:
             return "TiledLoads<Tile, A, B>", tiled_loads(*maps)
         second = operand_maps(*([replace(boxes, operand=addend_of(boxes.operand)) for boxes in each] for each in maps))
@@ -226,7 +302,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     @property
     def _multiply(self) -> str:
-        if self.a.dtype is I8 and self.b.dtype is not I8:
+        if self.a.dtype.bytes < self.b.dtype.bytes:
             return "kToF16" if self.b.dtype is F16 else "kToBf16"
         if self.a.dtype is TF32 and self.a.layout == "column":
             return "kTransposing"
@@ -244,15 +320,26 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     def _operand(self, side: Side) -> str:
         sizes = (side.rows, side.branches, side.depth, side.line, side.sharing)
-        arguments = (side.matrix.dtype.bytes, boolean(side.is_k_major), *sizes, self._box_kinds(side))
+        arguments = (side.matrix.dtype.bytes, boolean(side.is_k_major), *sizes, self._boxes_of(side))
         return f"using {side.operand} = {template('Operand', arguments)};  // {side.matrix.dtype}"
+
+    def _mainloop(self) -> str:
+        if not self.scaling:
+            atoms = map(self._atom, self.widths[::-1])
+            return template("MainloopOf", (f"Tile, A, B, {self.accumulator.cpp}, {self._multiply}", *atoms))
+        is_decoded = self.b.dtype.bytes == 2
+        codes = {U4: "kUint4", I8: "kInt8"}.get(self.a.dtype, "kE4m3" if is_decoded else "kBothE4m3")
+        parts = f"Tile, A, B, {self._multiply if is_decoded else 'kToF16'}, {codes}, AScales, Zeros, BScales"
+        return template("ScaledMainloop", (parts, self._atom(self._chunk)))
 
     def types(self) -> str:
         tile, teams = self.tile, 256 // self.team_threads
         unrolls = boolean(self.visitor.formula.cost <= _MAX_UNROLLED_COST and not self.pairs)
         shape = (tile.m, tile.n, tile.k, tile.stages, *tile.cluster, teams, _PAIRS[self.pairs], self.subtile_n, unrolls)
         shifts = (operand.constants[0] for operand in self.visitor.shifted)
-        mainloop = (f"Tile, A, B, {self.accumulator.cpp}, {self._multiply}", *map(self._atom, self.widths[::-1]))
+        scales = (
+            self.scaling.aliases(tile, _CONTROL_BYTES + (tile.stages or 0) * self._tile_bytes) if self.scaling else ""
+        )
         parts = ("Tile, Schedule, Loads, Mainloop, Formula", *map(alias_of, self.visitor.operands))
         return f"""\
 // Sides, stages, cluster, teams, pairs, subtile width, whether the epilogue is unrolled, any shifts
@@ -261,9 +348,9 @@ using TileMap = Tile::Map;
 // Element bytes, whether it is K-major, rows, branches, depth, line, blocks that share it
 {self._operand(self.sides[0])}
 {self._operand(self.sides[1])}
-using Schedule = {self._schedule()[0]};
+{scales}using Schedule = {self._schedule()[0]};
 using Loads = {self._loads()[0]};
-using Mainloop = {template("MainloopOf", mainloop)};
+using Mainloop = {self._mainloop()};
 
 {self._placement.aliases(self.shared_bytes - self._placement.bytes)}
 

@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
 from cutlass_ops.arguments.dtypes import BF16, F16, F32, F64, FP8, I8, I32, TF32, U8
+from cutlass_ops.arguments.limits import MAX_EXTENT
 from cutlass_ops.arguments.operands import SWITCHED, KernelOperand, OperandKind
+from cutlass_ops.arguments.quantized import ROW_BLOCK
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View, is_padded, layout_of, readable_layout
 from cutlass_ops.emitter.kernels import HOPPER, GemmKernel, Matrix, Tile
 from cutlass_ops.emitter.visitor import Visitor
@@ -76,6 +78,8 @@ class WgmmaKernel(GemmKernel):
     @property
     def subtile_n(self) -> int:
         """The epilogue stores a tile in pieces this wide, with a barrier for each."""
+        if self.visitor.blocks == "row":
+            return ROW_BLOCK[1]
         main = self.visitor.find("tma_store")
         moves_columns = any(operand.constants for operand in self.visitor.operands)
         if main and not moves_columns and self.output_n % 64 == 0 and self.team_threads == 128 and not self.pairs:
@@ -89,6 +93,14 @@ class WgmmaKernel(GemmKernel):
     def promotes(self) -> bool:
         """Whether the tensor cores' sums are added to a second set, as exact fp8 needs."""
         return self.a.dtype in FP8 and not self.fast_accum
+
+    @property
+    def accumulator_registers(self) -> int:
+        return self.tile.m * self.tile.n * (1 + self.promotes) // self.team_threads
+
+    def tile_objection(self) -> str | None:
+        """Beside those to any WGMMA kernel."""
+        return None
 
     @property
     def stage_bytes(self) -> int:
@@ -190,10 +202,6 @@ def k_step(problem: GemmProblem) -> int:
 Wgmma = TypeVar("Wgmma", bound=WgmmaKernel)
 
 
-def _accumulator_registers(kernel: WgmmaKernel) -> int:
-    return kernel.tile.m * kernel.tile.n * (1 + kernel.promotes) // kernel.team_threads
-
-
 @functools.lru_cache(maxsize=1024)
 def wgmma_objection(kernel: WgmmaKernel) -> str | None:
     tile, (cluster_m, cluster_n) = kernel.tile, kernel.tile.cluster
@@ -210,6 +218,8 @@ def wgmma_objection(kernel: WgmmaKernel) -> str | None:
         )
     if any(not each.constants[1] or tile.n % each.constants[1] for each in kernel.visitor.shifted):
         return f"the epilogue reads columns that a tile of {tile.label} would part"
+    if reason := kernel.tile_objection():
+        return reason
     widths = (kernel.a.dtype.bytes, kernel.b.dtype.bytes)
     depths = [k for k in (16, 32, 64, 128, 256) if k * min(widths) >= 64 and k * max(widths) <= 512]
     if tile.k not in depths:
@@ -225,7 +235,7 @@ def wgmma_objection(kernel: WgmmaKernel) -> str | None:
             "a cluster has 1, 2 or 4 blocks each way and 8 at most, and they share a tile in eights, which"
             f" {tile.cluster} cannot"
         )
-    if (registers := _accumulator_registers(kernel)) > _MAX_ACCUMULATOR_REGISTERS:
+    if (registers := kernel.accumulator_registers) > _MAX_ACCUMULATOR_REGISTERS:
         return (
             f"a {tile.schedule} tile of {tile.label} needs {registers} accumulator registers;"
             f" {_MAX_ACCUMULATOR_REGISTERS} fit"
@@ -245,7 +255,7 @@ def _completed(kernel: Wgmma) -> Wgmma:
         return replace(kernel, tile=tile)
 
     if kernel.tile.schedule is None:
-        fits = _accumulator_registers(changed(replace(kernel.tile, schedule="pingpong"))) <= _MAX_ACCUMULATOR_REGISTERS
+        fits = changed(replace(kernel.tile, schedule="pingpong")).accumulator_registers <= _MAX_ACCUMULATOR_REGISTERS
         is_pingpong = fits and not kernel.shares_tiles
         kernel = changed(replace(kernel.tile, schedule="pingpong" if is_pingpong else "cooperative"))
     if kernel.tile.stages is None:
@@ -273,11 +283,31 @@ def pairs_of(problem: GemmProblem) -> Pairs | None:
 def oriented(problem: GemmProblem) -> GemmProblem:
     """As a WGMMA kernel sees it. Only the first operand can come through registers, to be converted or transposed."""
     a, b, pairing = problem.a, problem.b, problem.fusion.pairing
+    if problem.is_quantized and pairing:
+        return in_halves(problem).transposed() if b.dtype.bytes < a.dtype.bytes else in_halves(problem)
     if b.dtype.bytes < a.dtype.bytes or (b.dtype is TF32 and readable_layout(b) == "column"):
         return problem.transposed()
     if pairing is None or (pairing == "interleaved" and readable_layout(b) == "column"):
         return problem
     return in_halves(problem)
+
+
+def _gathering_objection(problem: GemmProblem) -> str | None:
+    for view, gathering in zip((problem.a, problem.b), problem.gatherings, strict=True):
+        if gathering and (
+            layout_of(view) != ("row" if gathering.axis == -2 else "column")
+            or tma_objection(gathering.whole(view))
+            or not (gathering.extent > 0 and view.strides[gathering.axis] * view.dtype.bytes <= MAX_EXTENT)
+            or is_padded(view)
+        ):
+            return f"the gathered rows of {view.buffer} are not contiguous, or not aligned to 16 bytes"
+    if problem.a.dtype is TF32 or (problem.gatherings[1] and problem.fusion.pairing):
+        return "it gathers neither tf32 nor the weights of a gated epilogue"
+    if any(view.dtype.bytes == 1 for view in (problem.a, problem.b)) and "column" in map(
+        layout_of, (problem.a, problem.b)
+    ):
+        return "with 8 bits, both operands have to be contiguous along K"
+    return None
 
 
 def operands_objection(problem: GemmProblem, gpu: Gpu) -> str | None:
@@ -286,11 +316,14 @@ def operands_objection(problem: GemmProblem, gpu: Gpu) -> str | None:
         return f"its kernels need {HOPPER}, and the target is {gpu.arch}"
     if problem.a.dtype in (F32, F64):
         return "WGMMA has no f64, and takes f32 only with allow_tf32=True"
-    main, operands = main_output(problem.fusion), {"A": problem.a, "B": problem.b}
+    if any(problem.gatherings) and (reason := _gathering_objection(problem)):
+        return reason
+    # A 2.x kernel stores an unaligned output faster, but none takes quantised operands.
+    main, operands = None if problem.is_quantized else main_output(problem.fusion), {"A": problem.a, "B": problem.b}
     for name, view in (operands | ({main.view.buffer: main.view} if main else {})).items():
         if reason := tma_objection(view):
             return f"TMA cannot address {'the product' if name.startswith('<') else name}: {reason}"
-    if problem.fusion.pairing and uses_registers(problem):
+    if problem.fusion.pairing and uses_registers(problem) and not problem.is_quantized:
         return "a mainloop that converts or transposes an operand cannot pair columns"
     if problem.fusion.moves_columns and (uses_registers(problem) or problem.accumulator is F16):
         return "a mainloop that converts or transposes an operand, or sums in f16, cannot move columns"

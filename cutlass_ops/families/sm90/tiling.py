@@ -59,7 +59,10 @@ def stripe_settings(
     divisors = {"batch": down * across, "stripe": breadth * length, "breadth": breadth, "down": down}
     for name, value in (divisors | {"last_breadth": whole_breadth - (stripes - 1) * breadth}).items():
         settings |= divisor_settings(name, value)
-    return settings | {BLOCKS: smallest(count * kernel.cluster_size, gpu.resident_blocks(kernel.cluster_size))}
+    blocks = count * kernel.cluster_size  # A cluster that splits K takes only one tile.
+    return settings | {
+        BLOCKS: blocks if kernel.parts > 1 else smallest(blocks, gpu.resident_blocks(kernel.cluster_size))
+    }
 
 
 def _widths(kernel: HopperElastic) -> range:
@@ -70,6 +73,8 @@ def _widths(kernel: HopperElastic) -> range:
 
 def width_objection(kernel: HopperElastic, width: int) -> str | None:
     """Beside those to any 3.x kernel. A positive `width` is the one that is asked for."""
+    if any(kernel.positions):
+        return "an elastic tile cannot gather"
     if kernel.output_n != kernel.tile.n or kernel.tile.n not in _WIDEST:
         return f"an elastic tile needs no pairs along its columns, and an n among {_WIDEST}"
     if width > 0 and width not in _widths(kernel):

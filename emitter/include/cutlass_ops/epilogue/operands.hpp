@@ -3,6 +3,7 @@
 // An operand is a node with its place in shared memory. The inputs come first.
 #pragma once
 #include "cutlass_ops/epilogue/matrices.hpp"
+#include "cutlass_ops/epilogue/quantizing.hpp"
 #include "cutlass_ops/epilogue/reductions.hpp"
 
 namespace cutlass_ops::fused {

@@ -1,7 +1,8 @@
 // The Hopper kernel: persistent and warp-specialised, on CUTLASS's instruction-level headers.
 //
-// In the first warpgroup, one warp deals out the work, one loads the operands, and one the epilogue's inputs. The
-// other two warpgroups multiply and store. A Schedule, a way of Loads and a Mainloop make it any kind of product.
+// In the first warpgroup, one warp deals out the work, one loads the operands, one the epilogue's inputs, and one
+// copies what TMA cannot. The other two warpgroups multiply and store. A Schedule, a way of Loads and a Mainloop make it
+// any kind of product.
 #pragma once
 #include "cutlass_ops/sm90/epilogue.hpp"
 #include "cutlass_ops/sm90/mainloop.hpp"
@@ -65,7 +66,8 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     typename Mainloop::Barriers stages;
     typename Epilogue::Barriers inputs;
   };
-  static_assert(sizeof(Control) <= kControlBytes);
+  static_assert(sizeof(Control) <= kScheduleBarrier);
+  static constexpr bool kHasCluster = Tile::kCluster * Schedule::kParts > 1;
 
   CUTLASS_DEVICE static Control& control() { return *reinterpret_cast<Control*>(shared_memory()); }
 
@@ -87,6 +89,13 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     // The other blocks of the cluster still arrive on this one's barriers.
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = 0; Tile::kCluster > 1 && i < Tile::kStages; ++i, ++stage) control().stages.acquire(stage);
+  }
+
+  CUTLASS_DEVICE static void assist(typename Loads::Arguments const& factors) {
+    auto position = Queue::Position::for_consumer();
+    auto stage = Stage<Tile::kStages>::for_producer();
+    for (Work work; control().queue.template pop<true>(position, work);) Loads::assist(factors, work, control().stages, stage);
+    asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
   CUTLASS_DEVICE static void load_inputs(Dealing const& schedule, typename Operands::Arguments const&... arguments) {
@@ -132,26 +141,29 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
   CUTLASS_DEVICE static void run(Dealing const& schedule, typename Loads::Arguments const& factors, typename Operands::Arguments const&... arguments) {
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp == 0) Loads::prefetch_maps(factors);
-    if (warp == 1) control().inputs.init(Tile::kWarps);
-    if (warp == 2) control().queue.pipeline.init(8 + 1 + Epilogue::kHasLoads);
-    if (warp == 3) control().stages.init(Tile::kWarps * Tile::kCluster);
+    if (warp == 1) control().inputs.init(Tile::kWarps), Schedule::init();
+    if (warp == 2) control().queue.pipeline.init(8 + 1 + Epilogue::kHasLoads + kIsAssisted<Loads>);
+    if (warp == 3) control().stages.init(Tile::kWarps * Tile::kCluster, 1 + 32 * kIsAssisted<Loads>);
     cutlass::arch::fence_barrier_init();
-    if constexpr (Tile::kCluster > 1) cute::cluster_arrive_relaxed();
+    if constexpr (kHasCluster) cute::cluster_arrive_relaxed();
     __syncthreads();
 
     if (warp < 4) {
       cutlass::arch::warpgroup_reg_dealloc<40>();
       if (warp == 2) deal(schedule);
-      if constexpr (Tile::kCluster > 1) cute::cluster_wait();
+      if constexpr (kHasCluster) cute::cluster_wait();
       wait_for_predecessor();
       if (warp == 0 && cute::elect_one_sync()) load_operands(factors);
       if constexpr (Epilogue::kHasLoads) {
         if (warp == 1 && cute::elect_one_sync()) load_inputs(schedule, arguments...);
       }
+      if constexpr (kIsAssisted<Loads>) {
+        if (warp == 3) assist(factors);
+      }
       if (warp == 3) Schedule::tidy(schedule);
     } else {
       cutlass::arch::warpgroup_reg_alloc<232>();
-      if constexpr (Tile::kCluster > 1) cute::cluster_wait();
+      if constexpr (kHasCluster) cute::cluster_wait();
       wait_for_predecessor();
       consume(warp / 4 - 1, schedule, arguments...);
     }

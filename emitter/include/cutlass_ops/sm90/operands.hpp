@@ -11,13 +11,15 @@ enum Boxes {
   kShortLastBox,  // with a second map, whose box has only the rows of the matrix's last one
   kTailBoxes,     // and a third, for the narrower tiles of an elastic kernel's tail
   kRaggedK,       // K can end anywhere
+  kNoBoxes,       // for gathered rows, which TMA does not load
 };
 
 // One operand's stage. It is a row of boxes along the contiguous axis, each of which has lines of kLine elements.
 // kSharing blocks each load a part of every box's lines, and send it to all of them.
-template <int kSize, bool kIsKMajor_, int kRows_, int kBranches, int kDepth, int kLine, int kSharing, Boxes kBoxes> struct Operand {
+template <int kSize, bool kIsKMajor_, int kRows_, int kBranches, int kDepth_, int kLine, int kSharing, Boxes kBoxes> struct Operand {
   static constexpr bool kIsKMajor = kIsKMajor_;
-  static constexpr int kRows = kRows_;  // of one branch
+  static constexpr int kRows = kRows_;    // of one branch
+  static constexpr int kDepth = kDepth_;  // along K. An element may hold two 4-bit codes.
   static constexpr int kLineBytes = kLine * kSize, kBytes = kBranches * kRows * kDepth * kSize;
   static constexpr int kBoxBytes = (kIsKMajor ? kBranches * kRows : kDepth) * kLineBytes;
   static constexpr int kKinds = kBoxes == kTailBoxes ? 3 : kBoxes == kShortLastBox ? 2 : 1, kMaps = kBranches * kKinds;
@@ -44,10 +46,10 @@ template <int kSize, bool kIsKMajor_, int kRows_, int kBranches, int kDepth, int
         map = real <= own ? nullptr : real < own + part ? maps + 1 : kBoxes == kTailBoxes && is_tail ? maps + 2 : maps;
       }
     }
-    CUTLASS_DEVICE int bytes() const { return real * (kBytes / kRows); }
+    CUTLASS_DEVICE int bytes() const { return kBoxes == kNoBoxes ? 0 : real * (kBytes / kRows); }
 
     CUTLASS_DEVICE void load(char* stage, uint64_t* barrier, uint16_t blocks, uint64_t hint, int k, int end, int batch) const {
-      if (kIsKMajor && map == nullptr) return;
+      if (kBoxes == kNoBoxes || (kIsKMajor && map == nullptr)) return;
       int line = (kIsKMajor ? row : k) + own;
       Ragged ragged(line, end, kDepth / kSharing);
       CUTLASS_PRAGMA_UNROLL
@@ -81,6 +83,9 @@ template <class A, class B> struct OperandMaps {
   TensorMap a[A::kMaps], b[B::kMaps];
 };
 
+// Whether a further warp calls the loads' assist().
+template <class Loads> constexpr bool kIsAssisted = false;
+
 template <class Tile, class A, class B> struct TiledLoads {
   using Maps = OperandMaps<A, B>;
   struct Arguments {
@@ -110,7 +115,7 @@ template <class Tile, class A, class B> struct TiledLoads {
     for (int k = work.k; k < work.end; k += Tile::kK, ++stage) {
       uint64_t* barrier = pipeline.acquire(stage);
       pipeline.full[stage.index].arrive_and_expect_tx(bytes);
-      a.load(Stages<A, B>::a(stage.index), barrier, along_n, hint_a, k, work.end, batch);
+      a.load(Stages<A, B>::a(stage.index), barrier, along_n, hint_a, k / (Tile::kK / A::kDepth), work.end, batch);
       b.load(Stages<A, B>::b(stage.index), barrier, along_m, kNoHint, k, work.end, batch);
     }
   }

@@ -113,7 +113,6 @@ template <class Map, class Element, bool kByRows, int kLine, int kBoxLines, MapK
 struct TmaStore : Base {
   using Base::Base;
   using Value = ValueType<Element>;
-  static_assert(kByRows || kKind != kRaggedMap);
 
   CUTLASS_DEVICE void prepare() const { kKind == kListedMap ? acquire(this->arguments.map) : prefetch(this->arguments.map); }
   template <class Turn, class Values> CUTLASS_DEVICE void store(Turn const& subtile, Values const& values) const {
@@ -123,8 +122,9 @@ struct TmaStore : Base {
   CUTLASS_DEVICE void transfer(int stage, Corner corner, uint64_t*) const {
     this->for_each_box(stage, corner, [&](char* box, int x, int y) {
       if constexpr (kKind == kRaggedMap) {
-        Ragged ragged(y, this->site.m, kBoxLines);
-        if (y < this->site.m) cute::SM90_TMA_STORE_4D::copy(&this->arguments.map, box, x, ragged.line, ragged.end, int(Ragged::kFar));
+        int limit = kByRows ? this->site.m : this->site.n;
+        Ragged ragged(y, limit, kBoxLines);
+        if (y < limit) cute::SM90_TMA_STORE_4D::copy(&this->arguments.map, box, x, ragged.line, ragged.end, int(Ragged::kFar));
       } else {
         cute::SM90_TMA_STORE_3D::copy(&this->arguments.map, box, x, y, this->site.batch);
       }

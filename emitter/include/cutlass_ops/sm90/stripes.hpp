@@ -7,7 +7,10 @@ namespace cutlass_ops::sm90 {
 // What most schedules leave as it is.
 struct WholeTiles {
   static constexpr bool kMayBeEmpty = false;  // whether a piece can have no steps
+  static constexpr int kParts = 1;            // blocks of a cluster that each take a stretch of one tile's K
 
+  // For a warp, before the block's threads first meet.
+  CUTLASS_DEVICE static void init() {}
   // Whether the piece ends its tile's sums.
   template <class Arguments> CUTLASS_DEVICE static bool is_last(Arguments const&, Work const&) { return true; }
   // Between a piece's mainloop and its epilogue.
@@ -131,6 +134,54 @@ template <class Tile> struct StreamK : WholeTiles {
     __syncwarp();
     if (thread % 32 == 0 && (hands_over || work.k > 0)) {
       asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(progress), "r"(hands_over ? work.end : 0) : "memory");
+    }
+  }
+};
+
+// Each cluster has one tile, and each of its blocks a stretch of K. The others send their sums to byte kOffset of the
+// first one's shared memory, and it adds them in order. That takes no workspace, and so suits the shortest kernels.
+template <class Tile, int kParts_, int kOffset> struct ClusterSplitK : WholeTiles {
+  using Order = Stripes<Tile, false>;
+  using Arguments = typename Order::Arguments;
+  static constexpr bool kMayBeEmpty = true;
+  static constexpr int kParts = kParts_, kPartBytes = Tile::kM * Tile::kN * sizeof(float);
+  static_assert(Tile::kCluster == 1 && Tile::kTeams == 1);
+
+  CUTLASS_DEVICE static int part() { return blockIdx.x % kParts; }
+  CUTLASS_DEVICE static auto& arrived() { return *reinterpret_cast<cutlass::arch::ClusterTransactionBarrier*>(shared_memory() + kScheduleBarrier); }
+  CUTLASS_DEVICE static bool is_last(Arguments const&, Work const&) { return part() == 0; }
+
+  CUTLASS_DEVICE static void init() {
+    if (threadIdx.x % 32 == 0 && part() == 0) arrived().init(1), arrived().arrive_and_expect_tx((kParts - 1) * kPartBytes);
+  }
+
+  template <class Push> CUTLASS_DEVICE static void deal(Arguments const& arguments, Push push) {
+    Work work = Order::tile(arguments, blockIdx.x / kParts);
+    int first = work.steps * part() / kParts, last = work.steps * (part() + 1) / kParts;
+    work.steps = last - first, work.k = first * Tile::kK, work.end = min(last * Tile::kK, work.end);
+    push(work);
+  }
+
+  template <class Mainloop> CUTLASS_DEVICE static void exchange(Arguments const&, Work const&, typename Mainloop::Sums& sums, int thread) {
+    constexpr int kPerBlock = Mainloop::kRegisters / 4, kWords = Mainloop::kBlocks * kPerBlock;
+    auto* words = reinterpret_cast<float4*>(shared_memory() + kOffset) + thread;
+    if (part() > 0) {
+      auto in_first = [](void* own) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), 0); };
+      unsigned target = in_first(words + (part() - 1) * kWords * 256), barrier = in_first(&arrived());
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kWords; ++i) {
+        float const* own = &sums[i / kPerBlock][i % kPerBlock * 4];
+        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target + i * 256 * 16),
+                     "r"(barrier), "f"(own[0]), "f"(own[1]), "f"(own[2]), "f"(own[3]) : "memory");
+      }
+      return;
+    }
+    arrived().wait(0);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < (kParts - 1) * kWords; ++i) {
+      float* own = &sums[i % kWords / kPerBlock][i % kPerBlock * 4];
+      float4 other = words[i * 256];
+      own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
     }
   }
 };

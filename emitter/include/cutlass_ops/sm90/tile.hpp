@@ -64,8 +64,8 @@ template <int kStages> struct Pipeline {
   cutlass::arch::ClusterBarrier empty[kStages];
 
   // Called by a warp.
-  CUTLASS_DEVICE void init(int readers) {
-    if (int lane = threadIdx.x % 32; lane < kStages) full[lane].init(1), empty[lane].init(readers);
+  CUTLASS_DEVICE void init(int readers, int writers = 1) {
+    if (int lane = threadIdx.x % 32; lane < kStages) full[lane].init(writers), empty[lane].init(readers);
   }
   CUTLASS_DEVICE uint64_t* acquire(Stage<kStages> stage) {
     empty[stage.index].wait(stage.phase);
@@ -80,6 +80,7 @@ template <int kStages> struct Pipeline {
 };
 
 constexpr int kControlBytes = 1024;  // at the start of shared memory, for the barriers
+constexpr int kScheduleBarrier = kControlBytes - 8;
 
 // Where byte `offset` of a box lies in shared memory, if its lines have kLineBytes and it starts on 1 KiB.
 template <int kLineBytes> CUTLASS_DEVICE unsigned swizzled(unsigned offset) {

@@ -1,0 +1,82 @@
+"""The family of Hopper GEMMs on quantised operands. Their tiles are cooperative, and have a fixed width."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from cutlass_ops.arguments.dtypes import U4
+from cutlass_ops.arguments.symbolic import ceil_div
+from cutlass_ops.emitter.kernels import Tile
+from cutlass_ops.families.problem import Config, GemmProblem
+from cutlass_ops.families.sm90.copies import MAX_GROUP, Scaling
+from cutlass_ops.families.sm90.gemm import HopperGemmFamily
+from cutlass_ops.families.sm90.kernels import MAX_PARTS, HopperGemm
+from cutlass_ops.families.sm90.rules import oriented, wgmma_kernel
+
+_MIN_STEPS = 4
+"""Along K, for each block of a cluster that splits it."""
+_MAX_SENT_BYTES = 96 * 1024
+"""Of the sums that the first of those blocks has to hold."""
+
+
+def _tile(m: int, n: int, k: int = MAX_GROUP, cluster: tuple[int, int] = (1, 1)) -> Tile:
+    return Tile(m, n, k, None, cluster, "cooperative")
+
+
+def short_tiles(problem: GemmProblem) -> list[Tile]:
+    """With the weights as the first operand, for a short M."""
+    seen = oriented(problem)
+    m, scaling = 256 if problem.fusion.pairing else 128, Scaling.of(seen, 1)
+    assert scaling is not None
+    # A longer step fills the 128-byte lines that TMA loads best.
+    k = 2 * MAX_GROUP if seen.a.dtype is U4 and scaling.group == MAX_GROUP else MAX_GROUP
+    return [_tile(m, 16, k), _tile(m, 32, k), _tile(m, 64)]
+
+
+def large_tiles(problem: GemmProblem) -> list[Tile]:
+    """As the product is `oriented`."""
+    if not problem.is_mixed:
+        wide = _tile(128, 256, cluster=(2, 1)) if problem.fusion.pairing else _tile(256, 128, cluster=(1, 2))
+        return [wide, _tile(128, 128, cluster=(1, 2))]
+    m, n = (256, 96) if oriented(problem).second_a else (128, 128)
+    return [_tile(m, n, cluster=(2, 1)), _tile(m, n)]
+
+
+class HopperScaledFamily(HopperGemmFamily):
+    @staticmethod
+    def serves(problem: GemmProblem) -> bool:
+        return problem.is_quantized
+
+    def _parts(self, tile: Tile) -> int:
+        """As many as leave a short M in one wave."""
+        problem = self.problem
+        if self.asked.splits > 1 or self.asked.scheduler == "data_parallel" or {*"nk"} & {*problem.dynamic}:
+            return self.asked.splits
+        most = min(MAX_PARTS, problem.k // (_MIN_STEPS * MAX_GROUP), 1 + _MAX_SENT_BYTES // (4 * tile.m * tile.n))
+        tiles = ceil_div(problem.n, tile.m)
+        return next((parts for parts in range(most, 1, -1) if tiles * parts <= self.gpu.resident_blocks(parts)), 1)
+
+    def configs(self) -> Iterator[Config]:
+        problem, asked = self.problem, self.asked
+        can_swap = not (problem.is_mixed or problem.fusion.moves_columns)
+        if asked.tile:
+            yield replace(asked, swaps=can_swap and self._swaps_asked_tile())
+            return
+        if can_swap or oriented(problem).a.buffer == problem.b.buffer:
+            tiles = short_tiles(problem)[:: 2 if can_swap else 1]
+            yield from (replace(self._fixed(tile, can_swap), splits=self._parts(tile)) for tile in tiles)
+        for tile in large_tiles(problem):
+            yield self._fixed(tile if asked.splits == 1 else replace(tile, cluster=(1, 1)))
+
+    def problem_objection(self) -> str | None:
+        if self.asked.scheduler == "stream_k" or self.asked.slices > 1 or self.asked.splits > MAX_PARTS:
+            return f"quantised operands take neither stream-K nor parallel split-K, and `split_k` up to {MAX_PARTS}"
+        return super().problem_objection()
+
+    def kernel(self, config: Config) -> HopperGemm:
+        assert config.tile is not None
+        seen, visitor = self._seen(config.swaps)
+        scaling = Scaling.of(seen, config.tile.n // (2 if seen.second_b else 1))
+        own = {"scaling": scaling, "positions": seen.positions, "parts": config.splits}
+        return wgmma_kernel(HopperGemm, seen, visitor, config, **own)
