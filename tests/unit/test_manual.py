@@ -16,6 +16,7 @@ import cutlass_ops as ops
 from tests.building import install, needs_nvcc
 from tests.convolutions import channels_last
 from tests.either_device import DEVICE, assert_close, launches  # noqa: F401
+from tests.experts import assert_near, by_loop, experts
 from tests.exports import swiglu
 from tests.gpu.marks import sweep
 from tests.gpu.support import assert_matches, product, quarters
@@ -50,6 +51,25 @@ def test_readme():
     assert (page.h - expected).norm() / expected.norm() < 2e-3
     assert page.y.dtype == BF16
     torch.testing.assert_close(page.z, page.y)
+
+
+def test_quantized():
+    x, w, w_up, w_down = (torch.randn(n, 256, device=DEVICE, dtype=BF16) / 16 for n in (40, 136, 512, 256))
+    model = torch.nn.Sequential(torch.nn.Linear(256, 8)).to(DEVICE, BF16)
+    page = followed("quantized", x=x, w=w, w_up=w_up, w_down=w_down, model=model)
+    assert type(model[0]) is ops.nn.QuantizedLinear
+    for found, expected in ((page.z, x @ w.T), (page.out, swiglu(x @ w_up.T) @ w_down.T)):
+        assert torch.dist(found, expected) < 0.15 * expected.norm()
+
+
+def test_experts():
+    x, gate_up, down, _, _ = experts(30, 4, 2, 64, 72)
+    router, up = torch.nn.Linear(64, 4).to(DEVICE, BF16), gate_up[:, 72:]
+    page = followed("experts", x=x, router=router, gate_up_weight=gate_up, down_weight=down, up=up)
+    assert_near([page.y], [by_loop(x.double(), gate_up.double(), down.double(), page.ids, page.weights.double())])
+    assert router.weight.grad.any()
+    hidden = (up[page.sorted_ids].double() @ x[page.order // 2, :, None].double()).relu().square()
+    assert_near([page.by_row], [(down[page.sorted_ids].double() @ hidden)[..., 0]])
 
 
 def test_tutorial(tmp_path, monkeypatch, capsys):
