@@ -203,6 +203,8 @@ class Quantized:
         if self.format.packed_axis == -2:
             return self.mT.dequantize(dtype).swapaxes(-1, -2)
         element_of(self.data, "data")
+        if self.format.packed_axis and hasattr(self.data, "recording"):
+            raise OperandError("A traced function can only multiply a 4-bit weight. `dequantize` it outside.")
         if (target := as_dtype(dtype)).kind != "float":
             raise OperandError(f"dtype is {dtype!r}, but must be a float type.")
         real, block = "float64" if target.bytes == 8 else "float32", self.block

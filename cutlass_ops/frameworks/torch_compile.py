@@ -76,7 +76,7 @@ def _name_at(address: int) -> str:
 
 def encode(value: Any) -> tuple[Any, ...]:
     """torch.compile traces this, and so guards on all that it reads."""
-    if type(value) in (tuple, list, torch.Size):
+    if not isinstance(value, str) and type(value) in (tuple, list, torch.Size):  # Dynamo has no type for some texts.
         return "items", [encode(item) for item in value]
     if isinstance(value, torch.nn.Parameter):  # Autograd's tracing will not know.
         return "parameter", value

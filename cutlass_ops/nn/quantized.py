@@ -15,8 +15,10 @@ from cutlass_ops.api.quantizing import quantize, read_target
 from cutlass_ops.arguments.codes import unpack
 from cutlass_ops.arguments.errors import OperandError, UnsupportedError
 from cutlass_ops.arguments.quantized import ROW_BLOCK, Quantized
+from cutlass_ops.frameworks.torch_operators import define
 from cutlass_ops.nn.functional import prepared
 from cutlass_ops.nn.modules import is_as_made
+from cutlass_ops.pytorch.operators import run_jit
 
 _STATE = ("codes", "scale", "zero", "order")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -28,14 +30,28 @@ def quantized_linear(x: Any, weight: Any, bias: Any) -> Any:
     return product if bias is None else (product + bias).to(x.dtype)
 
 
+def _refuse(gradient: Tensor, features: int) -> Tensor:
+    raise UnsupportedError("A `QuantizedLinear` is for inference, and has no gradients. Train before quantising.")
+
+
+_REFUSE = define(
+    "no_gradient",
+    "(Tensor gradient, SymInt features) -> Tensor",
+    _refuse,
+    lambda gradient, features: gradient.new_empty((*gradient.shape[:-1], features)),
+)
+"""As an operator it raises when a backward pass runs, and not when torch.compile traces one."""
+
+
 class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
-        return quantized_linear(x, weight, bias)
+        ctx.features = x.shape[-1]
+        return run_jit(quantized_linear, x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        raise UnsupportedError("A `QuantizedLinear` is for inference, and has no gradients. Train before quantising.")
+        return _REFUSE(gradient, ctx.features), None, None
 
 
 class QuantizedLinear(Module):  # type: ignore[misc]
@@ -67,7 +83,7 @@ class QuantizedLinear(Module):  # type: ignore[misc]
         (x,), weight, bias = prepared(input), self.weight, self.bias
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             return _WithoutGradient.apply(x, weight, bias)
-        return quantized_linear(x, weight, bias)
+        return run_jit(quantized_linear, x, weight, bias)
 
     def extra_repr(self) -> str:
         return f"{self.weight}, bias={self.bias is not None}"

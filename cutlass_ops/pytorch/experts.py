@@ -20,7 +20,7 @@ from cutlass_ops.epilogues.shaping import unsqueeze
 from cutlass_ops.epilogues.slicing import halves
 from cutlass_ops.frameworks.torch_operators import define
 from cutlass_ops.pytorch.activations import Activation, Given, read_activation
-from cutlass_ops.pytorch.operators import is_watched
+from cutlass_ops.pytorch.operators import COLLECTOR, is_watched, run_jit
 
 _ROUTING = Routing()
 
@@ -30,6 +30,8 @@ def _route(ids: Tensor, weights: Tensor, top: int, experts: int) -> list[Tensor]
 
 
 def _route_without_data(ids: Tensor, weights: Tensor, top: int, experts: int) -> list[Tensor]:
+    if (collect := COLLECTOR.get()) is not None:
+        collect(lambda given: [_ROUTING.lower(*given, top, experts)], (ids, weights))
     tables = [ids.new_empty(shape, dtype=torch.int32) for shape in ((experts,), ids.shape, ids.shape)]
     return [*tables, ids.new_empty(ids.shape, dtype=torch.promote_types(weights.dtype, torch.float32))]
 
@@ -63,4 +65,4 @@ def run_experts(x: Tensor, gate_up: Any, down: Any, ids: Tensor, weights: Tensor
     name, settings = read_activation(activation, x.dtype)
     route = _ROUTE if is_watched((ids, weights)) else _route
     ends, tokens, rows, by_row = route(ids.flatten(), weights.detach().flatten(), ids.shape[1], down.shape[0])
-    return moe(x, gate_up, down, weights, ends, tokens, rows.view(ids.shape), by_row, name, tuple(settings))
+    return run_jit(moe, x, gate_up, down, weights, ends, tokens, rows.view(ids.shape), by_row, name, tuple(settings))

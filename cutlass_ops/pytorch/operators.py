@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutlass_ops.api.jit import Jit, with_gradients
 from cutlass_ops.api.jit_arguments import JitExtras
 from cutlass_ops.api.jit_gradients import BackwardPlan
 from cutlass_ops.api.program import Program
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.expressions import OPERATORS, evaluate, folding
 from cutlass_ops.arguments.views import TensorSpec
+from cutlass_ops.frameworks.callees import needing_gradients
 from cutlass_ops.frameworks.torch_autograd import refuse_second_derivative
-from cutlass_ops.frameworks.torch_compile import example_size
+from cutlass_ops.frameworks.torch_compile import call_in_graph, example_size
 from cutlass_ops.frameworks.torch_operators import define
 from cutlass_ops.pytorch.activations import read_activation
 from cutlass_ops.pytorch.layers import Layer, allows_tf32, layer
@@ -66,6 +68,12 @@ def _layer(*args: Any) -> list[Tensor]:
     return [*found[0].values()] if extras.differentiated else [found]
 
 
+def _lowered(function: Jit, extras: JitExtras, given: dict[str, Any]) -> list[Program]:
+    if extras.differentiated:
+        return function._lower_passes(given, extras)
+    return [function._lower(function._read(given, extras))]
+
+
 def _layer_without_data(*args: Any) -> list[Tensor]:
     call, tensors = _Call(*args[:-1]), args[-1]
     function, objects, extras = call.bound(tensors, tensors[0])
@@ -73,15 +81,8 @@ def _layer_without_data(*args: Any) -> list[Tensor]:
     trace, _ = function._trace(function._read(specs, extras))
     graph = function._passes(specs, extras)[1].forward_graph if extras.differentiated else trace.graph
 
-    def lowered(given: dict[str, Any]) -> list[Program]:
-        return (
-            function._lower_passes(given, extras)
-            if extras.differentiated
-            else [function._lower(function._read(given, extras))]
-        )
-
     if (collect := COLLECTOR.get()) is not None:
-        collect(lowered, objects)
+        collect(partial(_lowered, function, extras), objects)
     # All of a layer's extents that could broadcast are equal, and comparing a symbol would tie the graph to the answer.
     size = folding(
         partial(evaluate, operands=objects),
@@ -153,6 +154,17 @@ def is_watched(tensors: Sequence[Any]) -> bool:
     if torch.compiler.is_compiling() or tensors[0].is_meta or torch._C._len_torch_dispatch_stack():
         return True
     return any(type(tensor) not in _PLAIN_TYPES for tensor in tensors)
+
+
+def run_jit(function: Jit, *args: Any) -> Any:
+    """For a layer that needs no operator of its own. Tensors without data go through that of every `jit` function."""
+    if torch.compiler.is_compiling() or not is_watched([each for each in args if isinstance(each, Tensor)]):
+        return function(*args)
+    if (collect := COLLECTOR.get()) is not None:
+        objects, extras = function._gather(*args)
+        wanted = needing_gradients(objects)
+        collect(partial(_lowered, function, with_gradients(extras, wanted) if wanted else extras), objects)
+    return call_in_graph(function._key, args, {}, None)
 
 
 def run_layer(kind: str, activation: Any, x: Tensor, *parameters: Tensor | None) -> Tensor:

@@ -186,6 +186,18 @@ def test_the_layer_compiles(dynamic):
         check(*experts(tokens, 4, 2, 64, 72), layer=layer)
 
 
+def test_lower_finds_the_kernels_of_both_passes():
+    x, *others = experts(20, 4, 2, 64, 72)
+    found = ops.nn.lower(ops.nn.moe, x.requires_grad_(), *others)
+    assert [*map(names, found)] == [["route"], *[["gemm", "gemm", "combine"]] * 2]
+
+
+def test_a_hugging_face_model_compiles_whole():
+    model, words = built("Mixtral"), torch.randint(64, (2, 11), device=DEVICE)
+    torch.compiler.reset()
+    assert_near([torch.compile(model, backend="aot_eager", fullgraph=True)(words).logits], [model(words).logits])
+
+
 def test_autocast_converts_the_weights():
     x, gate_up, down, ids, weights = experts(20, 4, 2, 64, 64, dtype=torch.float32)
     with torch.autocast(DEVICE, torch.bfloat16):

@@ -358,11 +358,13 @@ def test_a_quantised_model_computes_with_its_dequantised_weights(dtype):
         plain[index].weight.data = quantized[index].weight.dequantize()
     found, expected = quantized(words), plain(words)
     assert torch.dist(found.float(), expected) < 0.01 * expected.norm()
-    with pytest.raises(ops.UnsupportedError, match="for inference"):
-        found.sum().backward()
     torch.compiler.reset()
-    with torch.no_grad():
-        assert torch.equal(torch.compile(quantized, backend="aot_eager", fullgraph=True)(words), found)
+    compiled = torch.compile(quantized, backend="aot_eager", fullgraph=True)(words)
+    assert torch.equal(compiled, found)
+    for result in (found, compiled):
+        with pytest.raises(ops.UnsupportedError, match="for inference"):
+            result.sum().backward()
+    assert {"scaled" in program.kernels[-1].name for program in ops.nn.lower(quantized, words)} == {True}
     before = quantized[1].weight.dequantize()
     assert torch.equal(quantized.half()[1].weight.dequantize(), before)
 

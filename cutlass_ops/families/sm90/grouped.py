@@ -41,6 +41,7 @@ from cutlass_ops.families.sm90.rules import (
 )
 from cutlass_ops.families.sm90.scaled import large_tiles, short_tiles
 
+_SHORT_GROUP = 64
 _CUTS = {"m": "kCutRows", "n": "kCutColumns", "k": "kCutK"}
 
 LISTED_GROUPS = struct(
@@ -123,7 +124,7 @@ class HopperGroupedFamily(Family[GroupedProblem]):
         yield Tile(128, 192, k, cluster=cluster, schedule="pingpong"), False
         if product.fusion.quantizes or any(product.gatherings):
             yield Tile(128, 256, k, cluster=cluster, schedule="cooperative"), False
-        if self.problem.axis == "m":
+        if self.problem.axis == "m" and product.may_be("m", most=_SHORT_GROUP * product.batch[0]):
             yield Tile(64, 128, k, schedule="pingpong"), False
 
     def configs(self) -> list[Config]:
