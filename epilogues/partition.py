@@ -44,7 +44,12 @@ from cutlass_ops.epilogues.graph import (
     pruned,
 )
 from cutlass_ops.epilogues.operations import Operation
-from cutlass_ops.epilogues.product_rewrites import with_gated_products, with_late_scales, with_summed_products
+from cutlass_ops.epilogues.product_rewrites import (
+    with_early_combines,
+    with_gated_products,
+    with_late_scales,
+    with_summed_products,
+)
 from cutlass_ops.epilogues.products import CHANNELS_FIRST
 from cutlass_ops.epilogues.recording import product_of
 from cutlass_ops.epilogues.rewrites import Extents, cut_out, with_early_reshapes, with_simple_reductions
@@ -391,6 +396,7 @@ def _is_only_reshaping(node: Node) -> bool:
 
 def _rewritten(graph: Graph, extents: Extents, is_plain: bool) -> Graph:
     graph = with_simple_reductions(with_early_reshapes(graph, copies=is_plain))
+    graph = with_early_combines(graph)
     graph = with_summed_products(with_gated_products(with_late_scales(graph), extents), extents)
     return graph if is_plain else with_laid_columns(graph, extents, may_store=True)
 

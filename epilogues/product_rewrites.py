@@ -76,6 +76,14 @@ def with_gated_products(graph: Graph, extents: Extents) -> Graph:
     return rewrite.finish(rule, reachable(nodes, (nodes[index].inputs[1] for index in pair_of)))
 
 
+def with_early_combines(graph: Graph) -> Graph:
+    """Each then follows its rows at once, so a weight's gradient that comes later can lend its memory for those."""
+    nodes, order = graph.nodes, list[int]()
+    for index in (index for index, node in enumerate(nodes) if node.op == Product(combines=True)):
+        order += (*range(nodes[index].inputs[1]), *reachable(nodes, [index]))
+    return (rewrite := Rewrite(graph)).finish(rewrite.copy, order) if order else graph
+
+
 def _scaled(nodes: Sequence[Node], index: int) -> tuple[int, int | None]:
     """A value, and the number that it is multiplied by, if there is one."""
     op, inputs, _, dtype = nodes[index]

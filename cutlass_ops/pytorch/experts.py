@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cutlass_ops.api.jit import jit
 from cutlass_ops.api.routing import Routing
+from cutlass_ops.arguments.dtypes import BF16
 from cutlass_ops.epilogues.applying import converted
 from cutlass_ops.epilogues.products import grouped_mm
 from cutlass_ops.epilogues.routes import as_sorted, combine, dispatch
@@ -57,6 +58,8 @@ def moe(
     (function := Activation(activation, settings)).check()
     gate, up = halves(grouped_mm(dispatch(x, tokens, rows), gate_up.mT, ends), -1)
     activated: Any = converted(x.recording, function.apply(gate), x.element)
+    if x.element in (BF16, weights.element):  # That rounds only their gradient, which allows the fast activations.
+        by_row = converted(x.recording, by_row, x.element)
     hidden = activated * up * unsqueeze(as_sorted(by_row, weights, rows), 1)
     return combine(grouped_mm(hidden.to(x.dtype), down.mT, ends), tokens, rows)
 

@@ -36,7 +36,7 @@ _LATENCY, _CLUSTER_LATENCY = 1060, 1320
 """Of a stage's load. The stages hide it between them."""
 _LINE_TIME, _STRADDLING, _FILLING = 0.6, 1.8, 0.4
 """For TMA to load 128 bytes, and the shares of it that a line adds if it starts unaligned or ends past the matrix."""
-_READ_RATE, _WRITE_RATE, _L2_RATE = 4480, 2300, 15400
+READ_RATE, _WRITE_RATE, _L2_RATE = 4480, 2300, 15400
 """In bytes."""
 _REREADING = 1.12
 """Blocks that stream the same rows of the first operand do not always find them in L2."""
@@ -148,7 +148,7 @@ class Model(_Tiles):
     def time(self, width: int, busy: float) -> float:
         """The whole kernel, if the busiest SM computes for this long before its last epilogue."""
         a, b, across = self._a_bytes, self._b_bytes, ceil_div(self.sizes.n, width * self._tile.cluster[1])
-        dram = (a * (_REREADING if across > 1 else 1) + b) / _READ_RATE + self._writing
+        dram = (a * (_REREADING if across > 1 else 1) + b) / READ_RATE + self._writing
         l2, batches = (a * across + b * self._down) / _L2_RATE, self.sizes.batches
         return self._start + _slowest(3, busy, batches * dram, batches * l2) + self.epilogue(width)
 
@@ -176,7 +176,7 @@ class Model(_Tiles):
         if tail and tail_width < width:
             wide_waves, reading = (
                 self.waves(wide),
-                self._a_bytes / _READ_RATE,
+                self._a_bytes / READ_RATE,
             )  # The tail reads all of the first operand.
             last = max((self.waves(wide + tail) - wide_waves) * self.mainloop(tail_width), reading)
             yield Trial(self.time(width, wide_waves * wave + last) * _TAIL_MARGIN, width, order, has_tail=True)

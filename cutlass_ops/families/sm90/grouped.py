@@ -14,6 +14,7 @@ from cutlass_ops.arguments.sources import Boxes
 from cutlass_ops.emitter.cpp import boolean
 from cutlass_ops.emitter.kernels import BLOCKS, Tile
 from cutlass_ops.families.family import Estimate, Family
+from cutlass_ops.families.fusion import direct_visitor
 from cutlass_ops.families.groups import (
     OFFSETS,
     GroupedProblem,
@@ -28,7 +29,7 @@ from cutlass_ops.families.groups import (
 from cutlass_ops.families.problem import Config, GemmProblem, in_halves
 from cutlass_ops.families.schedule import Launch, Schedule
 from cutlass_ops.families.sm90.copies import Scaling
-from cutlass_ops.families.sm90.cost import wave_time
+from cutlass_ops.families.sm90.cost import READ_RATE, wave_time
 from cutlass_ops.families.sm90.kernels import EVICT_NORMAL, IS_ALONG_M, SHAPE, BoxKinds, HopperGemm, Side, operand_maps
 from cutlass_ops.families.sm90.rules import (
     k_step,
@@ -41,7 +42,10 @@ from cutlass_ops.families.sm90.rules import (
 )
 from cutlass_ops.families.sm90.scaled import large_tiles, short_tiles
 
-_SHORT_GROUP = 64
+_SHORT_GROUP = 32
+"""The mean rows of groups that get a small tile, as in decoding."""
+_REREADING, _UNSHARED = 16, 1.015
+"""What a narrow tile loses, in columns, and the slowdown without a cluster."""
 _CUTS = {"m": "kCutRows", "n": "kCutColumns", "k": "kCutK"}
 
 LISTED_GROUPS = struct(
@@ -113,19 +117,17 @@ class HopperGroupedFamily(Family[GroupedProblem]):
             for tile in large_tiles(product):
                 yield tile if product.is_mixed else replace(tile, cluster=(1, 2)), False
             return
-        # Each block gathers its own rows, so a cluster can share only the other operand.
-        clusters = {
-            (False, False): (1, 2),
-            (False, True): (1, 2),
-            (True, False): (2, 1) if self.problem.axis == "k" else (1, 1),
-        }
-        cluster = clusters.get((bool(product.gatherings[0]), bool(product.gatherings[1])), (1, 1))
-        yield Tile(128, 128, k, cluster=cluster), False
-        yield Tile(128, 192, k, cluster=cluster, schedule="pingpong"), False
-        if product.fusion.quantizes or any(product.gatherings):
-            yield Tile(128, 256, k, cluster=cluster, schedule="cooperative"), False
+        # Blocks gather their own rows, and groups of unequal K spread better over blocks than over clusters.
+        is_alone = any(product.gatherings) or self.problem.axis == "k"
+        yield Tile(128, 128, k, cluster=(1, 1) if product.gatherings[0] else (1, 2)), False
+        # The wide tile leaves no registers for an epilogue that reads several matrices.
+        if sum(operand.kind == "load" for operand in direct_visitor(product.fusion).inputs) < 2:
+            clusters = [(1, 1)] if is_alone else [(1, 2), (1, 1)]
+            yield from ((Tile(128, 192, k, cluster=cluster, schedule="pingpong"), False) for cluster in clusters)
+        if product.fusion.quantizes:
+            yield Tile(128, 256, k, cluster=(1, 2), schedule="cooperative"), False
         if self.problem.axis == "m" and product.may_be("m", most=_SHORT_GROUP * product.batch[0]):
-            yield Tile(64, 128, k, schedule="pingpong"), False
+            yield Tile(64, 64, 2 * k, schedule="pingpong"), False
 
     def configs(self) -> list[Config]:
         if self.asked.tile:
@@ -169,7 +171,9 @@ class HopperGroupedFamily(Family[GroupedProblem]):
         kernel, counts = self.kernel(config), Counter(self._sizes(config))
         waves = {sizes: wave_time(kernel, sizes[2]) for sizes in counts}
         busy = sum(count * tiles_of_group(kernel.tile, sizes) * waves[sizes] for sizes, count in counts.items())
-        return Estimate(busy / self.gpu.sm_count + max(waves.values()) / 2, config)
+        busy *= (1 + _REREADING / max(kernel.tile.n, 64)) * (_UNSHARED if kernel.cluster_size == 1 else 1)
+        weights = sum(min(m, 1) * n * k for m, n, k in self.problem.sizes) * self.problem.product.b.dtype.bytes
+        return Estimate(max(busy / self.gpu.sm_count, weights / READ_RATE) + max(waves.values()) / 2, config)
 
     def launches(self, schedule: Schedule, config: Config) -> None:
         kernel, problem, seen, sizes = self.kernel(config), self.problem, self._seen(config), self._sizes(config)

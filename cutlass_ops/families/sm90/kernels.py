@@ -62,6 +62,8 @@ MAX_PARTS = 8
 
 _CONTROL_BYTES, _LINE_BYTES = 1024, 128
 _MAX_CHUNK, _DECODED_REGISTERS = 128, 32
+_MAX_GATHERING_N = 192
+"""Four warpgroups start with 128 registers a thread, and ptxas wants one WGMMA to fit in those."""
 _MAX_UNROLLED_COST = 16
 """Of a formula. Unrolling gains up to a tenth where K is short, but next to nothing for a gated one."""
 _PAIRS = {None: "kNoPairs", "rows": "kPairedRows", "columns": "kPairedColumns", "interleaved": "kInterleaved"}
@@ -124,13 +126,16 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     """The blocks of a cluster that each take a stretch of K."""
 
     namespace = "sm90"
-    threads = 384
     uses_cutlass = waits_for_predecessor = True
 
     @property
     def name(self) -> str:
         features = {"scaled": self.scaling, "gathering": any(self.positions), f"split_{self.parts}": self.parts > 1}
         return "_".join([super().name, *(name for name, has in features.items() if has)])
+
+    @property
+    def threads(self) -> int:
+        return 512 if any(self.positions) else 384
 
     @property
     def headers(self) -> tuple[str, ...]:
@@ -151,7 +156,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     @property
     def _chunk(self) -> int:
         """The columns of a scaled mainloop's partial sums."""
-        return self.tile.n if self.tile.n <= _MAX_CHUNK else math.gcd(self.tile.n, _MAX_CHUNK)
+        return self.tile.n if self.tile.n <= _MAX_CHUNK else self.tile.n // 2
 
     @property
     def accumulator_registers(self) -> int:
@@ -166,8 +171,12 @@ class HopperGemm(WgmmaKernel, DirectKernel):
             return "to split K, quantised operands need a cooperative tile without a cluster"
         if blocks and (self.output_n % ROW_BLOCK[1] if blocks == "row" else tile.schedule != "cooperative"):
             return f"the epilogue quantises blocks that a {tile.schedule} tile of {tile.label} would part"
+        if any(self.positions) and not self.scaling and tile.n > _MAX_GATHERING_N:
+            return f"a kernel that gathers has registers for a tile's n of {_MAX_GATHERING_N}, but it is {tile.n}"
         for side, position in zip(self.sides, self.positions, strict=True):
-            if position and side.line * side.matrix.dtype.bytes != _LINE_BYTES:
+            if position and (
+                side.line * side.matrix.dtype.bytes != _LINE_BYTES or (not side.is_k_major and tile.k > 128)
+            ):
                 return (
                     f"gathered rows are read {_LINE_BYTES} bytes at a time, which a tile of {tile.label} does not hold"
                 )

@@ -29,9 +29,8 @@ def short_tiles(problem: GemmProblem) -> list[Tile]:
     seen = oriented(problem)
     m, scaling = 256 if problem.fusion.pairing else 128, Scaling.of(seen, 1)
     assert scaling is not None
-    # A longer step fills the 128-byte lines that TMA loads best.
-    k = 2 * MAX_GROUP if seen.a.dtype is U4 and scaling.group == MAX_GROUP else MAX_GROUP
-    return [_tile(m, 16, k), _tile(m, 32, k), _tile(m, 64)]
+    k = 2 * MAX_GROUP if problem.is_mixed and scaling.group == MAX_GROUP and m == 128 else MAX_GROUP
+    return [_tile(m, 16, k), _tile(m, 32, k), _tile(m, 64, k if seen.a.dtype is U4 else MAX_GROUP)]
 
 
 def large_tiles(problem: GemmProblem) -> list[Tile]:
@@ -65,6 +64,7 @@ class HopperScaledFamily(HopperGemmFamily):
             return
         if can_swap or oriented(problem).a.buffer == problem.b.buffer:
             tiles = short_tiles(problem)[:: 2 if can_swap else 1]
+            tiles = [tile for tile in tiles if tile is tiles[-1] or problem.may_be("m", most=tile.n)]
             yield from (replace(self._fixed(tile, can_swap), splits=self._parts(tile)) for tile in tiles)
         for tile in large_tiles(problem):
             yield self._fixed(tile if asked.splits == 1 else replace(tile, cluster=(1, 1)))

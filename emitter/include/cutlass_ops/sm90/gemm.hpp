@@ -1,8 +1,8 @@
 // The Hopper kernel: persistent and warp-specialised, on CUTLASS's instruction-level headers.
 //
 // In the first warpgroup, one warp deals out the work, one loads the operands, one the epilogue's inputs, and one
-// copies what TMA cannot. The other two warpgroups multiply and store. A Schedule, a way of Loads and a Mainloop make it
-// any kind of product.
+// copies what TMA cannot. The next two warpgroups multiply and store, and a fourth may gather rows. A Schedule, a way of
+// Loads and a Mainloop make it any kind of product.
 #pragma once
 #include "cutlass_ops/sm90/epilogue.hpp"
 #include "cutlass_ops/sm90/mainloop.hpp"
@@ -67,7 +67,8 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     typename Epilogue::Barriers inputs;
   };
   static_assert(sizeof(Control) <= kScheduleBarrier);
-  static constexpr bool kHasCluster = Tile::kCluster * Schedule::kParts > 1;
+  static constexpr bool kHasCluster = Tile::kCluster * Schedule::kParts > 1, kHasFourth = kAssistants<Loads> == 4;
+  static constexpr int kSpare = sizeof(typename Mainloop::Sums) > 128 * 4 ? 32 : 40;  // registers, for two warpgroups that only load
 
   CUTLASS_DEVICE static Control& control() { return *reinterpret_cast<Control*>(shared_memory()); }
 
@@ -142,14 +143,14 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp == 0) Loads::prefetch_maps(factors);
     if (warp == 1) control().inputs.init(Tile::kWarps), Schedule::init();
-    if (warp == 2) control().queue.pipeline.init(8 + 1 + Epilogue::kHasLoads + kIsAssisted<Loads>);
-    if (warp == 3) control().stages.init(Tile::kWarps * Tile::kCluster, 1 + 32 * kIsAssisted<Loads>);
+    if (warp == 2) control().queue.pipeline.init(8 + 1 + Epilogue::kHasLoads + kAssistants<Loads>);
+    if (warp == 3) control().stages.init(Tile::kWarps * Tile::kCluster, 1 + 32 * kAssistants<Loads>);
     cutlass::arch::fence_barrier_init();
     if constexpr (kHasCluster) cute::cluster_arrive_relaxed();
     __syncthreads();
 
     if (warp < 4) {
-      cutlass::arch::warpgroup_reg_dealloc<40>();
+      cutlass::arch::warpgroup_reg_dealloc<kHasFourth ? kSpare : 40>();
       if (warp == 2) deal(schedule);
       if constexpr (kHasCluster) cute::cluster_wait();
       wait_for_predecessor();
@@ -157,12 +158,19 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
       if constexpr (Epilogue::kHasLoads) {
         if (warp == 1 && cute::elect_one_sync()) load_inputs(schedule, arguments...);
       }
-      if constexpr (kIsAssisted<Loads>) {
+      if constexpr (kAssistants<Loads> == 1) {
         if (warp == 3) assist(factors);
       }
       if (warp == 3) Schedule::tidy(schedule);
+    } else if (kHasFourth && warp >= 12) {
+      if constexpr (kHasFourth) {
+        cutlass::arch::warpgroup_reg_dealloc<kSpare>();
+        if constexpr (kHasCluster) cute::cluster_wait();
+        wait_for_predecessor();
+        assist(factors);
+      }
     } else {
-      cutlass::arch::warpgroup_reg_alloc<232>();
+      cutlass::arch::warpgroup_reg_alloc<kHasFourth ? 256 - kSpare : 232>();
       if constexpr (kHasCluster) cute::cluster_wait();
       wait_for_predecessor();
       consume(warp / 4 - 1, schedule, arguments...);

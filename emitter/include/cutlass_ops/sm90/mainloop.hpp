@@ -66,14 +66,10 @@ template <class Tile, class A, class B, class Sum_, Multiply kMultiply, class...
     else sum += other;
   }
 
-  // Of one of the four registers that a thread has of an instruction's A.
-  CUTLASS_DEVICE static char const* locate(char const* stage, int row, int k, int index) {
-    unsigned lane = threadIdx.x % 32, along = k + (lane % 4 + index / 2 * 4) * kSlice / 8;
-    return stage + swizzled<A::kLineBytes>(A::offset(row + threadIdx.x % 128 / 32 * 16 + lane / 4 + index % 2 * 8, along));
-  }
-
+  // One of the four registers that a thread has of an instruction's A.
   CUTLASS_DEVICE static uint32_t fetch(char const* stage, int row, int k, int index) {
-    char const* address = locate(stage, row, k, index);
+    unsigned lane = threadIdx.x % 32, along = k + (lane % 4 + index / 2 * 4) * kSlice / 8;
+    char const* address = stage + swizzled<A::kLineBytes>(A::offset(row + threadIdx.x % 128 / 32 * 16 + lane / 4 + index % 2 * 8, along));
     if constexpr (kMultiply == kTransposing) {
       return *reinterpret_cast<uint32_t const*>(address);
     } else {

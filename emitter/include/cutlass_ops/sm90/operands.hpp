@@ -83,8 +83,8 @@ template <class A, class B> struct OperandMaps {
   TensorMap a[A::kMaps], b[B::kMaps];
 };
 
-// Whether a further warp calls the loads' assist().
-template <class Loads> constexpr bool kIsAssisted = false;
+// The further warps that call the loads' assist().
+template <class Loads> constexpr int kAssistants = 0;
 
 template <class Tile, class A, class B> struct TiledLoads {
   using Maps = OperandMaps<A, B>;

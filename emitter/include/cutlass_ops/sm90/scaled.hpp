@@ -29,8 +29,8 @@ struct ScaledMainloop : MainloopOf<Tile, A, B, float, kMultiply> {
   // A pair of floats whose last place is 1, so that a whole number can be put into their mantissas.
   static constexpr uint32_t kWhole = kMultiply == kToF16 ? 0x64006400 : 0x43004300, kOnes = kMultiply == kToF16 ? 0x3c003c00 : 0x3f803f80;
 
-  template <class... Factors> CUTLASS_DEVICE static void issue(Partials& partials, bool adds, Factors... factors) {
-    Base::template issue<Atom>(cute::make_int_sequence<kPartials>{}, partials, adds, factors...);
+  template <class... Operands> CUTLASS_DEVICE static void issue(Partials& partials, bool adds, Operands... operands) {
+    Base::template issue<Atom>(cute::make_int_sequence<kPartials>{}, partials, adds, operands...);
   }
 
   CUTLASS_DEVICE static uint32_t from_nibbles(uint32_t word, uint32_t zero) {
@@ -38,6 +38,14 @@ struct ScaledMainloop : MainloopOf<Tile, A, B, float, kMultiply> {
     if constexpr (kMultiply == kToF16) asm("sub.f16x2 %0, %0, %1;" : "+r"(word) : "r"(zero));
     else asm("sub.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(zero));
     return word;
+  }
+
+  // In bf16 only seven bits fit, so the eighth goes into what is taken away.
+  CUTLASS_DEVICE static uint32_t from_int8(uint16_t pair) {
+    uint32_t wide = __byte_perm(pair, kWhole, 0x5150), result;
+    if constexpr (kMultiply == kToF16) asm("sub.f16x2 %0, %1, %2;" : "=r"(result) : "r"(wide ^ 0x00800080), "r"(kWhole | 0x00800080));
+    else asm("sub.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(wide & 0xff7fff7f), "r"(wide & 0xff80ff80));
+    return result;
   }
 
   CUTLASS_DEVICE static uint32_t from_e4m3(uint16_t pair) {
@@ -49,102 +57,185 @@ struct ScaledMainloop : MainloopOf<Tile, A, B, float, kMultiply> {
     return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
   }
 
-  // 16 bytes of a 4-bit row hold 32 codes, packed so that each lane of a quad needs one word. Of each 32 columns, a
-  // thread gets a word of its first row and then one of its second.
-  CUTLASS_DEVICE static void load_words(uint32_t (&words)[kGroup / 16], char const* a, int row, int k) {
-    unsigned lane = threadIdx.x % 32, line = row + threadIdx.x % 128 / 32 * 16 + lane % 16;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kGroup / 16; i += 4) {
-      unsigned byte = k / 2 + 8 * i + (kGroup > 32 ? lane & 16 : 0);
-      auto const& source = *reinterpret_cast<cute::uint128_t const*>(a + swizzled<A::kLineBytes>(A::offset(line, byte)));
-      if constexpr (kGroup > 32) cute::SM75_U32x4_LDSM_N::copy(source, words[i], words[i + 1], words[i + 2], words[i + 3]);
-      else cute::SM75_U32x2_LDSM_N::copy(source, words[0], words[1]);
-    }
-  }
+  // A stage is cut into units, each of which is one group along K of one chunk of a block of rows.
+  static constexpr int kUnits = AScales::kGroups * Base::kBlocks * kChunks;
+  CUTLASS_DEVICE static constexpr int group_of(int unit) { return unit / kChunks / Base::kBlocks; }
+  CUTLASS_DEVICE static constexpr int block_of(int unit) { return unit / kChunks % Base::kBlocks; }
+  CUTLASS_DEVICE static constexpr int column_of(int unit) { return unit % kChunks * 2 * kPartials; }
+  // The first of a warp's 16.
+  CUTLASS_DEVICE unsigned row_of(int unit) const { return this->row + block_of(unit) * Tile::Map::kSubtileM + threadIdx.x % 128 / 32 * 16; }
 
-  CUTLASS_DEVICE static void decode_and_multiply(Partials& partials, char const* a, int row, uint64_t b, int k, uint32_t const (&zeros)[2]) {
-    uint32_t words[kGroup / 16];
-    if constexpr (kCodes == kUint4) load_words(words, a, row, k);
-    CUTLASS_PRAGMA_UNROLL
-    for (int piece = 0; piece < kGroup; piece += kPiece) {
-      uint32_t values[kPiece / 16][4];
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kPiece / 4; ++i) {
-        int own = piece + i / 4 * 16;
-        uint32_t& value = values[i / 4][i % 4];
-        if constexpr (kCodes == kUint4) value = from_nibbles(words[own / 32 * 2 + i % 2] >> i % 8 / 2 * 4, zeros[i % 2]);
-        else if constexpr (kCodes == kInt8) value = Base::fetch(a, row, k + own, i % 4);
-        else value = from_e4m3(*reinterpret_cast<uint16_t const*>(Base::locate(a, row, k + own, i % 4)));
-      }
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kPiece / 4; ++i) cute::warpgroup_fence_operand(values[i / 4][i % 4]);
-      cute::warpgroup_arrive();
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kPiece / 16; ++i) {
-        issue(partials, piece + i > 0, values[i][0], values[i][1], values[i][2], values[i][3], Base::moved(b, B::offset(0, k + piece + 16 * i)));
-      }
-    }
-  }
+  // What a unit starts from.
+  struct Factors {
+    uint64_t a, b;
+    uint32_t codes[kGroup / (kCodes == kUint4 ? 16 : 4)], zeros[2];
+  };
 
-  // Waits for the partial sums, and adds them times the scales of their rows and of their columns.
-  template <class Column> CUTLASS_DEVICE static void promote(float* sums, Partials& partials, float const (&rows)[2], Column column) {
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kPartials; ++i) cute::warpgroup_fence_operand(partials[i]);
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kPartials; ++i) sums[i] = fmaf(partials[i], rows[i / 2 % 2] * column(i / 4 * 8 + i % 2), sums[i]);
-  }
-
-  CUTLASS_DEVICE void add_group(float* sums, uint64_t a, uint64_t b, int group, int block, int chunk) const {
-    int stage = this->stage.index, k = group * kGroup, row = this->row + block * Tile::Map::kSubtileM;
-    int own = row + Tile::Map::corner(threadIdx.x % 128, 0, 0).row;
-    float rows[2] = {AScales::of(stage, group)[own], AScales::of(stage, group)[own + 8]};
-    b = Base::moved(b, B::offset(2 * kPartials * chunk, 0));
-    Partials partials;
+  CUTLASS_DEVICE void fetch(Factors& factors, int unit) const {
+    int stage = this->stage.index, k = group_of(unit) * kGroup;
+    unsigned bytes = stage * Stages<A, B>::kBytes, lane = threadIdx.x % 32, row = row_of(unit);
+    char const* a = Stages<A, B>::a(stage);
+    factors.b = Base::moved(Base::template describe<B>(Stages<A, B>::b(0)), bytes + B::offset(column_of(unit), k));
     if constexpr (kCodes == kBothE4m3) {
-      float const* columns = BScales::of(stage, group) + (BScales::kSpan == 1 ? threadIdx.x % 4 * 2 : 0);
-      float first = columns[2 * kPartials * chunk / BScales::kSpan], last = columns[(2 * kPartials * (chunk + 1) - 1) / BScales::kSpan];
+      factors.a = Base::moved(Base::template describe<A>(Stages<A, B>::a(0) + A::offset(this->row, 0)), bytes + A::offset(block_of(unit) * Tile::Map::kSubtileM, k));
+    } else if constexpr (kCodes == kUint4) {
+      // 16 bytes of a row hold 32 codes, packed so that each lane of a quad needs one word. Of each 32 columns, a thread
+      // gets a word of its first row and then one of its second.
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kGroup / 16; i += 4) {
+        unsigned byte = k / 2 + 8 * i + (kGroup > 32 ? lane & 16 : 0);
+        auto const& source = *reinterpret_cast<cute::uint128_t const*>(a + swizzled<A::kLineBytes>(A::offset(row + lane % 16, byte)));
+        uint32_t* words = factors.codes + i;
+        if constexpr (kGroup > 32) cute::SM75_U32x4_LDSM_N::copy(source, words[0], words[1], words[2], words[3]);
+        else cute::SM75_U32x2_LDSM_N::copy(source, words[0], words[1]);
+      }
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (cute::is_same_v<typename Zeros::Value, int>) factors.zeros[i] = Zeros::of(stage, group_of(unit))[row + lane / 4 + 8 * i];
+        else factors.zeros[i] = 8;
+      }
+    } else {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kGroup / 4; ++i) {  // An instruction's four registers share the swizzle's arithmetic.
+        int own = k + i / 4 * 16;
+        char const* first = a + ((row + lane / 4) * 128 + lane / 4 * 16 + lane % 4 * 2 ^ own % 128);
+        factors.codes[i] = *reinterpret_cast<uint16_t const*>(first + A::offset(i % 2 * 8, own / 128 * 128 + i % 4 / 2 * 8));
+      }
+    }
+  }
+
+  CUTLASS_DEVICE static uint32_t decoded(Factors const& factors, int i) {
+    if constexpr (kCodes == kUint4) return from_nibbles(factors.codes[i / 8 * 2 + i % 2] >> i % 8 / 2 * 4, kWhole + 0x10001 * factors.zeros[i % 2]);
+    else return kCodes == kInt8 ? from_int8(factors.codes[i]) : from_e4m3(factors.codes[i]);
+  }
+
+  // Left alone, two warpgroups that share a tile would decode at the same time, and then multiply at the same time.
+#ifdef X_TURN
+  static constexpr bool kTakesTurns = Tile::kTeams == 1;
+#elif defined(X_NOTURN)
+  static constexpr bool kTakesTurns = false;
+#else
+  static constexpr bool kTakesTurns = Tile::kTeams == 1 && kCodes != kBothE4m3 && Tile::kN >= 64;
+#endif
+  CUTLASS_DEVICE void wait_for_turn() const {
+    if constexpr (kTakesTurns) cutlass::arch::NamedBarrier::sync(256, this->row / 64);
+  }
+  CUTLASS_DEVICE void pass_turn() const {
+    if constexpr (kTakesTurns) cutlass::arch::NamedBarrier::arrive(256, 1 - this->row / 64);
+  }
+
+  CUTLASS_DEVICE void multiply(Partials& partials, Factors const& factors) const {
+    if constexpr (kCodes == kBothE4m3) {
+      wait_for_turn();
       cute::warpgroup_arrive();
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kGroup; i += 32) {
-        issue(partials, i > 0, Base::moved(a, A::offset(block * Tile::Map::kSubtileM, k + i)), Base::moved(b, B::offset(0, k + i)));
-      }
-      promote(sums, partials, rows, [&](int j) { return BScales::kSpan == 1 ? columns[2 * kPartials * chunk + j] : j < BScales::kSpan ? first : last; });
+      for (int k = 0; k < kGroup; k += 32) issue(partials, k > 0, Base::moved(factors.a, A::offset(0, k)), Base::moved(factors.b, B::offset(0, k)));
     } else {
-      uint32_t zeros[2] = {kWhole + 0x80008, kWhole + 0x80008};
-      if constexpr (cute::is_same_v<typename Zeros::Value, int>) {
-        for (int i = 0; i < 2; ++i) zeros[i] = kWhole + 0x10001 * Zeros::of(stage, group)[own + 8 * i];
-      }
-      decode_and_multiply(partials, Stages<A, B>::a(stage), row, b, k, zeros);
-      promote(sums, partials, rows, [](int) { return 1.f; });
-      if constexpr (cute::is_same_v<typename Zeros::Value, float>) {
-        // No 16-bit float holds a code less such a zero. What it differs from 8 multiplies the sums of B's columns.
-        for (int i = 0; i < 2; ++i) rows[i] *= 8 - Zeros::of(stage, group)[own + 8 * i];
-        uint32_t ones[4] = {kOnes, kOnes, kOnes, kOnes};
-        for (uint32_t& pair : ones) cute::warpgroup_fence_operand(pair);
+      CUTLASS_PRAGMA_UNROLL
+      for (int piece = 0; piece < kGroup; piece += kPiece) {
+        uint32_t values[kPiece / 4];
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kPiece / 4; ++i) values[i] = decoded(factors, piece / 4 + i);
+        CUTLASS_PRAGMA_UNROLL
+        for (uint32_t& value : values) cute::warpgroup_fence_operand(value);
+        if (piece == 0) wait_for_turn();
         cute::warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < kGroup; i += 16) issue(partials, i > 0, ones[0], ones[1], ones[2], ones[3], Base::moved(b, B::offset(0, k + i)));
-        promote(sums, partials, rows, [](int) { return 1.f; });
+        for (int i = 0; i < kPiece / 4; i += 4) {
+          issue(partials, piece + i > 0, values[i], values[i + 1], values[i + 2], values[i + 3], Base::moved(factors.b, B::offset(0, piece + 4 * i)));
+        }
       }
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // A unit's scales. A chunk lies in two of B's spans at most, unless each column has its own.
+  struct Weights {
+    float rows[2], first, last;
+    float const* columns;
+  };
+
+  CUTLASS_DEVICE Weights weights_of(int stage, int unit) const {
+    float const* rows = AScales::of(stage, group_of(unit)) + row_of(unit) + threadIdx.x % 32 / 4;
+    Weights weights{{rows[0], rows[8]}};
+    if constexpr (kCodes == kBothE4m3) {
+      weights.columns = BScales::of(stage, group_of(unit)) + (BScales::kSpan == 1 ? threadIdx.x % 4 * 2 : 0);
+      weights.first = weights.columns[column_of(unit) / BScales::kSpan];
+      weights.last = weights.columns[(column_of(unit) + 2 * kPartials - 1) / BScales::kSpan];
+    }
+    return weights;
+  }
+
+  // The products of two scales are needed so soon that the compiler would put their loads among the instructions.
+#ifdef X_LATE
+  static constexpr bool kIsEarly = false;
+#else
+  static constexpr bool kIsEarly = kCodes == kBothE4m3 && kUnits <= 2;
+#endif
+  CUTLASS_DEVICE void fetch(Weights (&every)[kUnits]) const {
+    CUTLASS_PRAGMA_UNROLL
+    for (int unit = 0; kIsEarly && unit < kUnits; ++unit) every[unit] = weights_of(this->stage.index, unit);
+  }
+
+  // Waits for the partial sums, and adds them times their scales.
+  CUTLASS_DEVICE static void promote(Sums& sums, Partials& partials, Weights const& weights, int unit) {
+    cute::warpgroup_wait<0>();
+    CUTLASS_PRAGMA_UNROLL
+    for (float& partial : partials) cute::warpgroup_fence_operand(partial);
+#ifdef X_NOFMA
+    constexpr int kAdded = 4;
+#else
+    constexpr int kAdded = kPartials;
+#endif
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kAdded; ++i) {
+      float scale = weights.rows[i / 2 % 2], &sum = sums[block_of(unit)][column_of(unit) / 2 + i];
+      if constexpr (kCodes == kBothE4m3) {
+        int column = column_of(unit) + i / 4 * 8 + i % 2;
+        scale *= BScales::kSpan == 1 ? weights.columns[column] : column / BScales::kSpan == column_of(unit) / BScales::kSpan ? weights.first : weights.last;
+      }
+      sum = fmaf(partials[i], scale, sum);
     }
   }
 
+  // No 16-bit float holds a code less a zero that is not whole. What that differs from 8 multiplies B's column sums.
+  CUTLASS_DEVICE void add_fractions(Sums& sums, Partials& partials, Weights weights, uint64_t b, int stage, int unit) const {
+    for (int i = 0; i < 2; ++i) weights.rows[i] *= 8 - Zeros::of(stage, group_of(unit))[row_of(unit) + threadIdx.x % 32 / 4 + 8 * i];
+    uint32_t ones[4] = {kOnes, kOnes, kOnes, kOnes};
+    for (uint32_t& pair : ones) cute::warpgroup_fence_operand(pair);
+    cute::warpgroup_arrive();
+    CUTLASS_PRAGMA_UNROLL
+    for (int k = 0; k < kGroup; k += 16) issue(partials, k > 0, ones[0], ones[1], ones[2], ones[3], Base::moved(b, B::offset(0, k)));
+    cute::warpgroup_commit_batch();
+    promote(sums, partials, weights, unit);
+  }
+
+  // Shared memory is slow to answer while the tensor cores read it. So all that reads it comes while a unit multiplies.
   template <bool> CUTLASS_DEVICE void start(Sums& sums, int, int steps) {
     Base::clear(sums);
-    uint64_t first_a = Base::template describe<A>(Stages<A, B>::a(0) + A::offset(this->row, 0));
-    uint64_t first_b = Base::template describe<B>(Stages<A, B>::b(0));
+    if (steps == 0) return;
+    Factors factors;
+    Weights every[kUnits];
+    this->pipeline.wait(this->stage);
+    fetch(factors, 0), fetch(every);
+    if (this->row > 0) pass_turn();
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int step = 0; step < steps; ++step, ++this->stage) {
-      unsigned bytes = this->stage.index * Stages<A, B>::kBytes;
-      this->pipeline.wait(this->stage);
+    for (; steps > 0; --steps) {
+      int stage = this->stage.index;
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < AScales::kGroups * Base::kBlocks * kChunks; ++i) {
-        int chunk = i % kChunks, block = i / kChunks % Base::kBlocks;
-        add_group(sums[block] + chunk * kPartials, Base::moved(first_a, bytes), Base::moved(first_b, bytes), i / kChunks / Base::kBlocks, block, chunk);
+      for (int unit = 0; unit < kUnits; ++unit) {
+        bool is_last = unit == kUnits - 1, has_next = !is_last || steps > 1;
+        uint64_t b = factors.b;
+        Partials partials;
+        multiply(partials, factors);
+        if (has_next || this->row == 0) pass_turn();
+        Weights weights = kIsEarly ? every[unit] : weights_of(stage, unit);
+        if (is_last) ++this->stage;
+        if (is_last && has_next) this->pipeline.wait(this->stage), fetch(every);
+        if (has_next || kCodes == kBothE4m3) fetch(factors, (unit + 1) % kUnits);
+        promote(sums, partials, weights, unit);
+        if constexpr (cute::is_same_v<typename Zeros::Value, float>) add_fractions(sums, partials, weights, b, stage, unit);
       }
-      Base::release(this->pipeline, this->stage.index);
+      Base::release(this->pipeline, stage);
     }
   }
 
