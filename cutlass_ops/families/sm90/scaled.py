@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cutlass_ops.arguments.dtypes import U4
 from cutlass_ops.arguments.symbolic import ceil_div
 from cutlass_ops.emitter.kernels import Tile
 from cutlass_ops.families.problem import Config, GemmProblem
@@ -24,22 +23,26 @@ def _tile(m: int, n: int, k: int = MAX_GROUP, cluster: tuple[int, int] = (1, 1))
     return Tile(m, n, k, None, cluster, "cooperative")
 
 
+def _long_step(problem: GemmProblem) -> int:
+    """Along K. It halves the waits for a stage, where few scales leave the room."""
+    scaling = Scaling.of(oriented(problem), 1)
+    return 2 * MAX_GROUP if scaling and scaling.group == MAX_GROUP and not problem.fusion.pairing else MAX_GROUP
+
+
 def short_tiles(problem: GemmProblem) -> list[Tile]:
     """With the weights as the first operand, for a short M."""
-    seen = oriented(problem)
-    m, scaling = 256 if problem.fusion.pairing else 128, Scaling.of(seen, 1)
-    assert scaling is not None
-    k = 2 * MAX_GROUP if problem.is_mixed and scaling.group == MAX_GROUP and m == 128 else MAX_GROUP
-    return [_tile(m, 16, k), _tile(m, 32, k), _tile(m, 64, k if seen.a.dtype is U4 else MAX_GROUP)]
+    m, k = 256 if problem.fusion.pairing else 128, _long_step(problem) if problem.is_mixed else MAX_GROUP
+    return [_tile(m, 16, k), _tile(m, 32, k), _tile(m, 64)]
 
 
 def large_tiles(problem: GemmProblem) -> list[Tile]:
     """As the product is `oriented`."""
-    if not problem.is_mixed:
-        wide = _tile(128, 256, cluster=(2, 1)) if problem.fusion.pairing else _tile(256, 128, cluster=(1, 2))
-        return [wide, _tile(128, 128, cluster=(1, 2))]
-    m, n = (256, 96) if oriented(problem).second_a else (128, 128)
-    return [_tile(m, n, cluster=(2, 1)), _tile(m, n)]
+    if problem.is_mixed:
+        return [_tile(256, 96) if oriented(problem).second_a else _tile(128, 128)]
+    wide = _tile(128, 256, cluster=(2, 1)) if problem.fusion.pairing else _tile(256, 128, cluster=(1, 2))
+    # An epilogue that stages several matrices would leave a long step too few stages.
+    is_light = len(problem.fusion.views) <= 2 and not problem.fusion.quantizes
+    return [wide, _tile(128, 128, _long_step(problem) if is_light else MAX_GROUP, (2, 1))]
 
 
 class HopperScaledFamily(HopperGemmFamily):

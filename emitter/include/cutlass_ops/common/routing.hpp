@@ -43,19 +43,24 @@ template <class Id, class Weight, class Real, int kThreads> struct Route {
     if (threadIdx.x == kThreads - 1 && expert < experts) ends.data[expert] = row + equal;
     for (int first = start, last = row + equal; row < last; first += 32 * kTurns) {
       read(found, first, end);
+      Weight held[kTurns] = {};  // All are loaded before any is stored, so that their latencies overlap.
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        if (found[i] == expert && expert < experts) held[i] = weights.data[(first + 32 * i + lane) * weights.strides[0]];
+      }
 #pragma unroll
       for (int i = 0; i < kTurns; ++i) {
         unsigned matches = __ballot_sync(~0u, found[i] == expert);
-        if (found[i] == expert) place(first + 32 * i + lane, row + __popc(matches & ((1u << lane) - 1)), expert < experts);
+        if (found[i] == expert) place(first + 32 * i + lane, row + __popc(matches & ((1u << lane) - 1)), held[i], expert < experts);
         row += __popc(matches);
       }
     }
   }
 
-  CUTLASS_OPS_DEVICE void place(int route, int row, bool is_taken) const {
+  CUTLASS_OPS_DEVICE void place(int route, int row, Weight weight, bool is_taken) const {
     tokens.data[row] = is_taken ? route / top : -1;
     rows.data[route] = is_taken ? row : -1;
-    by_row.data[row] = is_taken ? Real(weights.data[route * weights.strides[0]]) : Real(0);
+    by_row.data[row] = Real(weight);
   }
 };
 

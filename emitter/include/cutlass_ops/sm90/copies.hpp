@@ -88,9 +88,6 @@ template <class Tile, class Element, bool kOfA, int kSpan_, int kGroup, int kOff
 
   // It only steps on, since one warp that divided for each group would not keep up.
   CUTLASS_DEVICE void load(int stage, int k) {
-#ifdef X_NOSCALE
-    if (k >= Tile::kStages * Tile::kK) return;
-#endif
     int lane = threadIdx.x % 32;
     CUTLASS_PRAGMA_UNROLL
     for (int group = 0; group < kGroups; ++group) {

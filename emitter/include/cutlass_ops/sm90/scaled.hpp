@@ -109,13 +109,8 @@ struct ScaledMainloop : MainloopOf<Tile, A, B, float, kMultiply> {
   }
 
   // Left alone, two warpgroups that share a tile would decode at the same time, and then multiply at the same time.
-#ifdef X_TURN
-  static constexpr bool kTakesTurns = Tile::kTeams == 1;
-#elif defined(X_NOTURN)
-  static constexpr bool kTakesTurns = false;
-#else
-  static constexpr bool kTakesTurns = Tile::kTeams == 1 && kCodes != kBothE4m3 && Tile::kN >= 64;
-#endif
+  // Turns gain nothing where there is little to decode.
+  static constexpr bool kTakesTurns = Tile::kTeams == 1 && kCodes != kBothE4m3 && (kCodes != kUint4 || Tile::kN >= 64);
   CUTLASS_DEVICE void wait_for_turn() const {
     if constexpr (kTakesTurns) cutlass::arch::NamedBarrier::sync(256, this->row / 64);
   }
@@ -149,64 +144,55 @@ struct ScaledMainloop : MainloopOf<Tile, A, B, float, kMultiply> {
   }
 
   // A unit's scales. A chunk lies in two of B's spans at most, unless each column has its own.
-  struct Weights {
+  struct UnitScales {
     float rows[2], first, last;
     float const* columns;
   };
 
-  CUTLASS_DEVICE Weights weights_of(int stage, int unit) const {
+  CUTLASS_DEVICE UnitScales scales_of(int stage, int unit) const {
     float const* rows = AScales::of(stage, group_of(unit)) + row_of(unit) + threadIdx.x % 32 / 4;
-    Weights weights{{rows[0], rows[8]}};
+    UnitScales scales{{rows[0], rows[8]}};
     if constexpr (kCodes == kBothE4m3) {
-      weights.columns = BScales::of(stage, group_of(unit)) + (BScales::kSpan == 1 ? threadIdx.x % 4 * 2 : 0);
-      weights.first = weights.columns[column_of(unit) / BScales::kSpan];
-      weights.last = weights.columns[(column_of(unit) + 2 * kPartials - 1) / BScales::kSpan];
+      scales.columns = BScales::of(stage, group_of(unit)) + (BScales::kSpan == 1 ? threadIdx.x % 4 * 2 : 0);
+      scales.first = scales.columns[column_of(unit) / BScales::kSpan];
+      scales.last = scales.columns[(column_of(unit) + 2 * kPartials - 1) / BScales::kSpan];
     }
-    return weights;
+    return scales;
   }
 
   // The products of two scales are needed so soon that the compiler would put their loads among the instructions.
-#ifdef X_LATE
-  static constexpr bool kIsEarly = false;
-#else
   static constexpr bool kIsEarly = kCodes == kBothE4m3 && kUnits <= 2;
-#endif
-  CUTLASS_DEVICE void fetch(Weights (&every)[kUnits]) const {
+  CUTLASS_DEVICE void fetch(UnitScales (&every)[kUnits]) const {
     CUTLASS_PRAGMA_UNROLL
-    for (int unit = 0; kIsEarly && unit < kUnits; ++unit) every[unit] = weights_of(this->stage.index, unit);
+    for (int unit = 0; kIsEarly && unit < kUnits; ++unit) every[unit] = scales_of(this->stage.index, unit);
   }
 
   // Waits for the partial sums, and adds them times their scales.
-  CUTLASS_DEVICE static void promote(Sums& sums, Partials& partials, Weights const& weights, int unit) {
+  CUTLASS_DEVICE static void promote(Sums& sums, Partials& partials, UnitScales const& scales, int unit) {
     cute::warpgroup_wait<0>();
     CUTLASS_PRAGMA_UNROLL
     for (float& partial : partials) cute::warpgroup_fence_operand(partial);
-#ifdef X_NOFMA
-    constexpr int kAdded = 4;
-#else
-    constexpr int kAdded = kPartials;
-#endif
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kAdded; ++i) {
-      float scale = weights.rows[i / 2 % 2], &sum = sums[block_of(unit)][column_of(unit) / 2 + i];
+    for (int i = 0; i < kPartials; ++i) {
+      float scale = scales.rows[i / 2 % 2], &sum = sums[block_of(unit)][column_of(unit) / 2 + i];
       if constexpr (kCodes == kBothE4m3) {
         int column = column_of(unit) + i / 4 * 8 + i % 2;
-        scale *= BScales::kSpan == 1 ? weights.columns[column] : column / BScales::kSpan == column_of(unit) / BScales::kSpan ? weights.first : weights.last;
+        scale *= BScales::kSpan == 1 ? scales.columns[column] : column / BScales::kSpan == column_of(unit) / BScales::kSpan ? scales.first : scales.last;
       }
       sum = fmaf(partials[i], scale, sum);
     }
   }
 
   // No 16-bit float holds a code less a zero that is not whole. What that differs from 8 multiplies B's column sums.
-  CUTLASS_DEVICE void add_fractions(Sums& sums, Partials& partials, Weights weights, uint64_t b, int stage, int unit) const {
-    for (int i = 0; i < 2; ++i) weights.rows[i] *= 8 - Zeros::of(stage, group_of(unit))[row_of(unit) + threadIdx.x % 32 / 4 + 8 * i];
+  CUTLASS_DEVICE void add_fractions(Sums& sums, Partials& partials, UnitScales scales, uint64_t b, int stage, int unit) const {
+    for (int i = 0; i < 2; ++i) scales.rows[i] *= 8 - Zeros::of(stage, group_of(unit))[row_of(unit) + threadIdx.x % 32 / 4 + 8 * i];
     uint32_t ones[4] = {kOnes, kOnes, kOnes, kOnes};
     for (uint32_t& pair : ones) cute::warpgroup_fence_operand(pair);
     cute::warpgroup_arrive();
     CUTLASS_PRAGMA_UNROLL
     for (int k = 0; k < kGroup; k += 16) issue(partials, k > 0, ones[0], ones[1], ones[2], ones[3], Base::moved(b, B::offset(0, k)));
     cute::warpgroup_commit_batch();
-    promote(sums, partials, weights, unit);
+    promote(sums, partials, scales, unit);
   }
 
   // Shared memory is slow to answer while the tensor cores read it. So all that reads it comes while a unit multiplies.
@@ -214,7 +200,7 @@ struct ScaledMainloop : MainloopOf<Tile, A, B, float, kMultiply> {
     Base::clear(sums);
     if (steps == 0) return;
     Factors factors;
-    Weights every[kUnits];
+    UnitScales every[kUnits];
     this->pipeline.wait(this->stage);
     fetch(factors, 0), fetch(every);
     if (this->row > 0) pass_turn();
@@ -228,12 +214,12 @@ struct ScaledMainloop : MainloopOf<Tile, A, B, float, kMultiply> {
         Partials partials;
         multiply(partials, factors);
         if (has_next || this->row == 0) pass_turn();
-        Weights weights = kIsEarly ? every[unit] : weights_of(stage, unit);
+        UnitScales scales = kIsEarly ? every[unit] : scales_of(stage, unit);
         if (is_last) ++this->stage;
         if (is_last && has_next) this->pipeline.wait(this->stage), fetch(every);
         if (has_next || kCodes == kBothE4m3) fetch(factors, (unit + 1) % kUnits);
-        promote(sums, partials, weights, unit);
-        if constexpr (cute::is_same_v<typename Zeros::Value, float>) add_fractions(sums, partials, weights, b, stage, unit);
+        promote(sums, partials, scales, unit);
+        if constexpr (cute::is_same_v<typename Zeros::Value, float>) add_fractions(sums, partials, scales, b, stage, unit);
       }
       Base::release(this->pipeline, stage);
     }
