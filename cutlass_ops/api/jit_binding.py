@@ -28,7 +28,7 @@ from cutlass_ops.epilogues.rewrites import BySizes, Extents
 from cutlass_ops.epilogues.tracer import Trace
 from cutlass_ops.families.problem import Config, Gpu
 from cutlass_ops.families.schedule import SCRATCH, Schedule
-from cutlass_ops.lowering.binding import Binding, ByLabel
+from cutlass_ops.lowering.binding import Binding, ByLabel, in_place_pairs
 from cutlass_ops.lowering.operands import Operands
 from cutlass_ops.lowering.workspace import StepAccess, reserve_places
 
@@ -179,6 +179,11 @@ def _joined(
     def root(name: str) -> str:
         return root(home[0]) if name in buffers and (home := buffers[name].home) else name
 
+    def in_place(binding: Binding) -> set[tuple[str, str]]:
+        """The pieces of one buffer may together take the place of an input, as two halves' gradients do."""
+        wholes = (each.with_views(lambda view: replace(view, buffer=root(view.buffer))) for each in binding.fusions)
+        return in_place_pairs([*wholes]) - {(root(output), root(factor)) for output, factor in binding.apart}
+
     def plan(config: Config, gpu: Gpu) -> Schedule:
         schedule, parts = Schedule(), [binding.schedule(gpu) for binding in bindings]
         own = {name: views[name] for name in buffers if root(name) == name and name not in results}
@@ -187,7 +192,7 @@ def _joined(
             if may_hold(size := part.workspace[SCRATCH]):
                 own[f"{SCRATCH}{number}"] = packed(SCRATCH, U8, (size,))
             writes = [*map(root, graph.results), f"{SCRATCH}{number}"]
-            accesses.append(StepAccess([*map(root, graph.parameters)], writes, binding.in_place))
+            accesses.append(StepAccess([*map(root, graph.parameters)], writes, in_place(binding)))
         whole = {name: views[name] for name in lent if _is_as_allocated(views[name])}
         starts = reserve_places(schedule, own | whole, accesses, whole)
         places = {name: starts.get(root(name), (root(name), 0)) for name in buffers}

@@ -37,3 +37,14 @@ def test_inductor_gives_the_bits_of_eager():
     given = experts(700, 8, 2, 256, 384)
     compiled = torch.compile(ops.nn.moe, fullgraph=True)
     assert all(map(torch.equal, passes(compiled, *given), passes(ops.nn.moe, *given)))
+
+
+def test_the_last_backward_pass_writes_over_the_saved_product():
+    """Which then needs no room beside the gradients, and changes no bit of them."""
+    x, gate_up, down, ids, weights = experts(2048, 8, 2, 1024, 2048)
+    y = ops.nn.moe(*(given := [each.requires_grad_() for each in (x, gate_up, down)]), ids, weights)
+    kept = torch.autograd.grad(y, given, x, retain_graph=True)
+    torch.cuda.reset_peak_memory_stats()
+    before, found = torch.cuda.memory_allocated(), torch.autograd.grad(y, given, x)
+    assert torch.cuda.max_memory_allocated() - before < sum(each.nbytes for each in given) + 2**22
+    assert all(map(torch.equal, found, kept))

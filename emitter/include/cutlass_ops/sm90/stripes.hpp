@@ -152,7 +152,7 @@ template <class Tile, int kParts_, int kOffset> struct ClusterSplitK : WholeTile
   CUTLASS_DEVICE static bool is_last(Arguments const&, Work const&) { return part() == 0; }
 
   CUTLASS_DEVICE static void init() {
-    if (threadIdx.x % 32 == 0 && part() == 0) arrived().init(1), arrived().arrive_and_expect_tx((kParts - 1) * kPartBytes);
+    if (threadIdx.x % 32 == 0 && part() == 0) arrived().init(1);
   }
 
   template <class Push> CUTLASS_DEVICE static void deal(Arguments const& arguments, Push push) {
@@ -176,6 +176,7 @@ template <class Tile, int kParts_, int kOffset> struct ClusterSplitK : WholeTile
       }
       return;
     }
+    if (thread == 0) arrived().arrive_and_expect_tx((kParts - 1) * kPartBytes);
     arrived().wait(0);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < (kParts - 1) * kWords; ++i) {
