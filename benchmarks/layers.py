@@ -9,7 +9,7 @@ Layers = list[tuple[int, int]]
 """N and K"""
 
 
-def _transformer(hidden: int, inner: int, *, qkv: int = 0, is_gated: bool = False, vocabulary: int = 0) -> Layers:
+def transformer(hidden: int, inner: int, *, qkv: int = 0, is_gated: bool = False, vocabulary: int = 0) -> Layers:
     layers = [(qkv or 3 * hidden, hidden), (hidden, hidden), (inner * (1 + is_gated), hidden), (hidden, inner)]
     return layers + [(vocabulary, hidden)] * bool(vocabulary)
 
@@ -20,20 +20,20 @@ def _bottlenecks(*channels: int) -> Layers:
 
 
 FITTED = [
-    *_transformer(768, 3072),  # BERT base
-    *_transformer(1280, 5120),  # GPT-2 large
-    *_transformer(2048, 5632, qkv=2560, is_gated=True, vocabulary=32000),  # TinyLlama
-    *_transformer(4096, 14336, qkv=6144, is_gated=True),  # Llama 3 8B
-    *_transformer(5120, 13824, is_gated=True),  # Llama 2 13B
-    *_transformer(384, 1536),  # ViT small
+    *transformer(768, 3072),  # BERT base
+    *transformer(1280, 5120),  # GPT-2 large
+    *transformer(2048, 5632, qkv=2560, is_gated=True, vocabulary=32000),  # TinyLlama
+    *transformer(4096, 14336, qkv=6144, is_gated=True),  # Llama 3 8B
+    *transformer(5120, 13824, is_gated=True),  # Llama 2 13B
+    *transformer(384, 1536),  # ViT small
     *_bottlenecks(64, 128, 256, 512),  # ResNet-50
 ]
 UNSEEN = [
-    *_transformer(1152, 4304),  # SigLIP So400m
-    *_transformer(1600, 6400),  # GPT-2 XL
-    *_transformer(896, 4864, qkv=1152, is_gated=True),  # Qwen2 0.5B
-    *_transformer(3584, 18944, qkv=4608, is_gated=True),  # Qwen2 7B
-    *_transformer(3072, 8192, is_gated=True, vocabulary=32064),  # Phi-3 mini
+    *transformer(1152, 4304),  # SigLIP So400m
+    *transformer(1600, 6400),  # GPT-2 XL
+    *transformer(896, 4864, qkv=1152, is_gated=True),  # Qwen2 0.5B
+    *transformer(3584, 18944, qkv=4608, is_gated=True),  # Qwen2 7B
+    *transformer(3072, 8192, is_gated=True, vocabulary=32064),  # Phi-3 mini
     *((10240, 8192), (28672, 8192), (8192, 28672)),  # Llama 3 70B, without the square layer that `dense` has
     *_bottlenecks(96, 192),  # ConvNeXt tiny's first stages
     (1280, 320),  # MobileNetV2

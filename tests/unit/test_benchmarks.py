@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from benchmarks import __main__ as command
 from benchmarks import heuristics, layers
@@ -25,6 +26,27 @@ def test_the_unseen_shapes_are_of_other_layers_than_the_fitted_ones():
     assert not {shape[1:] for shape in shapes} & (seen | set(layers.FITTED))
 
 
+def test_a_seed_draws_its_own_shapes_of_every_kind():
+    first, again, other = map(command.drawn_suites, (5, 5, 6))
+    assert all(first[name].shapes == again[name].shapes != other[name].shapes for name in first)
+    assert [len(suite.shapes) for suite in first.values()] == [60] * 3 + [40] * 3
+    _, _, channels, _, _, strides, groups = zip(*first["drawn_conv"].shapes, strict=True)
+    assert 3 in channels and max(strides) > 1 and max(groups) > 1
+
+
+@pytest.mark.parametrize("name", ["conv", "dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    "shape", [(2, 6, 8, 16, 3), (2, 9, 3, 8, 7, 2, 1), (1, 8, 3, 8, 4, 4, 1), (2, 7, 8, 8, 7, 1, 8)]
+)
+def test_a_convolution_and_its_peer_compute_the_same(name, shape):
+    suite = command.SHAPED[name]
+    specs = suite.specs(shape)
+    operands = specs | {
+        label: torch.randn(each.shape).half() for label, each in specs.items() if hasattr(each, "shape")
+    }
+    torch.testing.assert_close(suite.plan.reference(**operands).float(), suite.exact(**operands), rtol=1e-3, atol=1e-3)
+
+
 def test_nvidias_heuristics_have_a_suggestion_that_we_can_build():
     pytest.importorskip("nvMatmulHeuristics")
     suite = SUITES["unseen_nt"]
@@ -36,7 +58,7 @@ def test_the_report_and_its_chart(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
     monkeypatch.setenv("CUTLASS_OPS_CACHE_DIR", str(tmp_path / "cache"))
     rows = [Row("wide", "a peer", "8x8", 1.0, 8.0), Row("wide", "a peer", "9x9", 4.0, 2.0)]
-    monkeypatch.setitem(command.EVERY, "compile", lambda: rows)
+    monkeypatch.setitem(command.OTHERS, "compile", lambda: rows)
     command.main(["compile", "-o", str(tmp_path)])
     report = json.loads((tmp_path / "results.json").read_text())
     (suite,) = report["suites"]
