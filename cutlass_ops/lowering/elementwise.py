@@ -14,7 +14,7 @@ from cutlass_ops.arguments.operands import ColumnRanges
 from cutlass_ops.arguments.symbolic import example
 from cutlass_ops.arguments.views import View, layout_of
 from cutlass_ops.epilogues.epilogue import PARTS
-from cutlass_ops.epilogues.partition import FEW_ROWS, LONG_ROW
+from cutlass_ops.epilogues.slots import FEW_ROWS, LONG_ROW
 from cutlass_ops.families.choosing import Choice, choose, chosen
 from cutlass_ops.families.fusion import Fusion, FusionInput, FusionOutput
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
