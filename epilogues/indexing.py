@@ -49,9 +49,10 @@ def _of_taken(dim: int, gradient: Traced, y: Traced, x: Traced, index: Traced) -
     return shaping.movedim(sums if len(others) == 1 else sums.viewed(Reshape(), (x.sizes[dim], *others)), 0, dim), None
 
 
-def _with_derivative(y: Traced, derivative: Derivative, x: Traced, index: Traced) -> Traced:
+def with_derivative(y: Traced, derivative: Derivative, x: Traced, *indices: Traced) -> Traced:
+    """`y`, as a function of the values `x` and of the `indices` that picked from them."""
     is_needed = x.recording.is_differentiated and x.element.kind == "float"
-    return y.derived(WithDerivative(derivative), y.sizes, y.element, [x, index]) if is_needed else y
+    return y.derived(WithDerivative(derivative), y.sizes, y.element, [x, *indices]) if is_needed else y
 
 
 def take(x: Traced, dim: int, index: Any, wraps: bool = False) -> Traced:
@@ -60,14 +61,14 @@ def take(x: Traced, dim: int, index: Any, wraps: bool = False) -> Traced:
     if wraps:
         index = converted(x.recording, index, I64)
         index = functions.where(apply("lt", index, 0), apply("add", index, number(x.recording, x.sizes[dim])), index)
-    return _with_derivative(taken(x, dim, index), functools.partial(_of_taken, dim), x, index)
+    return with_derivative(taken(x, dim, index), functools.partial(_of_taken, dim), x, index)
 
 
 def gathered(x: Traced, rows: Traced) -> Traced:
     """`ops.gather`"""
     shape = (*_positions(rows).sizes, x.sizes[1])
     value = x.derived(Take((None, 1), is_gather=True), shape, x.element, [_placed(rows, 0, 2)])
-    return _with_derivative(value, functools.partial(_of_taken, 0), x, rows)
+    return with_derivative(value, functools.partial(_of_taken, 0), x, rows)
 
 
 def index_select(x: Traced, dim: Any, index: Any) -> Traced:
@@ -96,7 +97,7 @@ def embedding(
     if padding_idx is None:
         return rows
     is_padding = apply("eq", shaping.unsqueeze(x, -1), padding_idx % number(x.recording, weight.sizes[0]))
-    return _with_derivative(rows, _of_padded, rows, is_padding)
+    return with_derivative(rows, _of_padded, rows, is_padding)
 
 
 def _along(x: Traced, dim: int) -> Traced:
@@ -133,7 +134,7 @@ def gather(x: Traced, dim: Any, index: Any, *, sparse_grad: Any = False) -> Trac
         return picked(x, axis, index)
     axes = tuple(None if each == axis else each for each in range(len(x.sizes)))
     result = x.derived(Take(axes), index.sizes, x.element, [index])
-    return _with_derivative(result, functools.partial(_of_gathered, axis), x, index)
+    return with_derivative(result, functools.partial(_of_gathered, axis), x, index)
 
 
 def _ranked(x: Any, position: Any) -> Any:

@@ -7,22 +7,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from cutlass_ops.epilogues.graph import Derivative, Product, WithDerivative
-from cutlass_ops.epilogues.indexing import gathered, taken
+from cutlass_ops.epilogues.graph import Product
+from cutlass_ops.epilogues.indexing import gathered, taken, with_derivative
 from cutlass_ops.epilogues.values import Traced
-
-
-def _of(value: Traced, derivative: Derivative, *args: Traced) -> Traced:
-    if not value.recording.is_differentiated:
-        return value
-    return value.derived(WithDerivative(derivative), value.sizes, value.element, args)
 
 
 def dispatch(x: Traced, tokens: Traced, rows: Traced) -> Traced:
     def derivative(gradient: Traced, y: Traced, x: Traced, *tables: Traced) -> Any:
         return combine(gradient, *tables), None, None
 
-    return _of(gathered(x, tokens), derivative, x, tokens, rows)
+    return with_derivative(gathered(x, tokens), derivative, x, tokens, rows)
 
 
 def combine(x: Traced, tokens: Traced, rows: Traced) -> Traced:
@@ -30,7 +24,7 @@ def combine(x: Traced, tokens: Traced, rows: Traced) -> Traced:
         return dispatch(gradient, *tables), None, None
 
     total = rows.derived(Product(combines=True), (rows.sizes[0], x.sizes[1]), x.element, [x])
-    return _of(total, derivative, x, tokens, rows)
+    return with_derivative(total, derivative, x, tokens, rows)
 
 
 def as_sorted(by_row: Traced, weights: Traced, rows: Traced) -> Traced:
@@ -39,4 +33,4 @@ def as_sorted(by_row: Traced, weights: Traced, rows: Traced) -> Traced:
     def derivative(gradient: Traced, y: Traced, weights: Traced, rows: Any) -> Any:
         return taken(gradient, 0, rows).where(rows >= 0, 0.0), None
 
-    return _of(by_row, derivative, weights, rows)
+    return with_derivative(by_row, derivative, weights, rows)
