@@ -115,10 +115,10 @@ class EpilogueFunction:
         invocation = Invocation(operands, self._invoke, axes=self._axes)
 
         def flattened(trace: Trace, extents: Extents) -> Epilogue:
-            graph, returns_dict = trace.graph, trace.returns_dict
-            if len(trace.outputs) < len(graph.results):
+            graph, returns_dict, outputs = trace.graph, trace.returns_dict, trace.outputs()
+            if len(outputs) < len(graph.results):
                 raise self._tracer.refuse("An output has the name of a quantised one's scales. Rename it.")
-            graph = replace(graph, results={name: graph.results[label] for name, label in trace.outputs.items()})
+            graph = replace(graph, results={name: graph.results[label] for name, label in outputs.items()})
             graph = with_laid_columns(graph, extents, may_store=False) if self._moves_columns else graph
             epilogue = flatten(graph, invocation.values, returns_dict, axes=self._axes, product_refusal=_SECOND_PRODUCT)
             refuse_unused(self._tracer, operands, trace, epilogue)

@@ -127,11 +127,11 @@ class Trace:
         filled(self.returned, values.append, by_parts=False)
         return Quantized in map(type, values)
 
-    @property
-    def outputs(self) -> dict[str, str]:
-        """For an epilogue: each output's result, by the name that the user has for it."""
-        named = spread(dict(self.returned) if isinstance(self.returned, Mapping) else {"D": self.returned})
-        return {name: result for name, result in named.items() if isinstance(result, str)}
+    def outputs(self, label: Callable[[str], str] = str) -> dict[str, str]:
+        """For an epilogue: each output's result, by the `label` of the user's name for it, and then any part."""
+        named = self.returned if isinstance(self.returned, Mapping) else {"D": self.returned}
+        parts = spread({label(name): value for name, value in named.items()})
+        return {name: result for name, result in parts.items() if isinstance(result, str)}
 
     def fits(self, invocation: Invocation, *, sizes_only: bool = False) -> bool:
         values = invocation.values | {name: spec.view(name, {}) for name, spec in self.made.items()}

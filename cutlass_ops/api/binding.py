@@ -179,7 +179,8 @@ def bind_epilogue(
 
     trace, epilogue = function.trace(traced, operands.traces)
     check_shapes(epilogue, views)
-    labels = [output_label(output.name) for output in epilogue.outputs]
+    results, by_result = trace.outputs(), {result: label for label, result in trace.outputs(output_label).items()}
+    labels = [by_result[results[output.name]] for output in epilogue.outputs]
     for label in buffers:
         if label not in labels:
             names = ", ".join(repr(output.name) for output in epilogue.outputs)
@@ -193,7 +194,7 @@ def bind_epilogue(
         outputs[output.name] = output_buffer(output, label, epilogue, every, default, declared, layout)
     binding = _binding(trace, epilogue, views, outputs, fuse(epilogue, views, outputs, defaults, reads_c), defaults)
     if trace.returns_quantized:
-        return replace(binding, results=results_of(trace, {r: output_label(n) for n, r in trace.outputs.items()}))
+        return replace(binding, results=results_of(trace, by_result))
     return binding
 
 

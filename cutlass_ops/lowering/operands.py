@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cutlass_ops.arguments.composites import COLUMNS, FORMAT, ROWS, part_of, spread
+from cutlass_ops.arguments.composites import COLUMNS, FORMAT, ROWS, spread
 from cutlass_ops.arguments.errors import OperandError
 from cutlass_ops.arguments.limits import check_rank
 from cutlass_ops.arguments.symbolic import dynamic_size, example
@@ -28,8 +28,6 @@ class PerGroup:
 
 def output_label(name: str) -> str:
     """What an output's buffer is called among the operands, and in errors."""
-    if name.endswith(".scale"):
-        return part_of(output_label(name.removesuffix(".scale")), "scale")
     return "D" if name == "D" else f"out[{name!r}]"
 
 

@@ -1,6 +1,9 @@
 """What an export plans at other sizes than its example's, and what it writes."""
 
+import ast
 import json
+import re
+import runpy
 import weakref
 
 import pytest
@@ -118,6 +121,16 @@ def test_a_program_keeps_no_tensor_alive():
     program, alive = ops.Gemm().lower(x, x), weakref.ref(x)
     del x
     assert alive() is None and program.kernels
+
+
+@pytest.mark.parametrize("name", ["router.scale", "D.scale"])
+def test_a_package_takes_an_output_that_is_named_like_scales(tmp_path, name):
+    a, b, d = (torch.ones(16, 16, dtype=torch.float16) for _ in range(3))
+    ops.Gemm(epilogue=lambda accum: {name: accum}).lower(a, b, out={name: d}).export(tmp_path, "layer", target="torch")
+    expected = re.search(r"flattened\((.*), args, kwargs\)", (tmp_path / "layer/__init__.py").read_text())[1]
+    flattened = runpy.run_path(tmp_path / "layer/_binding.py")["flattened"]
+    *_, found = flattened(*ast.literal_eval(expected), (a, b), {"out": {name: d}}).values()
+    assert found is d
 
 
 def test_names_of_operands():
