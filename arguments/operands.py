@@ -54,13 +54,14 @@ OperandKind = Literal[
     "scales",  # a store of the scales with which another operand is quantised
     "tma_load",  # a matrix that TMA moves through shared memory
     "tma_store",
+    "line_store",  # through shared memory too, from where the threads store it line by line
     "C",  # the same, in the two slots of a stock kernel's collective
     "D",
     "to_row",  # a reduction over M
     "to_column",  # a reduction over N
     "to_scalar",
 ]
-TMA_KINDS = ("tma_load", "tma_store", "C", "D")
+STAGED_KINDS = ("tma_load", "tma_store", "line_store")
 PRODUCT_KINDS = ("accumulator", "left", "right", "shifted")
 
 QuantizedPart = Literal["data", "scale"]
@@ -103,7 +104,7 @@ class KernelOperand:
     dtype: DType
     """The type in memory."""
     layout: Layout = "row"
-    """TMA kinds only."""
+    """Of a matrix that passes through shared memory."""
     reduction: Reduction | None = None
     partial: DType = F32
     """Reductions only: the type that they are carried out in."""
@@ -112,6 +113,8 @@ class KernelOperand:
     """The fields of a `Shift` or of a window's `ColumnRanges`, a cycled load's period, or a term's phase."""
     blocks: Layout | None = None
     """Of a quantised output and of its scales: whether a block lies along a row or along a column."""
+    vector: int = 1
+    """Of a line store: the elements that one access takes."""
 
 
 def setting(name: str, ctype: Any = c_int32) -> Field:

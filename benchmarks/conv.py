@@ -40,7 +40,8 @@ class ConvSuite(Suite):
 
     def exact(self, A: torch.Tensor, B: torch.Tensor, D: torch.Tensor, **extras: Any) -> torch.Tensor:
         widened = {name: value.float() if torch.is_tensor(value) else value for name, value in extras.items()}
-        return self.expected(A.float(), B.float(), D.float(), **widened)
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+            return self.expected(A.float(), B.float(), D.float(), **widened)
 
 
 def _fused(A: Any, B: Any, D: Any, bias: Any, stride: int, padding: int, groups: int) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import cutlass_ops as ops
+from benchmarks import architectures
 from benchmarks.layers import Shape
 from benchmarks.measuring import measured
 from benchmarks.results import Row
@@ -49,7 +50,7 @@ def advised(suite: Suite, shape: Shape) -> ops.Gemm:
 
 
 def rows() -> Iterator[Row]:
-    suite = SUITES["unseen_nt"]
+    suite = replace(SUITES["dense"], shapes=architectures.products("NT", 60, 0))
     plans = {shape: advised(suite, shape) for shape in suite.shapes}
     ops.par_compile([each.lower(**suite.specs(shape)) for shape, plan in plans.items() for each in (plan, suite.plan)])
     for shape, plan in plans.items():

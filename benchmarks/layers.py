@@ -1,4 +1,4 @@
-"""Seeded shapes from real layers. Fit the cost model on one set of models, and judge it on the other."""
+"""Seeded shapes from further layers than those of `architectures`, so that the cost model is not fitted to these."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _bottlenecks(*channels: int) -> Layers:
     return [layer for narrow in channels for layer in ((narrow, 4 * narrow), (4 * narrow, narrow))]
 
 
-FITTED = [
+OTHERS = [
     *transformer(768, 3072),  # BERT base
     *transformer(1280, 5120),  # GPT-2 large
     *transformer(2048, 5632, qkv=2560, is_gated=True, vocabulary=32000),  # TinyLlama
@@ -27,8 +27,6 @@ FITTED = [
     *transformer(5120, 13824, is_gated=True),  # Llama 2 13B
     *transformer(384, 1536),  # ViT small
     *_bottlenecks(64, 128, 256, 512),  # ResNet-50
-]
-UNSEEN = [
     *transformer(1152, 4304),  # SigLIP So400m
     *transformer(1600, 6400),  # GPT-2 XL
     *transformer(896, 4864, qkv=1152, is_gated=True),  # Qwen2 0.5B
@@ -47,4 +45,17 @@ def drawn(layers: Layers, count: int, seed: int) -> tuple[Shape, ...]:
     shapes: list[Shape] = []
     for m in (m if m <= 8 else -(-m // 8) * 8 for m in rows):
         shapes.append(generator.choice([(m, *layer) for layer in layers if (m, *layer) not in shapes]))
+    return tuple(shapes)
+
+
+def drawn_convolutions(count: int, seed: int) -> tuple[Shape, ...]:
+    """With the usual sides and channels in any combination, and 2^30 to 2^37 multiplications."""
+    generator, shapes = random.Random(seed), list[Shape]()
+    while len(shapes) < count:
+        images, side = 2 ** generator.randint(0, 8), generator.choice((8, 14, 19, 28, 38, 56, 80, 112, 200))
+        channels = generator.choice((32, 64, 80, 128, 160, 256, 320, 448, 512, 768, 1024))
+        filters, stride = channels * generator.choice((1, 1, 2)), generator.choice((1, 1, 1, 2))
+        taps = generator.choice((3, 3, 3, 5))
+        if 2**30 <= images * (side // stride * taps) ** 2 * channels * filters <= 2**37:
+            shapes.append((images, side, channels, filters, taps, stride, 1))
     return tuple(shapes)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_ops as ops
-from benchmarks.layers import FITTED, UNSEEN, Shape, drawn
+from benchmarks.layers import Shape
 
 
 @dataclass(frozen=True)
@@ -106,11 +106,6 @@ _DENSE = (
 SUITES = {
     "dense": _plain_suite(*_DENSE),
     "dense_tuned": replace(_plain_suite(*_DENSE), is_tuned=True),
-    "fitted": _plain_suite(*drawn(FITTED, 40, seed=0)),
-    **{
-        f"unseen_{layout.lower()}": replace(_plain_suite(*drawn(UNSEEN, 40, seed=1)), layout=layout)
-        for layout in ("NT", "NN", "TN")
-    },
     "decode": _plain_suite((8, 4096, 4096), (16, 6144, 4096), (16, 4096, 14336), (16, 28672, 4096), (128, 4096, 14336)),
     "short_m": _plain_suite(
         *((2**i, n, k) for n, k in ((4096, 4096), (4096, 14336), (14336, 4096)) for i in range(10))

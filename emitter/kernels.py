@@ -21,6 +21,8 @@ HOPPER = "sm_90a"
 SCHEDULES = ("pingpong", "cooperative")
 
 BLOCKS = "blocks"
+CLUSTER_PARTS = "cluster_parts"
+"""A setting that multiplies the size of a kernel's clusters, if a launch has it."""
 
 
 def as_arch(value: Any) -> str:

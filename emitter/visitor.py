@@ -41,7 +41,9 @@ def node_type(operand: KernelOperand, text: str | None = None, meeting: int = 0)
     text = text or (_INPUT_NODES | _OUTPUT_NODES)[operand.kind]
     if operand.blocks and operand.kind != "scales":
         text = f"Quantizing<{{blocks}}, {text}>"
-    return (f"{operand.grouping.capitalize()}<{text}>" if operand.grouping else text).format(
+    if operand.grouping and operand.kind != "line_store":
+        text = f"{operand.grouping.capitalize()}<{text}>"
+    return text.format(
         element=operand.dtype.cpp,
         blocks=f"{boolean(operand.blocks == 'row')}, {meeting}",
         constants=", ".join(map(str, operand.constants)),
@@ -116,7 +118,7 @@ class Team(NamedTuple):
 
 
 class Staged(NamedTuple):
-    """A node whose matrix TMA moves."""
+    """A node whose matrix passes through shared memory."""
 
     node: str
     bytes: int

@@ -49,11 +49,15 @@ def rotated(x, w, a, b, turns):
     return torch.cat((first - second * turns[:, None], second + first * turns[:, None]), -1), v
 
 
-def elastic(tile, width, swaps=False, **options):
-    """Only tuning chooses a width, so no keyword does."""
-    plan = ops.Gemm(api=3, tile=tile, scheduler="data_parallel", **options)
-    plan._options = replace(plan._options, config=replace(plan._options.config, width=width, swaps=swaps))
+def configured(plan, **config):
+    """With what only the cost model and tuning choose, and so no keyword."""
+    plan._options = replace(plan._options, config=replace(plan._options.config, **config))
     return plan
+
+
+def elastic(tile, width, swaps=False, splits=1, **options):
+    plan = ops.Gemm(api=3, tile=tile, scheduler="data_parallel", **options)
+    return configured(plan, width=width, swaps=swaps, splits=splits)
 
 
 def _image(new, n, c, h, w):
@@ -91,6 +95,14 @@ def _dgrad(new, n, side, c, k):
 def _wgrad(new, n, side, c, k):
     gradient, image = _image(new, n, k, side, side), _image(new, n, c, side, side)
     return {"A": gradient, "B": image, "padding": 1, "output_shape": (k, c, 3, 3)}
+
+
+def _depthwise(new, n, side, c):
+    return {"A": _image(new, n, c, side, side + 1), "B": _image(new, c, 1, 3, 3), "padding": 1, "groups": c}
+
+
+def _depthwise_wgrad(new, n, side, c):
+    return {**_wgrad(new, n, side, c, c), "output_shape": (c, 1, 3, 3), "groups": c}
 
 
 def _offsets(new, groups, t, n, k):
@@ -139,6 +151,8 @@ CASES = {
     "gemm_3x": (ops.Gemm(activation="relu", api=3), _stock, _PRODUCTS),
     "gemm_2x": (ops.Gemm(activation="relu", api=2), _stock, _PRODUCTS),
     "elastic": (elastic(ops.Tile(128, 192, 64, cluster=(2, 1)), 96), _stock, [*_WITH_TAILS, *_PRODUCTS]),
+    "split": (elastic(ops.Tile(128, 128, 64, schedule="cooperative"), 96, True, 3), _stock, [_LONG[2], *_PRODUCTS]),
+    "odd_output": (ops.Gemm(api=3), _product, [(136, 201, 72), (1, 3, 8), (300, 1001, 136)]),
     "fp8": (ops.Gemm(epilogue=scaled), lambda *a: _scaled(*a, E4M3), [(128, 128, 128), (3, 48, 16), (300, 16, 1024)]),
     "int8": (ops.Gemm(epilogue=scaled, api=2), lambda *a: _scaled(*a, torch.int8), [(16, 16, 16), (130, 48, 64)]),
     "batch": (
@@ -202,6 +216,18 @@ CASES = {
     "wgrad": (ops.Conv2d("wgrad", api=2), _wgrad, [(8, 14, 16, 32), (1, 2, 8, 8), (3, 30, 40, 72), (0, 4, 8, 8)]),
     "dgrad_3x": (ops.Conv2d("dgrad", api=3), _dgrad, [(2, 8, 72, 64), (1, 5, 8, 8), (3, 21, 72, 200)]),
     "wgrad_3x": (ops.Conv2d("wgrad", api=3), _wgrad, [(8, 14, 64, 32), (1, 2, 64, 8), (3, 30, 128, 72)]),
+    "stem": (
+        ops.Conv2d(),
+        lambda new, n, side, k: _conv(new, n, side, 3, k, stride=2),
+        [(2, 16, 64), (3, 5, 8), (5, 41, 72)],
+    ),
+    "stem_wgrad": (
+        ops.Conv2d("wgrad"),
+        lambda new, n, side, k: _wgrad(new, n, side, 3, k),
+        [(8, 16, 32), (2, 2, 8), (3, 30, 72)],
+    ),
+    "depthwise": (ops.Conv2d(activation="relu"), lambda *a: _depthwise(*a, 40), [(2, 16), (1, 1), (5, 23)]),
+    "depthwise_wgrad": (ops.Conv2d("wgrad"), lambda *a: _depthwise_wgrad(*a, 40), [(8, 16), (1, 2), (5, 23)]),
     "reduce": (
         ops.Reduce(activation="relu"),
         lambda new, p, m, n: {"partials": new(p, m, n, dtype=F32), "bias": new(n, dtype=F32)},
@@ -236,10 +262,11 @@ CASES = {
 SCHEDULES_AND_LOADS = (
     *("elastic", "transposed_3x", "stream_k_3x", "offsets", "cut_sums", "lists_3x"),
     *("two_weights", "mixed", "fp8", "conv_3x", "wgrad_3x", "gathered", "block_scaled", "four_bit"),
+    *("split", "odd_output"),
 )
 """With "gemm_3x", they have every schedule of the Hopper kernel, every kind of load and every way to multiply."""
 ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.config.api == 3} | {"conv_3x", "steps", "rope"}
-ON_HOPPER |= {"block_scaled", "four_bit"}
+ON_HOPPER |= {"block_scaled", "four_bit", "stem", "stem_wgrad"}
 
 
 def larger_sizes(case):

@@ -167,6 +167,7 @@ class _Writer:
 
     def _step(self, step: Step, spell: CppSizes, buffers: Mapping[str, str]) -> list[str]:
         fields, blocks = _field_names(step), f", {spell(step.blocks)}" if step.blocks else ""
+        blocks += f", {step.parts}" * (step.parts > 1)
         return [
             "  {" if step.is_needed == 1 else f"  if ({spell(step.is_needed)}) {{",
             f"    Step& step = plan.add(kernel_{self._project.kernels.index(step.kernel)}::kernel{blocks});",

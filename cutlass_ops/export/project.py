@@ -70,6 +70,7 @@ class Step:
     kernel: Kernel
     assignments: tuple[Assignment, ...]
     blocks: Expression
+    parts: int
     is_needed: Expression
 
 

@@ -29,7 +29,7 @@ from cutlass_ops.arguments.simplifying import simplified, simplifier, substitute
 from cutlass_ops.arguments.sources import Computed, Deferred, IsRead, TensorMap
 from cutlass_ops.arguments.symbolic import Symbolic, as_expression, example, is_dynamic, recording, symbolic
 from cutlass_ops.arguments.views import View
-from cutlass_ops.emitter.kernels import BLOCKS, DirectKernel, fields_of
+from cutlass_ops.emitter.kernels import BLOCKS, CLUSTER_PARTS, DirectKernel, fields_of
 from cutlass_ops.epilogues.graph import SEED_ADDRESS
 from cutlass_ops.export.project import Address, Assignment, Mapped, Step, Variant
 from cutlass_ops.families.copy import Copy
@@ -115,7 +115,8 @@ def _assignments(launch: Launch, spec: CallSpec, read: Callable[[Any], Expressio
 
 def _step(launch: Launch, spec: CallSpec, read: Callable[[Any], Expression]) -> Step:
     blocks = launch.arguments.settings[BLOCKS] if isinstance(launch.kernel, DirectKernel) else 0
-    return Step(launch.kernel, tuple(_assignments(launch, spec, read)), read(blocks), read(launch.is_needed))
+    parts = launch.arguments.settings.get(CLUSTER_PARTS, 1)
+    return Step(launch.kernel, tuple(_assignments(launch, spec, read)), read(blocks), parts, read(launch.is_needed))
 
 
 def _solved(size: Expression, labels: list[str]) -> tuple[Dim, Expression] | None:
@@ -209,7 +210,7 @@ def size_ranges(spec: CallSpec) -> Iterator[tuple[CallSpec, General]]:
     for size in _LADDER:
         with contextlib.suppress(Error):
             launches = spec.at({name: size}).schedule().launches
-            kernels = [(launch.kernel, launch.arguments.settings.get("width")) for launch in launches]
+            kernels = [(each.kernel, *map(each.arguments.settings.get, ("width", CLUSTER_PARTS))) for each in launches]
             if len(kernels) <= most:  # Otherwise it is cut in pieces, whose number suits few other sizes.
                 chosen[size] = tuple(dict.fromkeys(kernels))
     limits = [[*sizes][-1] for _, sizes in itertools.groupby(chosen, chosen.get)] or [

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.emitter.kernels import Kernel
-from cutlass_ops.families.convolution import ImplicitGemm
+from cutlass_ops.families.convolution import ConvProblem, ImplicitGemm
 from cutlass_ops.families.copy import CopyFamily, CopyProblem
+from cutlass_ops.families.depthwise import DepthwiseFamily
 from cutlass_ops.families.elementwise import ElementwiseFamily
 from cutlass_ops.families.family import Family
+from cutlass_ops.families.fold import FoldFamily, FoldProblem
 from cutlass_ops.families.fusion import Fusion
 from cutlass_ops.families.groups import GroupedProblem
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
@@ -33,6 +35,8 @@ FAMILIES: dict[type, tuple[type[Family[Any]], ...]] = {
     GemmProblem: (HopperGemmFamily, HopperScaledFamily, StockFamily, Gemm2xFamily),
     GroupedProblem: (HopperGroupedFamily, Grouped2xFamily),
     ImplicitGemm: (HopperConvFamily, Conv2xFamily),
+    ConvProblem: (DepthwiseFamily,),
+    FoldProblem: (FoldFamily,),
     ReduceProblem: (ReduceFamily,),
     RowProblem: (RowFamily,),
     ScatterProblem: (ScatterFamily,),

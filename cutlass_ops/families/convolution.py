@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from cutlass_ops.arguments.cutlass_structs import stride_setting
 from cutlass_ops.arguments.dtypes import DType
@@ -51,6 +52,24 @@ def merged(view: View, dims: Sequence[int]) -> View | None:
     return replace(view, shape=shape, strides=(*view.strides[:first], stride, *view.strides[end:]))
 
 
+def turned(view: View, dims: Sequence[int]) -> View:
+    """With these axes reversed."""
+    for dim in dims:
+        view = view.narrowed(dim, view.shape[dim] - 1, view.shape[dim], -1)
+    return view
+
+
+class Sweep(NamedTuple):
+    """How the window moves over the gathered image, along one axis."""
+
+    first: int
+    stride: int
+    taps: int
+    dilation: int
+    positions: int
+    pixels: int
+
+
 @dataclass(frozen=True)
 class ConvProblem:
     """Every view has four axes, with the channels last. The epilogue's have the result's shape."""
@@ -81,6 +100,43 @@ class ConvProblem:
         if self.kind == "wgrad":
             return k, r * s * c, n * p * q
         return (n * p * q, k, r * s * c) if self.kind == "fprop" else (n * h * w, c, r * s * k)
+
+    @property
+    def forward_sweeps(self) -> list[Sweep]:
+        """Those of its fprop: down, and across."""
+        sizes, window = self.sizes, self.window
+        return [
+            Sweep(
+                -window.padding[axis],
+                window.stride[axis],
+                sizes[taps],
+                window.dilation[axis],
+                sizes[output],
+                sizes[image],
+            )
+            for axis, (taps, output, image) in enumerate(("RPH", "SQW"))
+        ]
+
+    @property
+    def sweeps(self) -> list[Sweep]:
+        """Over the operand that is gathered. In a dgrad, whose stride must be 1, that is the output's gradient."""
+        if self.kind != "dgrad":
+            return self.forward_sweeps
+        return [
+            Sweep(-first - (taps - 1) * dilation, stride, taps, dilation, pixels, positions)
+            for first, stride, taps, dilation, positions, pixels in self.forward_sweeps
+        ]
+
+    @property
+    def is_reversed(self) -> bool:
+        """Whether the first tap of that window is the filter's last."""
+        return (self.kind == "dgrad") != self.window.is_flipped
+
+    def example(self) -> ConvProblem:
+        a, b, fusion = self.a.example(), self.b.example(), self.fusion.example()
+        if a is self.a and b is self.b and fusion is self.fusion:
+            return self
+        return replace(self, a=a, b=b, shape=tuple(map(example, self.shape)), fusion=fusion)
 
     @property
     def is_pointwise(self) -> bool:
@@ -128,17 +184,17 @@ class ImplicitGemm:
     """The operands whose pixels have no single stride. Their views in `product` have a row stride of 0."""
 
     def example(self) -> ImplicitGemm:
-        conv = self.conv
-        a, b, product = conv.a.example(), conv.b.example(), self.product.example()
-        if a is conv.a and b is conv.b and product is self.product:
+        conv, product = self.conv.example(), self.product.example()
+        if conv is self.conv and product is self.product:
             return self
-        plain = replace(conv, a=a, b=b, shape=tuple(map(example, conv.shape)), fusion=conv.fusion.example())
-        return ImplicitGemm(plain, product, self.uneven)
+        return ImplicitGemm(conv, product, {name: view.example() for name, view in self.uneven.items()})
 
     def fitted(self, visitor: Visitor) -> Visitor:
         def fit(operand: KernelOperand, kind: str) -> KernelOperand:
             if operand.name not in self.uneven:
                 return operand
+            if operand.kind == "line_store" and self.uneven[operand.name].alignment("row") == MAX_ALIGNMENT:
+                return replace(operand, grouping="pixels", vector=MAX_ALIGNMENT // operand.dtype.bytes)
             return replace(operand, kind="index" if operand.kind == "index" else kind, grouping="pixels")  # type: ignore[arg-type]
 
         inputs = tuple(fit(operand, "load") for operand in visitor.inputs)
@@ -197,11 +253,18 @@ def _steps(view: View, letters: str) -> list[int]:
 
 
 def add_conv_launch(
-    schedule: Schedule, kernel: GemmKernel, gemm: ImplicitGemm, seen: GemmProblem, workspace: int, **settings: int
+    schedule: Schedule,
+    kernel: GemmKernel,
+    gemm: ImplicitGemm,
+    seen: GemmProblem,
+    settings: dict[str, int],
+    *,
+    workspace: int = 0,
+    tiles_n: int | None = None,
 ) -> None:
-    """`seen` is the product as the kernel sees it. Its blocks share sums in `workspace` bytes."""
+    """`seen` is the product as the kernel sees it. The keywords are those of `add_gemm_launches`."""
     conv, window = gemm.conv, gemm.conv.window
-    shared = reduction_workspace(schedule, seen.fusion, kernel.visitor, (kernel.tile.m, kernel.output_n))
+    shared = reduction_workspace(schedule, seen.fusion, kernel.visitor, (kernel.tile.m, kernel.output_n), tiles_n)
     shared = kernel_workspace(schedule, shared, workspace, seen.blocks(kernel.tile) if workspace else 0)
     views = {pixels_of(name): view for name, view in gemm.uneven.items()}
     settings |= {**conv.sizes, "groups": conv.groups, "mode": window.is_flipped, "first_batch": 0}

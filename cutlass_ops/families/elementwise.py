@@ -31,6 +31,8 @@ _SHARED_BYTES = 48 * 1024
 _MAX_ARGUMENT_BYTES = 32764
 _MIN_SIDE = 8
 """With a shorter axis most of a tile would be empty, and the caches serve the strides well enough."""
+_MAX_ODD_ALIGNMENT = 4
+"""In bytes."""
 _MAX_UNROLLED_COST = 256
 """Of all of a thread's copies of the formula. A long one hides the loads' latency without unrolling."""
 
@@ -100,13 +102,20 @@ def node_of(operand: KernelOperand, pattern: Pattern, number: int, wrapper: str 
     return f"{wrapper}Load<{memory}>>{{{{{{{argument}}}}}}}" if wrapper else f"Load<{memory}>{{{{{argument}}}}}"
 
 
+def _strides(operand: str, rank: int) -> Array:
+    return Array(tuple(stride(operand, dim) for dim in range(rank)))
+
+
+def tensor_member(operand: str, rank: int) -> Struct:
+    return struct("Tensor", data=pointer(operand), strides=_strides(operand, rank))
+
+
 def member_of(operand: KernelOperand, rank: int) -> Member:
     if operand.kind == "number":
         return Field(NUMBERS[operand.dtype], ScalarValue(operand.name))
-    strides = Array(tuple(stride(operand.name, dim) for dim in range(rank)))
     if operand.kind == "index":
-        return struct("Counter", first=Field(c_int64, Offset(operand.name)), strides=strides)
-    return struct("Tensor", data=pointer(operand.name), strides=strides)
+        return struct("Counter", first=Field(c_int64, Offset(operand.name)), strides=_strides(operand.name, rank))
+    return tensor_member(operand.name, rank)
 
 
 def elementwise_arguments(operands: tuple[KernelOperand, ...], rank: int) -> Struct:
@@ -129,13 +138,32 @@ def pattern_of(view: View) -> Pattern:
     return "Packed" if view.strides[-1] == 1 else "Strided" if view.strides[-1] else "Repeated"
 
 
-def _patterns(views: dict[str, View]) -> dict[str, Pattern]:
+def tensors_of(fusion: Fusion) -> dict[str, View]:
+    return {name: view for name, view in operand_views(fusion).items() if view.buffer != INDEX_BUFFER}
+
+
+def loading_visitor(fusion: Fusion) -> Visitor:
+    """In which every input that lies in memory is of one kind, whatever it is broadcast along."""
+    visitor, tensors = direct_visitor(fusion), tensors_of(fusion)
+    inputs = (replace(operand, kind="load") if operand.name in tensors else operand for operand in visitor.inputs)
+    return replace(visitor, inputs=tuple(inputs))
+
+
+def _line_alignment(view: View) -> int:
+    return view.narrowed(-1, 0, MAX_ALIGNMENT).alignment("row")
+
+
+def _patterns(views: dict[str, View], outputs: list[View]) -> dict[str, Pattern]:
+    """An input whose lines start anywhere is read as a strided one, so that aligned outputs keep their vectors."""
+    is_aligned = all(view.strides[-1] == 1 and _line_alignment(view.example()) == MAX_ALIGNMENT for view in outputs)
     patterns: dict[str, Pattern] = {}
     room = _SHARED_BYTES
     for name, view in views.items():
         size = SIDE * SIDE * view.dtype.bytes
         if _crossing_axis(view) == view.rank - 2 and size <= room:
             patterns[name], room = "Crossing", room - size
+        elif is_aligned and view.strides[-1] == 1 and _line_alignment(view.example()) <= _MAX_ODD_ALIGNMENT:
+            patterns[name] = "Strided"
         else:
             patterns[name] = pattern_of(view)
     return patterns
@@ -149,7 +177,7 @@ def vector_for(views: dict[str, View], patterns: dict[str, Pattern]) -> int:
     for name, view in views.items():
         if patterns[name] in ("Packed", "Crossing"):
             lines = view if patterns[name] == "Packed" else view.transposed()
-            count = min(count, lines.narrowed(-1, 0, MAX_ALIGNMENT).alignment("row") // view.dtype.bytes)
+            count = min(count, _line_alignment(lines) // view.dtype.bytes)
     return count if {"Packed", "Crossing"} & set(patterns.values()) else 1
 
 
@@ -166,13 +194,12 @@ class ElementwiseFamily(Family[Fusion]):
         self._kernel = self._only_kernel()
 
     def _only_kernel(self) -> ElementwiseKernel:
-        views = {name: view for name, view in operand_views(self.problem).items() if view.buffer != INDEX_BUFFER}
-        patterns, visitor, (*_, rows, columns) = _patterns(views), direct_visitor(self.problem), self._shape
+        views, visitor, (*_, rows, columns) = tensors_of(self.problem), loading_visitor(self.problem), self._shape
+        patterns = _patterns(views, [output.view for output in self.problem.outputs])
         vector, cost = vector_for(views, patterns), self.problem.formula.cost
-        inputs = (operand if operand.name not in views else replace(operand, kind="load") for operand in visitor.inputs)
         return ElementwiseKernel(
             self.gpu.arch,
-            replace(visitor, inputs=tuple(inputs)),
+            visitor,
             tuple(patterns.get(operand.name, "Repeated") for operand in visitor.operands),
             len(self._shape),
             vector,

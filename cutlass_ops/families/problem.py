@@ -18,7 +18,8 @@ _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _SMS_IN_A_GPC = 18
 _USUAL_SM_COUNT = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}
 
-ANY_WIDTH = -1
+ANY_WIDTH = ANY_SPLITS = -1
+"""The cost model chooses."""
 
 MIN_GROUP = 32
 """The shortest stretch of K that can have a scale of its own."""
@@ -66,7 +67,7 @@ class Config:
     fast_accum: bool = False
     scheduler: str = "auto"
     splits: int = 1
-    """Of serial split-K."""
+    """Of serial split-K. An elastic or a scaled tile is split among the blocks of a cluster instead."""
     slices: int = 1
     """Of parallel split-K."""
     is_deterministic: bool = True
@@ -76,8 +77,8 @@ class Config:
     """The swizzle and the raster order of whole 3.x tiles."""
     width: int = 0
     """Unless it is 0, a whole 3.x tile is elastic, and is narrowed to this or, with `ANY_WIDTH`, as suits it."""
-    has_tail: bool = False
-    """Whether an elastic launch ends in narrower tiles. Only the cost model sets this and the next."""
+    has_tail: bool | None = None
+    """Whether an elastic launch ends in narrower tiles. No tuning record keeps this or the next."""
     parts: int = 1
     """That a stream-K kernel should cut each tile into, where it has the blocks."""
     is_stock: bool = False
@@ -86,7 +87,7 @@ class Config:
     @property
     def splits_k(self) -> bool:
         """Whether only a stream-K kernel will do."""
-        return self.scheduler == "stream_k" or self.splits > 1
+        return self.scheduler == "stream_k" or (self.splits > 1 and not self.width)
 
     def for_slices(self) -> Config:
         """For the products of parallel split-K, which are not split again unless that was asked for."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,8 +13,9 @@ from typing import NamedTuple
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.geometry import Window
 from cutlass_ops.arguments.limits import MAX_LAUNCHES, check_limit
-from cutlass_ops.arguments.symbolic import ceil_div, example, largest, parts_within, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, example, largest, parts_within, round_up, smallest
 from cutlass_ops.arguments.views import View
+from cutlass_ops.emitter.kernels import HOPPER
 from cutlass_ops.families.choosing import Choice, chosen
 from cutlass_ops.families.convolution import (
     FEW_CHANNELS,
@@ -24,6 +27,7 @@ from cutlass_ops.families.convolution import (
     implicit_gemm,
     merged,
 )
+from cutlass_ops.families.depthwise import DepthwiseFamily, is_depthwise
 from cutlass_ops.families.fusion import Fusion, storing_accumulator
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
 from cutlass_ops.families.schedule import (
@@ -33,7 +37,9 @@ from cutlass_ops.families.schedule import (
 )
 from cutlass_ops.families.sm80.conv import Conv2x
 from cutlass_ops.families.sm80.gemm import resident_blocks
+from cutlass_ops.families.sm90.conv import WGRAD_CHANNELS
 from cutlass_ops.lowering.elementwise import add_reduce
+from cutlass_ops.lowering.folding import Adding, add_folded, is_worth_folding
 from cutlass_ops.lowering.gemm import add_product
 from cutlass_ops.lowering.layouts import add_copy, by_extent, zero_empty_sums
 
@@ -51,30 +57,73 @@ def is_channels_last(view: View) -> bool:
 
 
 def schedule_conv(problem: ConvProblem, config: Config, gpu: Gpu) -> Schedule:
-    schedule = Schedule()
     if 0 in problem.shape:
-        zero_empty_sums(schedule, problem.fusion, gpu)
+        zero_empty_sums(schedule := Schedule(), problem.fusion, gpu)
         return schedule
+    may_rewrite = gpu.arch == HOPPER and config.api != 2 and problem.groups == 1 and problem.a.dtype.bytes == 2
+    if may_rewrite and problem.a.size and problem.b.size and (add := _rewrite(problem)):
+        with contextlib.suppress(UnsupportedError):
+            add(schedule := Schedule(), problem, replace(config, api=3), gpu)
+            return schedule
+    _add_conv(schedule := Schedule(), problem, config, gpu)
+    return schedule
+
+
+def _rewrite(problem: ConvProblem) -> Adding | None:
+    """What may get a convolution onto the Hopper kernel, whose channels keep it from there or make it slow."""
+    if is_worth_folding(problem):
+        return functools.partial(add_folded, add_conv=_add_conv)
+    return _add_conv if problem.kind == "wgrad" and example(problem.shape[3]) % WGRAD_CHANNELS else None
+
+
+def _add_conv(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu) -> None:
     problem = replace(problem, a=_channels_last(schedule, problem.a, gpu), b=_channels_last(schedule, problem.b, gpu))
     if product := _as_product(problem):
         add_product(schedule, product, config, gpu)
-        return schedule
+        return
 
-    batches = _batch_slices(problem)
+    batches, fusion = _batch_slices(problem), problem.fusion
     pieces = [piece for images in batches for piece in _phases(images)]
-    is_split = config.slices > 1
-    if problem.kind == "wgrad" and not is_split and config.splits == 1 and config.scheduler == "auto":
-        config, is_split = _with_slices(batches[0], config, gpu)
+    is_split, is_reduced = config.slices > 1, any(output.reduction for output in fusion.outputs)
+    is_free = not is_split and config.splits == 1 and config.scheduler == "auto"
+    add: Adding = _add_implicit_gemm
+    if is_free and not (config.api or config.tile) and is_depthwise(problem):
+        add, is_split = _add_depthwise, is_reduced or fusion.moves_columns or fusion.quantizes
+        if problem.kind == "wgrad":
+            config, is_split = replace(config, slices=DepthwiseFamily(batches[0], config, gpu).slices()), True
+    elif problem.kind == "wgrad" and is_free:
+        config, is_split = _with_slices(_with_whole_lines(batches[0], config), config, gpu)
     # Several launches can share an epilogue only if each finishes a part of the result, and none is reduced.
-    is_shared = len(pieces) > 1 and (
-        problem.kind == "wgrad" or any(output.reduction for output in problem.fusion.outputs)
-    )
-    if is_split or is_shared or not fits_one_kernel(problem):
-        _add_in_two_steps(schedule, problem, config, gpu)
+    is_shared = len(pieces) > 1 and (problem.kind == "wgrad" or is_reduced)
+    if is_split or is_shared or not fits_one_kernel(problem) or _with_whole_lines(problem, config) is not problem:
+        _add_in_two_steps(schedule, problem, config, gpu, add)
     else:
         for piece in pieces:
-            _chosen(implicit_gemm(piece, config.slices), config, gpu).add_to(schedule)
-    return schedule
+            add(schedule, piece, config, gpu)
+
+
+def _add_implicit_gemm(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu) -> None:
+    _chosen(implicit_gemm(problem, config.slices), config, gpu).add_to(schedule)
+
+
+def _add_depthwise(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu) -> None:
+    if problem.b.size:
+        chosen(problem, config, gpu).add_to(schedule)
+    else:  # No tap reaches this phase.
+        _add_implicit_gemm(schedule, problem, config, gpu)
+
+
+def _with_whole_lines(problem: ConvProblem, config: Config) -> ConvProblem:
+    """A wgrad for the Hopper kernel gets sums for further channels, which its input does not have."""
+    if (
+        problem.kind != "wgrad"
+        or config.api != 3
+        or not problem.b.size
+        or not problem.a.size
+        or example(problem.shape[3]) % WGRAD_CHANNELS == 0
+    ):
+        return problem
+    return replace(problem, shape=(*problem.shape[:3], round_up(problem.shape[3], WGRAD_CHANNELS)))
 
 
 def _channels_last(schedule: Schedule, view: View, gpu: Gpu) -> View:
@@ -124,35 +173,41 @@ def _with_slices(problem: ConvProblem, config: Config, gpu: Gpu) -> tuple[Config
     return replace(config, slices=slices), room > 1
 
 
-def _add_in_two_steps(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu) -> None:
+def _add_in_two_steps(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu, add: Adding) -> None:
     """The convolution leaves its sums in the workspace, and the split-K reduction applies the epilogue."""
     shape, dtype = problem.shape, problem.accumulator
     slices = parts_within(config.slices, MAX_GRID_BATCHES, ceil_div(problem.product[2], 16))
     config = replace(config, slices=slices)
     # To the convolution, each slice is one more set of groups along its output channels.
     if problem.kind == "wgrad":
-        batches = _batch_slices(problem)
-        partials = schedule.reserve(SCRATCH, dtype, (len(batches) * slices, *shape))
+        batches = _batch_slices(_with_whole_lines(problem, config))
+        partials = schedule.reserve(SCRATCH, dtype, (len(batches) * slices, *batches[0].shape))
         targets = [merged(partials.narrowed(0, i * slices, slices), (0, 1)) for i in range(len(batches))]
         pieces = [replace(b, fusion=storing_accumulator(t)) for b, t in zip(batches, targets, strict=True) if t]
+        partials = partials.narrowed(-1, 0, shape[3])
     else:
         wide = schedule.reserve(SCRATCH, dtype, (*shape[:3], slices * shape[3]))
         partials = replace(wide, shape=(slices, *shape), strides=(shape[3], *wide.strides))
         batches = _batch_slices(replace(problem, fusion=storing_accumulator(wide)))
         pieces = [piece for images in batches for piece in _phases(images)]
     for piece in pieces:
-        _chosen(implicit_gemm(piece, config.slices), config, gpu).add_to(schedule)
+        add(schedule, piece, config, gpu)
+    _add_sums(schedule, partials, problem, gpu)
 
-    if flat := _flattened(problem, problem.fusion):
-        matrix = problem.as_matrices(partials.arranged([1, 2, 3, 4]), 1)
-        assert matrix is not None
-        stacked = replace(
-            matrix, shape=(partials.shape[0], *matrix.shape), strides=(partials.strides[0], *matrix.strides)
-        )
-        add_reduce(schedule, stacked, flat, gpu)
+
+def _add_sums(schedule: Schedule, partials: View, problem: ConvProblem, gpu: Gpu) -> None:
+    """Adds up the first of five axes, and applies the epilogue."""
+    fusion, first = problem.fusion, partials.arranged([1, 2, 3, 4])
+    flat, matrix = _flattened(problem, fusion), problem.as_matrices(first, 1)
+    if flat and not matrix:  # The channels of a wgrad are padded, so its taps go into the rows, as fprop's pixels do.
+        by_taps = replace(problem, kind="fprop")
+        flat, matrix = _flattened(by_taps, fusion), by_taps.as_matrices(first, 1)
+    if flat and matrix:
+        shape, strides = (partials.shape[0], *matrix.shape), (partials.strides[0], *matrix.strides)
+        add_reduce(schedule, replace(matrix, shape=shape, strides=strides), flat, gpu)
     else:  # A launch for each index of the shorter batch axis.
-        order = [*by_extent(shape[:2]), 2, 3]
-        fusion = problem.fusion.with_views(lambda view: view.arranged(order))
+        order = [*by_extent(problem.shape[:2]), 2, 3]
+        fusion = fusion.with_views(lambda view: view.arranged(order))
         add_reduce(schedule, partials.arranged([0, *(1 + dim for dim in order)]), fusion, gpu)
 
 

@@ -11,17 +11,20 @@ from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.limits import MAX_EXTENT
 from cutlass_ops.arguments.operands import ColumnRanges
-from cutlass_ops.arguments.symbolic import example
+from cutlass_ops.arguments.symbolic import example, round_up
 from cutlass_ops.arguments.views import View, layout_of
 from cutlass_ops.epilogues.epilogue import PARTS
 from cutlass_ops.epilogues.slots import FEW_ROWS, LONG_ROW
 from cutlass_ops.families.choosing import Choice, choose, chosen
-from cutlass_ops.families.fusion import Fusion, FusionInput, FusionOutput
+from cutlass_ops.families.fusion import Fusion, FusionInput, FusionOutput, storing_accumulator
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
 from cutlass_ops.families.reduce import ReduceProblem
 from cutlass_ops.families.rows import RowProblem
 from cutlass_ops.families.schedule import SCRATCH, Schedule
 from cutlass_ops.lowering.layouts import add_copy, collapse, merged_where_possible, merged_with_next, zero_empty_sums
+
+_L2_LINE = 128
+"""In bytes."""
 
 
 def _in_memory_order(fusion: Fusion) -> Fusion:
@@ -70,6 +73,20 @@ def add_formula(schedule: Schedule, fusion: Fusion, gpu: Gpu) -> None:
         chosen(RowProblem(rows), Config(), gpu).add_to(schedule)
     else:
         _add_as_epilogue(schedule, fusion, gpu)
+
+
+def aligned_copy(schedule: Schedule, view: View, gpu: Gpu) -> View:
+    """In the same layout, with lines that start where L2's do. A broadcast batch is copied once."""
+    if layout_of(view) == "column":
+        return aligned_copy(schedule, view.transposed(), gpu).transposed()
+    *batch, lines, length = view.shape
+    distinct = (*(1 if stride == 0 else extent for extent, stride in zip(batch, view.strides, strict=False)), lines)
+    pitch = round_up(length, _L2_LINE // view.dtype.bytes)
+    target = schedule.reserve(SCRATCH, view.dtype, (*distinct, pitch)).narrowed(-1, 0, length)
+    copying = storing_accumulator(target)
+    source = copying.inputs[0]._replace(origin=replace(view, shape=target.shape))
+    add_formula(schedule, replace(copying, inputs=(source,)), gpu)
+    return target.broadcast(view.shape)
 
 
 def _as_rows(fusion: Fusion) -> Fusion | None:

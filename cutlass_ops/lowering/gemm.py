@@ -22,9 +22,9 @@ from cutlass_ops.families.problem import ANY_WIDTH, Config, GemmProblem, Gpu, br
 from cutlass_ops.families.reduce import reduce_time
 from cutlass_ops.families.schedule import Schedule
 from cutlass_ops.families.sm90.gemm import config_for_slices
-from cutlass_ops.families.sm90.kernels import HopperElastic, HopperGemm
+from cutlass_ops.families.sm90.kernels import HopperGemm
 from cutlass_ops.families.sm90.rules import tma_objection
-from cutlass_ops.lowering.elementwise import add_after_product, add_reduce
+from cutlass_ops.lowering.elementwise import add_after_product, add_reduce, aligned_copy
 from cutlass_ops.lowering.layouts import (
     collapse,
     k_major_copy,
@@ -39,6 +39,8 @@ _MIN_STEPS = 8
 """Along K, in a slice that the library chooses."""
 _MIN_GAIN = 1.04
 """For which a call becomes two kernels."""
+_MIN_USES, _MIN_PRODUCTS = 256, 2**29
+"""The multiplications of each element that is copied to be aligned, and of all."""
 _FURTHER_LAUNCH = 2500
 """In nanoseconds."""
 
@@ -86,7 +88,25 @@ def add_product(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gp
         if has_dynamic_size:  # Other sizes go without the copy.
             _add_alternatives(schedule, lambda other: _add_readable(other, problem, asked, gpu, True))
         problem = replace(problem, a=k_major_copy(schedule, problem.a, gpu))
+    elif (asked.api == 3 or not (asked.api or asked.tile)) and not asked.is_stock:
+        problem = _with_aligned_operands(schedule, problem, gpu)
     _add_readable(schedule, problem, asked, gpu, has_dynamic_size)
+
+
+def _with_aligned_operands(schedule: Schedule, problem: GemmProblem, gpu: Gpu) -> GemmProblem:
+    """A 2.x kernel on unaligned lines takes over twice as long as ours, so a large product pays for copies."""
+    if gpu.arch != HOPPER or not problem.a.dtype.bytes == problem.b.dtype.bytes == 2:
+        return problem
+    plain = problem.example()
+    is_odd = [bool(tma_objection(view, is_operand=True)) for view in (plain.a, plain.b)]
+    uses = min((extent for extent, copied in zip((plain.n, plain.m), is_odd, strict=True) if copied), default=0)
+    if uses < _MIN_USES or math.prod(plain.batch) * plain.m * plain.n * plain.k < _MIN_PRODUCTS:
+        return problem
+    a, b = (
+        aligned_copy(schedule, view, gpu) if copied else view
+        for view, copied in zip((problem.a, problem.b), is_odd, strict=True)
+    )
+    return replace(problem, a=a, b=b)
 
 
 def _add_alternatives(schedule: Schedule, add: Callable[[Schedule], None]) -> None:
@@ -105,7 +125,7 @@ def _is_worth_aligning(problem: GemmProblem, gpu: Gpu) -> bool:
     m, n, k, main = problem.m, problem.n, problem.k, main_output(problem.fusion)
     if gpu.arch != HOPPER or problem.a.dtype not in (F16, BF16) or not may(k % 8 == 0, "k"):
         return False
-    if tma_objection(problem.a):  # The call would go to a 2.x kernel, which takes over twice as long.
+    if tma_objection(problem.a, is_operand=True):  # The call would go to a 2.x kernel, which takes over twice as long.
         is_worth = may(8 * m <= n, "mn") and may(n * k >= 2**18, "nk")
     else:  # Every block would load short or unaligned lines, at each step.
         is_ragged = layout_of(problem.a) == "column" and may(m % 64 != 0, "m")
@@ -254,7 +274,7 @@ def _add_slices(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gp
     (found := chosen(collapse(equal, MAX_EXTENT), config, gpu)).add_to(schedule)
     if rest is not None:
         if isinstance(kernel := found.kernel, HopperGemm):  # The rest would get its own tile, and so another compile.
-            width = ANY_WIDTH if isinstance(kernel, HopperElastic) else 0
+            width = ANY_WIDTH if kernel.is_elastic else 0
             config = replace(config, tile=kernel.tile, swaps=found.config.swaps, width=width)
         count = len(schedule.launches)
         chosen(collapse(rest, MAX_EXTENT), config, gpu).add_to(schedule)

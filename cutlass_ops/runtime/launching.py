@@ -104,10 +104,10 @@ class Clearing(_Enqueued):
 class DirectLaunch(_Enqueued):
     """A kernel with its grid. It is used as a `LoadedKernel` is."""
 
-    def __init__(self, kernel: DirectKernel, function: int, device: Device, blocks: int) -> None:
+    def __init__(self, kernel: DirectKernel, function: int, device: Device, blocks: int, parts: int = 1) -> None:
         super().__init__("cuLaunchKernelEx", f"Launching {kernel.name}", device)
         self._function, self._grid = c_void_p(function), (blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
-        attributes, count = _attributes(kernel.cluster_size, kernel.starts_early)
+        attributes, count = _attributes(kernel.cluster_size * parts, kernel.starts_early)
         self._attributes = ctypes.addressof(attributes), count
 
     def prepare(self, arguments: bytes, stream: int) -> tuple[Any, ...]:

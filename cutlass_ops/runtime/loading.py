@@ -13,7 +13,7 @@ from cutlass_ops.arguments.errors import CompileError
 from cutlass_ops.arguments.limits import MAX_KERNELS, check_limit
 from cutlass_ops.arguments.locks import Lock
 from cutlass_ops.compiler.build import Binary, build, jobs_for
-from cutlass_ops.emitter.kernels import BLOCKS, DirectKernel, Kernel, as_arch
+from cutlass_ops.emitter.kernels import BLOCKS, CLUSTER_PARTS, DirectKernel, Kernel, as_arch
 from cutlass_ops.runtime.driver import Device, bindings, call, entry_point, failure
 from cutlass_ops.runtime.launching import DirectLaunch
 
@@ -61,7 +61,9 @@ class LoadedKernel:
     def for_launch(self, settings: Mapping[str, int]) -> LoadedKernel | DirectLaunch:
         """A host library works out its own grid."""
         if isinstance(self._kernel, DirectKernel):
-            return DirectLaunch(self._kernel, self._function, self._device, settings[BLOCKS])
+            return DirectLaunch(
+                self._kernel, self._function, self._device, settings[BLOCKS], settings.get(CLUSTER_PARTS, 1)
+            )
         return self
 
     def prepare(self, arguments: bytes, stream: int) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from cutlass_ops.families.sm80.conv import Conv2x
 from cutlass_ops.families.sm80.grouped import Grouped2x
 from cutlass_ops.families.sm90.conv import HopperConv
 from cutlass_ops.families.sm90.grouped import HopperGrouped
-from cutlass_ops.families.sm90.kernels import HopperElastic, HopperGemm
+from cutlass_ops.families.sm90.kernels import HopperGemm
 from cutlass_ops.families.stock import Stock3x
 
 ORDERS = tuple(itertools.product((1, 2, 4, 8), (RASTER_ALONG_M, RASTER_ALONG_N)))
@@ -40,6 +40,10 @@ _ELASTIC = (
 
 def _main_kernel(schedule: Schedule) -> GemmKernel | None:
     return next((each.kernel for each in schedule.launches if isinstance(each.kernel, GemmKernel)), None)
+
+
+def is_elastic(kernel: object) -> bool:
+    return isinstance(kernel, HopperGemm) and kernel.is_elastic
 
 
 def _tiles(kernel: GemmKernel) -> Iterator[tuple[Tile, bool, int]]:
@@ -89,7 +93,7 @@ def _planned(plan: Callable[[Config], Schedule], every: Iterable[Config]) -> dic
     for config in every:
         with contextlib.suppress(UnsupportedError):
             schedule = plan(config)
-            if not config.width or isinstance(_main_kernel(schedule), HopperElastic):
+            if not config.width or is_elastic(_main_kernel(schedule)):
                 schedules[config] = schedule
     return schedules
 
@@ -102,7 +106,7 @@ def shortlist(plan: Callable[[Config], Schedule], asked: Config) -> dict[Config,
     """The default, and then the other kernels that the cost model likes best."""
     default = plan(asked)
     # An elastic default's kernel comes again with its width spelt out, which `variations` can then change.
-    found = {None if isinstance(_main_kernel(default), HopperElastic) else _likeness(default): (asked, default)}
+    found = {None if is_elastic(_main_kernel(default)) else _likeness(default): (asked, default)}
     for pair in sorted(_planned(plan, _configs(default, asked)).items(), key=lambda pair: pair[1].time):
         found.setdefault(_likeness(pair[1]), pair)
     first, *others = found.values()
@@ -112,14 +116,12 @@ def shortlist(plan: Callable[[Config], Schedule], asked: Config) -> dict[Config,
 
 def variations(plan: Callable[[Config], Schedule], config: Config) -> dict[Config, Schedule]:
     """The same kernels with their whole tiles in other orders and at the next widths, which compiles nothing."""
-    launch = next(
-        (each for each in plan(config).launches if type(each.kernel) in (HopperGemm, HopperElastic, Stock3x)), None
-    )
+    launch = next((each for each in plan(config).launches if type(each.kernel) in (HopperGemm, Stock3x)), None)
     if launch is None:
         return {}
     used = launch.arguments.settings["swizzle"], launch.arguments.settings["raster"]
     others = [replace(config, order=order) for order in ORDERS if order != used]
-    if isinstance(launch.kernel, HopperElastic) and config.width:
+    if isinstance(launch.kernel, HopperGemm) and config.width:
         step = launch.kernel.widths.step
         others += [replace(config, width=w) for w in (config.width - step, config.width + step) if w > 0]
     return _planned(plan, others)

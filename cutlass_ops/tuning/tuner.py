@@ -21,7 +21,6 @@ from cutlass_ops.compiler.pool import build_until
 from cutlass_ops.emitter.kernels import Tile
 from cutlass_ops.families.problem import Config
 from cutlass_ops.families.schedule import Schedule
-from cutlass_ops.families.sm90.kernels import HopperElastic
 from cutlass_ops.frameworks.library import Described
 from cutlass_ops.frameworks.pointers import Pointers
 from cutlass_ops.lowering.binding import Binding, CallSpec, Launcher
@@ -30,7 +29,7 @@ from cutlass_ops.runtime import driver, memory
 from cutlass_ops.runtime.driver import Device
 from cutlass_ops.runtime.loading import for_device
 from cutlass_ops.runtime.timing import Stopwatch
-from cutlass_ops.tuning.shortlist import shortlist, variations
+from cutlass_ops.tuning.shortlist import is_elastic, shortlist, variations
 
 _ROTATED_BYTES, _MAX_COPIES = 160 * 2**20, 32
 """Timed calls go through so much memory that none finds its operands in L2."""
@@ -147,9 +146,7 @@ def _right_ones(calls: Mapping[Config, Launcher], spec: CallSpec, binding: Bindi
 def _timing(microseconds: float, config: Config, schedule: Schedule, is_default: bool) -> Timing:
     tiles = (getattr(launch.kernel, "tile", None) for launch in schedule.launches)
     names = tuple(launch.kernel.name for launch in schedule.launches)
-    widths = (
-        launch.arguments.settings["width"] for launch in schedule.launches if isinstance(launch.kernel, HopperElastic)
-    )
+    widths = (launch.arguments.settings["width"] for launch in schedule.launches if is_elastic(launch.kernel))
     return Timing(microseconds, next(filter(None, tiles), None), names, config.order, next(widths, None), is_default)
 
 

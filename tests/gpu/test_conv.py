@@ -1,5 +1,6 @@
 """The three convolutions over geometries, types and memory layouts."""
 
+import itertools
 import random
 import warnings
 
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 import cutlass_ops as ops
 from cutlass_ops import Tile
 from tests.convolutions import KINDS, Geometry, channels_last, random_geometry
+from tests.exports import configured
 from tests.gpu.conv_support import check_conv, families, fixed, guarded, tensor
 from tests.gpu.marks import sweep
 from tests.gpu.support import DEVICE, assert_matches, normal, ones, quarters, require_hopper
@@ -33,8 +35,8 @@ def geometries(count, *choices, **keywords):
 @pytest.mark.parametrize("mode", ["cross_correlation", "convolution"])
 def test_random_geometries(api, kind, mode):
     plan = fixed(kind, api, mode=mode)
-    for geometry in geometries(60, (64, 128, 192) if (kind, api) == ("wgrad", 3) else ALIGNED, ALIGNED):
-        assert f"conv_{api}x" in check_conv(plan, kind, geometry, is_flipped=mode == "convolution")
+    for geometry in geometries(60, ALIGNED, ALIGNED):
+        assert check_conv(plan, kind, geometry, is_flipped=mode == "convolution") & {f"conv_{api}x", f"gemm_{api}x"}
 
 
 @each_kind
@@ -114,10 +116,55 @@ def test_the_librarys_own_tiles_over_several_waves(kind, geometry):
 @each_kind
 def test_clusters(kind):
     require_hopper()
-    for cluster in [(1, 2)] if kind == "wgrad" else [(1, 2), (2, 1)]:
+    for cluster in [(1, 2), (2, 1), (2, 2)]:
         plan = fixed(kind, 3, tile=Tile(128, 128, 64, cluster=cluster))
         for geometry in geometries(20, (64, 192), ALIGNED):
             check_conv(plan, kind, geometry._replace(stride=(1, 1)) if kind == "dgrad" else geometry)
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("tile", "swaps", "splits"),
+    [
+        (Tile(128, 192, 64, cluster=(2, 1), schedule="pingpong"), True, 1),
+        (Tile(128, 128, 64, schedule="cooperative"), False, 3),
+        sweep(Tile(128, 192, 64, cluster=(1, 2), schedule="pingpong"), False, 1),
+        sweep(Tile(64, 128, 64, schedule="pingpong"), True, 4),
+    ],
+)
+def test_elastic_tiles_and_clusters_that_split_the_taps(kind, tile, swaps, splits):
+    require_hopper()
+    widths = (64, 128) if kind == "wgrad" and not swaps else (64, 96, 128)
+    for geometry, width in zip(geometries(24, (40, 64, 136), (40, 72, 200)), itertools.cycle(widths)):
+        plan = configured(fixed(kind, 3, tile=tile), width=width, swaps=swaps, splits=splits)
+        assert "conv_3x" in check_conv(plan, kind, geometry) or (kind == "dgrad" and max(geometry.stride) > 1)
+
+
+STEMS = (
+    Geometry(3, 3, 64, (37, 30), (7, 7), (2, 2), (3, 3)),
+    Geometry(2, 4, 72, (19, 21)),
+    sweep(Geometry(2, 3, 96, (28, 36), (4, 4), (4, 4), (0, 0))),
+    sweep(Geometry(1, 3, 40, (14, 42), (14, 14), (14, 14), (0, 0))),
+    sweep(Geometry(2, 1, 48, (23, 9), (3, 5), (1, 3), (4, 0), (3, 1))),
+    sweep(Geometry(1, 16, 48, (3, 40), (3, 2), (1, 1), (0, 4))),
+)
+
+
+@each_kind
+@pytest.mark.parametrize("geometry", STEMS)
+def test_few_channels_are_folded_for_the_hopper_kernel(kind, geometry):
+    require_hopper()
+    for mode in ("cross_correlation", "convolution"):
+        ran = check_conv(ops.Conv2d(kind, mode=mode), kind, geometry, is_flipped=mode == "convolution")
+        assert ran & {"conv_3x", "gemm_3x"} and ("fold" in ran or (kind, geometry.channels) == ("dgrad", 16))
+
+
+@each_kind
+def test_an_infinity_in_a_stem_reaches_only_its_own_sums(kind):
+    geometry = STEMS[0]
+    ab = [tensor(shape).abs() + 1 for shape in geometry.shapes(kind)[:2]]
+    ab[kind == "wgrad"][1, 2, 4, 5] = torch.inf
+    check_conv(ops.Conv2d(kind), kind, geometry, ab=ab)
 
 
 @each_kind
@@ -159,8 +206,9 @@ def test_fprop_types(api, dtype, channels):
     plan = ops.Conv2d(api=api, tile=tile, allow_tf32=True)
     for geometry in geometries(15, channels, (16, 144)):
         ab = [channels_last(normal(*s, dtype=dtype)) for s in geometry.shapes("fprop")[:2]]
-        assert check_conv(plan, "fprop", geometry, dtype=dtype, ab=ab if dtype == torch.int8 else None) == {
-            f"conv_{api}x"
+        assert check_conv(plan, "fprop", geometry, dtype=dtype, ab=ab if dtype == torch.int8 else None) - {"fold"} <= {
+            f"conv_{api}x",
+            f"gemm_{api}x",
         }
 
 
@@ -266,5 +314,5 @@ def test_an_output_past_two_gibibytes(api):
     x *= torch.arange(130, device=DEVICE)[:, None, None, None]
     plan, w = fixed("fprop", api, data_format="NHWC", element_D="f32"), ones(72, 1, 2, 8)
     y = plan.run(x, w).flatten(1)
-    assert y.nbytes > 2**31 and families(lambda: plan.run(x[:1], w)) == {f"conv_{api}x"}
+    assert y.nbytes > 2**31 and families(lambda: plan.run(x[:1], w)) - {"fold"} == {f"conv_{api}x"}
     assert y.amin(1).tolist() == y.amax(1).tolist() == [16 * image for image in range(130)]

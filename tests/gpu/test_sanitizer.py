@@ -34,7 +34,7 @@ def test_no_access_is_out_of_bounds(case):
 
 
 @pytest.mark.parametrize(
-    "case", ["gemm_3x", "serial_3x", "sums_3x", "dgrad_3x", "training", "rope", *SCHEDULES_AND_LOADS]
+    "case", ["gemm_3x", "serial_3x", "sums_3x", "dgrad_3x", "training", "rope", "depthwise_wgrad", *SCHEDULES_AND_LOADS]
 )
 def test_no_access_to_shared_memory_races(case):
     require_hopper()

@@ -100,4 +100,5 @@ class Conv2xFamily(Family[ImplicitGemm]):
         splits = parts_within(config.splits, ceil_div(product.k, kernel.tile.k), MAX_GRID_BATCHES)
         workspace = workspace_bytes(kernel, product.blocks(kernel.tile)) if splits > 1 else 0
         slices, mode = largest(splits, config.slices), PARALLEL if config.slices > 1 else SERIAL
-        add_conv_launch(schedule, kernel, self.problem, product, workspace, split_k_slices=slices, split_k_mode=mode)
+        settings = {"split_k_slices": slices, "split_k_mode": mode}
+        add_conv_launch(schedule, kernel, self.problem, product, settings, workspace=workspace)

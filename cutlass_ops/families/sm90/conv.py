@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from ctypes import c_bool, c_int32
+from ctypes import c_bool
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from cutlass_ops.arguments.cutlass_structs import (
     RASTER_ALONG_M,
@@ -21,8 +20,8 @@ from cutlass_ops.arguments.operands import (
     divisor_settings,
     setting,
 )
-from cutlass_ops.arguments.sources import Encoded, Extent, LaunchArguments, Pointer, TensorMap
-from cutlass_ops.arguments.symbolic import ceil_div, example, largest
+from cutlass_ops.arguments.sources import ConstantValue, Encoded, LaunchArguments, Pointer, Setting, TensorMap
+from cutlass_ops.arguments.symbolic import ceil_div, example, largest, round_up
 from cutlass_ops.arguments.views import MAX_ALIGNMENT
 from cutlass_ops.emitter.cpp import boolean
 from cutlass_ops.emitter.kernels import HOPPER, Tile
@@ -36,14 +35,16 @@ from cutlass_ops.families.convolution import (
 from cutlass_ops.families.family import Estimate, Family
 from cutlass_ops.families.problem import Config, GemmProblem
 from cutlass_ops.families.schedule import Schedule
-from cutlass_ops.families.sm90.cost import wave_time
-from cutlass_ops.families.sm90.kernels import HopperGemm
+from cutlass_ops.families.sm90.cost import Model, wave_time
+from cutlass_ops.families.sm90.kernels import HopperGemm, Side
 from cutlass_ops.families.sm90.rules import k_step, tma_visitor, wgmma_kernel, wgmma_objection
-from cutlass_ops.families.sm90.tiling import Columns, stripe_settings
+from cutlass_ops.families.sm90.tiling import Columns, stripe_settings, tiles_across, tiling_objection
 
 _MAX_CORNER, _MAX_REACH, _MAX_STRIDE = 127, 254, 8
 """The limits of TMA's im2col mode in two dimensions."""
-_MIN_CHANNEL_BYTES = 64
+WGRAD_CHANNELS = 64
+"""Each tap has whole lines of a tile's sums."""
+MIN_CHANNEL_BYTES = 64
 """A 3.x step takes 128 bytes of channels. With less than half of that, 2.x is faster."""
 _ROW_TIME = 1.25
 """The nanoseconds that a block waits for 128 bytes from L2 while all of them load."""
@@ -64,7 +65,7 @@ class Gathered:
     operand: str
     dtype: DType
     channels: int
-    pixels: int
+    pixels: ConstantValue | Setting
 
     def read(self, arguments: LaunchArguments) -> TensorMap:
         (extents, strides), settings = _axes(arguments, self.operand), arguments.settings
@@ -73,7 +74,7 @@ class Gathered:
             first + (settings[f"{axis}.positions.value"] - 1) * step + 1 - extent
             for axis, first, step, extent in zip("wh", lower, steps, extents[1:], strict=False)
         )
-        address, box = Pointer(self.operand).read(arguments), (self.channels, self.pixels)
+        address, box = Pointer(self.operand).read(arguments), (self.channels, self.pixels.read(arguments))
         return TensorMap(address, self.dtype, extents, strides, box, (1, *steps, 1), lower, upper)
 
 
@@ -84,7 +85,7 @@ class Taps:
     operand: str
     dtype: DType
     channels: int
-    lines: int
+    lines: ConstantValue | Setting
 
     def read(self, arguments: LaunchArguments) -> TensorMap:
         extents, strides = _axes(arguments, self.operand)
@@ -92,7 +93,7 @@ class Taps:
             self.operand == "A"
         ):  # The output gradient's pixels are evenly spaced, so it passes for a filter with one tap.
             extents, strides = (extents[0], 1, 1, math.prod(extents[1:])), (0, 0, strides[0])
-        address, box = Pointer(self.operand).read(arguments), (self.channels, 1, 1, self.lines)
+        address, box = Pointer(self.operand).read(arguments), (self.channels, 1, 1, self.lines.read(arguments))
         return TensorMap(address, self.dtype, extents, strides, box, (1, 1, 1, 1))
 
 
@@ -107,7 +108,8 @@ def im2col_loads(gathered: Gathered, other: Taps) -> Struct:
         other=Field(Encoded, other),
         h=axis("h"),
         w=axis("w"),
-        channels=Field(c_int32, Extent(gathered.operand, 3)),
+        channels=setting("channels"),
+        pixels=setting("k"),
         is_reversed=setting("is_reversed", c_bool),
     )
 
@@ -116,7 +118,7 @@ def im2col_loads(gathered: Gathered, other: Taps) -> Struct:
 class HopperConv(HopperGemm):
     kind: ConvKind
     gathers_b: bool
-    """Whether the image is the GEMM's B: in wgrad, and where the product is transposed."""
+    """Whether the image is the GEMM's B, as in wgrad or in a transposed fprop."""
 
     @property
     def headers(self) -> tuple[str, ...]:
@@ -124,38 +126,27 @@ class HopperConv(HopperGemm):
 
     @property
     def name(self) -> str:
-        return f"cutlass_ops_conv_3x_{self.a.dtype.short}_{self.tile.label}_{self.tile.schedule}_{self.kind}"
+        return f"{super().name.replace('_gemm_', '_conv_')}_{self.kind}"
+
+    @property
+    def _granule(self) -> int:
+        """A box of wgrad's image lies within one tap."""
+        return self.tile.k if self.kind == "wgrad" and self.gathers_b else super()._granule
+
+    def _lines(self, side: Side) -> ConstantValue | Setting:
+        is_narrowed = self.is_elastic and side.operand == "B" and side.is_k_major
+        return Setting("B.wide_box") if is_narrowed else ConstantValue(side.lines)
 
     def _loads(self) -> tuple[str, Struct]:
         gathered, other = self.sides[::-1] if self.gathers_b else self.sides
         image, rest = "BA" if self.kind == "wgrad" else "AB"  # The operands keep the convolution's names.
         dtype, line = self.a.dtype, self.tile.k
-        maps = Gathered(image, dtype, line, gathered.lines), Taps(rest, dtype, line, other.lines)
+        maps = Gathered(image, dtype, line, self._lines(gathered)), Taps(rest, dtype, line, self._lines(other))
         return f"Im2colLoads<Tile, A, B, k{self.kind.capitalize()}, {boolean(self.gathers_b)}>", im2col_loads(*maps)
 
 
-class _Sweep(NamedTuple):
-    """How the window moves over the gathered image, along one axis."""
-
-    first: int
-    stride: int
-    taps: int
-    dilation: int
-    positions: int
-    pixels: int
-
-
-def _sweeps(problem: ConvProblem) -> Iterator[_Sweep]:
-    sizes, window = problem.sizes, problem.window
-    images, windows = ("PQ", "HW") if problem.kind == "dgrad" else ("HW", "PQ")
-    for axis, taps in enumerate((sizes["R"], sizes["S"])):
-        padding, dilation = window.padding[axis], window.dilation[axis]
-        first = padding - (taps - 1) * dilation if problem.kind == "dgrad" else -padding
-        yield _Sweep(first, window.stride[axis], taps, dilation, sizes[windows[axis]], sizes[images[axis]])
-
-
 def _window_objection(problem: ConvProblem) -> str | None:
-    for first, stride, taps, dilation, positions, pixels in _sweeps(problem):
+    for first, stride, taps, dilation, positions, pixels in problem.sweeps:
         last, reach = first + (positions - 1) * stride + 1 - pixels, (taps - 1) * dilation
         if largest(abs(first), abs(last)) > _MAX_CORNER or reach > _MAX_REACH or stride > _MAX_STRIDE:
             return f"TMA takes strides up to {_MAX_STRIDE}, and paddings and dilated filters up to {_MAX_CORNER} pixels"
@@ -163,8 +154,8 @@ def _window_objection(problem: ConvProblem) -> str | None:
 
 
 def _window_settings(problem: ConvProblem) -> dict[str, int]:
-    settings: dict[str, int] = {"is_reversed": (problem.kind == "dgrad") != problem.window.is_flipped}
-    for axis, sweep in zip("hw", _sweeps(problem), strict=True):
+    settings: dict[str, int] = {"is_reversed": problem.is_reversed}
+    for axis, sweep in zip("hw", problem.sweeps, strict=True):
         settings |= {f"{axis}.{name}": value for name, value in sweep._asdict().items()}
         settings |= divisor_settings(f"{axis}.positions", sweep.positions)
     return settings
@@ -186,10 +177,17 @@ class HopperConvFamily(Family[ImplicitGemm]):
         a, b = (view.narrowed(-1, 0, self._steps() * k_step(product)) for view in (product.a, product.b))
         return replace(product, a=a, b=b).transposed() if config.swaps else replace(product, a=a, b=b)
 
+    def _can_swap(self) -> bool:
+        """Of the operands with uneven pixels, only a line store can have them along its columns."""
+        if not self.problem.uneven:
+            return True
+        operands = self.problem.fitted(tma_visitor(self.problem.product.fusion, stores_lines=True)).operands
+        return all(operand.kind == "line_store" for operand in operands if operand.name in self.problem.uneven)
+
     def _tiles(self) -> Iterator[tuple[Tile, bool]]:
         """With whether the product is transposed. WGMMA is fastest on a wide tile, so few channels make its rows."""
         k, channels, is_wgrad = k_step(self.problem.product), self.problem.product.n, self.problem.conv.kind == "wgrad"
-        can_swap = not is_wgrad and not self.problem.uneven
+        can_swap = not is_wgrad and self._can_swap()
         if tile := self.asked.tile:
             yield tile, can_swap and (tile.cluster == (1, 2) or channels <= tile.m < tile.n)
         elif is_wgrad:
@@ -203,12 +201,15 @@ class HopperConvFamily(Family[ImplicitGemm]):
                 yield Tile(128, 192, k, schedule="pingpong"), True
 
     def configs(self) -> list[Config]:
+        if self.asked.tile and self.asked.width:
+            return [replace(self.asked, swaps=bool(self.asked.swaps) and self._can_swap())]
         return [replace(self.asked, tile=tile, swaps=swaps) for tile, swaps in self._tiles()]
 
     def kernel(self, config: Config) -> HopperConv:
         seen, kind = self._seen(config), self.problem.conv.kind
-        visitor = self.problem.fitted(tma_visitor(seen.fusion))
-        return wgmma_kernel(HopperConv, seen, visitor, config, kind=kind, gathers_b=config.swaps or kind == "wgrad")
+        visitor = self.problem.fitted(tma_visitor(seen.fusion, stores_lines=True))
+        own = {"gathers_b": bool(config.swaps) != (kind == "wgrad"), "is_elastic": bool(config.width)}
+        return wgmma_kernel(HopperConv, seen, visitor, config, kind=kind, is_split=config.splits != 1, **own)
 
     def problem_objection(self) -> str | None:
         conv, asked, dtype = self.problem.conv, self.asked, self.problem.conv.a.dtype
@@ -216,15 +217,15 @@ class HopperConvFamily(Family[ImplicitGemm]):
             return f"its kernels need {HOPPER}, and the target is {self.gpu.arch}"
         if dtype is F32 or (conv.kind != "fprop" and dtype.bytes != 2):
             return "WGMMA takes f32 only with allow_tf32=True, and for the gradients only 16-bit floats"
-        if conv.groups > 1 or asked.splits > 1 or (asked.slices > 1 and conv.kind != "wgrad"):
+        if conv.groups > 1 or asked.splits_k or (asked.slices > 1 and conv.kind != "wgrad"):
             return "its convolutions have no groups, and of split-K only wgrad's parallel one"
         if conv.alignment < MAX_ALIGNMENT:
             return f"TMA needs addresses, strides and channels in multiples of 16 bytes, not {conv.alignment}"
-        if conv.kind == "wgrad" and (conv.sizes["C"] % 64 or even_stride(conv.a, PIXELS) is None):
-            return (
-                "its wgrad needs a multiple of 64 input channels, and an output gradient without gaps between its lines"
-            )
-        has_few = example(conv.a.shape[3]) * dtype.bytes < _MIN_CHANNEL_BYTES
+        if conv.kind == "wgrad" and even_stride(conv.a, PIXELS) is None:
+            return "its wgrad needs an output gradient without gaps between its lines"
+        if conv.kind == "wgrad" and conv.sizes["C"] % WGRAD_CHANNELS:
+            return f"its wgrad needs sums for a multiple of {WGRAD_CHANNELS} input channels"
+        has_few = example(conv.a.shape[3]) * dtype.bytes < MIN_CHANNEL_BYTES
         if asked.api is None and conv.kind != "wgrad" and has_few:
             return "it is slow on so few channels"
         return _window_objection(conv)
@@ -234,15 +235,19 @@ class HopperConvFamily(Family[ImplicitGemm]):
         tile, line = kernel.tile, 128 // kernel.a.dtype.bytes
         if tile.k != line:
             return f"a convolution's tile has a k of {line}, not {tile.k}"
-        if kernel.kind != "fprop" and tile.n % 64:
+        if not kernel.sides[1].is_k_major and tile.n % 64:
             return f"a gradient's tile has an n that is a multiple of 64, not {tile.n}"
-        if tile.cluster not in ((1, 1), (1, 2) if kernel.gathers_b else (2, 1)):
-            return f"only two blocks that gather different pixels or taps can be a cluster, which {tile.cluster} is not"
-        return wgmma_objection(kernel)
+        return wgmma_objection(kernel) or tiling_objection(kernel, config)
 
     def cost(self, config: Config, limit: float) -> Estimate:
         kernel, seen = self.kernel(config), self._seen(config)
         tile, tiles = kernel.tile, seen.blocks(kernel.tile)
+        if config.width:
+            conv, batches = self.problem.conv, seen.batch[0]
+            a, b = (view.size * view.dtype.bytes // batches for view in (conv.a, conv.b))
+            order = 1, RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N
+            model = Model(kernel, seen, self.gpu, config.splits, (b, a) if config.swaps else (a, b))
+            return model.fastest(replace(config, has_tail=False, order=config.order or order), limit)
         if kernel.kind == "wgrad":  # Slices fill the GPU, so only padding and the tile's shape count.
             return Estimate(tiles * (tile.m + 32) * (tile.n + 32), config)
         rows_read = tile.m / tile.cluster[1] + tile.n / tile.cluster[0]  # From L2, for one step of one block
@@ -253,7 +258,10 @@ class HopperConvFamily(Family[ImplicitGemm]):
         kernel, seen = self.kernel(config), self._seen(config)
         shape = seen.fusion.outputs[0].view.shape
         order = 1, RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N  # Consecutive blocks take the same pixels.
-        settings = stripe_settings(kernel, shape, Columns.even(kernel.tile.n, shape[2]), order, self.gpu)
-        add_conv_launch(
-            schedule, kernel, self.problem, seen, 0, **settings, **_window_settings(self.problem.conv), k=seen.k
-        )
+        columns, conv = Columns.even(config.width or kernel.tile.n, shape[2]), self.problem.conv
+        settings = stripe_settings(kernel, shape, columns, replace(config, order=config.order or order), self.gpu)
+        channels = conv.sizes["C"] if conv.kind == "wgrad" else round_up(conv.a.shape[3], kernel.tile.k)
+        settings |= _window_settings(conv) | {"k": seen.k, "channels": channels}
+        settings["B.wide_box"] = columns.width // kernel.tile.cluster[0]
+        across = tiles_across(kernel, columns, config, shape[2])
+        add_conv_launch(schedule, kernel, self.problem, seen, settings, tiles_n=across)

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from cutlass_ops.arguments.cutlass_structs import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.dtypes import E4M3, I8, U4
-from cutlass_ops.arguments.operands import TMA_KINDS
+from cutlass_ops.arguments.operands import STAGED_KINDS
 from cutlass_ops.arguments.symbolic import ceil_div, round_up
 from cutlass_ops.families.family import Estimate
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
-from cutlass_ops.families.sm90.kernels import HopperElastic, HopperGemm
-from cutlass_ops.families.sm90.tiling import Order, may_have_tail, useful_widths, with_tail
+from cutlass_ops.families.sm90.kernels import HopperGemm
+from cutlass_ops.families.sm90.tiling import Order, may_have_tail, split_objection, useful_widths, with_tail
 from cutlass_ops.families.stream_k import Sharing
 
 _TENSOR_RATE = 8192
@@ -72,9 +72,9 @@ class _Sizes(NamedTuple):
 class _Tiles:
     """The times of one tile of a kernel, for a K."""
 
-    def __init__(self, kernel: HopperGemm, k: int) -> None:
+    def __init__(self, kernel: HopperGemm, k: int, splits: int = 1) -> None:
         self._tile = tile = kernel.tile
-        self._steps = ceil_div(k, tile.k * kernel.parts)
+        self._steps = ceil_div(k, tile.k * splits)
         self._area_time = self._steps * tile.k * max(kernel.a.dtype.bytes, kernel.b.dtype.bytes) / _TENSOR_RATE
         is_decoded = kernel.scaling and kernel.b.dtype.bytes == 2
         self._min_area = tile.m * _DECODING[kernel.a.dtype] if is_decoded else _MIN_AREA
@@ -108,19 +108,23 @@ def _slowest(power: int, first: float, second: float, third: float) -> float:
 class Model(_Tiles):
     """A kernel on a whole product."""
 
-    def __init__(self, kernel: HopperGemm, problem: GemmProblem, gpu: Gpu) -> None:
+    def __init__(
+        self, kernel: HopperGemm, problem: GemmProblem, gpu: Gpu, splits: int = 1, stored: tuple[int, int] | None = None
+    ) -> None:
         sizes = _Sizes(math.prod(problem.batch), problem.m, problem.n, problem.k, gpu.sm_count)
-        super().__init__(kernel, sizes.k)
+        super().__init__(kernel, sizes.k, splits)
+        self.splits = splits
         self.kernel, self.sizes, (_, m, n, k, _), tile = kernel, sizes, sizes, kernel.tile
         is_clustered = tile.cluster != (1, 1)
         self._waiting = self._steps * (_CLUSTER_LATENCY if is_clustered else _LATENCY) / (tile.stages or 1)
-        self._start = _START + _CLUSTER_START * is_clustered + _ELASTIC_START * isinstance(kernel, HopperElastic)
-        self._start += _SENDING * (kernel.parts > 1)
+        self._start = _START + _CLUSTER_START * is_clustered + _ELASTIC_START * kernel.is_elastic
+        self._start += _SENDING * kernel.is_split
         self._a_bytes, self._b_bytes = (
             m * k * kernel.sides[0].depth / tile.k * kernel.a.dtype.bytes,
             n * k * kernel.b.dtype.bytes,
         )
-        moved = sum([operand.dtype.bytes for operand in kernel.visitor.operands if operand.kind in TMA_KINDS])
+        self._stored = stored or (self._a_bytes, self._b_bytes)
+        moved = sum([operand.dtype.bytes for operand in kernel.visitor.operands if operand.kind in STAGED_KINDS])
         self._writing = m * n / self.branches * moved / _WRITE_RATE
         self._down = ceil_div(m, tile.m * tile.cluster[0])
 
@@ -140,7 +144,7 @@ class Model(_Tiles):
     def blocks(self, columns: int) -> int:
         """For so many columns of tiles."""
         down, across = self._tile.cluster
-        return self.sizes.batches * self._down * down * round_up(columns, across) * self.kernel.parts
+        return self.sizes.batches * self._down * down * round_up(columns, across) * self.splits
 
     def waves(self, columns: int) -> int:
         return ceil_div(self.blocks(columns), self.sizes.sm_count)
@@ -148,7 +152,7 @@ class Model(_Tiles):
     def time(self, width: int, busy: float) -> float:
         """The whole kernel, if the busiest SM computes for this long before its last epilogue."""
         a, b, across = self._a_bytes, self._b_bytes, ceil_div(self.sizes.n, width * self._tile.cluster[1])
-        dram = (a * (_REREADING if across > 1 else 1) + b) / READ_RATE + self._writing
+        dram = (self._stored[0] * (_REREADING if across > 1 else 1) + self._stored[1]) / READ_RATE + self._writing
         l2, batches = (a * across + b * self._down) / _L2_RATE, self.sizes.batches
         return self._start + _slowest(3, busy, batches * dram, batches * l2) + self.epilogue(width)
 
@@ -169,8 +173,8 @@ class Model(_Tiles):
         order = config.order or self.order()
         kernel, (batches, m, n, _, sm_count), mainloop = self.kernel, self.sizes, self.mainloop(width)
         wave, waves = self.overlapped(mainloop, self.epilogue(width)), self.waves(ceil_div(n, width))
-        yield Trial(self.time(width, (waves - 1) * wave + mainloop), width, order)
-        if waves == 1 or not (isinstance(kernel, HopperElastic) and may_have_tail(kernel, batches)):
+        yield Trial(self.time(width, (waves - 1) * wave + mainloop) * (1.2 if config.has_tail else 1), width, order)
+        if waves == 1 or config.has_tail is False or not (may_have_tail(kernel, batches)):
             return
         _, wide, tail_width, tail = with_tail(kernel, width, m, n, sm_count)
         if tail and tail_width < width:
@@ -202,9 +206,11 @@ class Model(_Tiles):
         """With the width, the order and the sharing of tiles that the config leaves open."""
         kernel, best = self.kernel, None
         widths = [kernel.tile.n]
-        if isinstance(kernel, HopperElastic):
+        if kernel.is_elastic:
             widths = [config.width] if config.width > 0 else useful_widths(kernel, self.sizes.n)
         for width in widths:  # The widest first
+            if kernel.is_split and split_objection(kernel, width, self.splits):
+                continue
             if self.min_time(width) >= limit:
                 break
             for trial in self.shared_tiles(config) if kernel.shares_tiles else self.whole_tiles(width, config):
@@ -212,7 +218,7 @@ class Model(_Tiles):
                     best, limit = trial, trial.time
         if best is None:
             return Estimate(math.inf, config)
-        width = best.width if isinstance(kernel, HopperElastic) else 0
+        width = best.width if kernel.is_elastic else 0
         return Estimate(
             best.time, replace(config, width=width, order=best.order, has_tail=best.has_tail, parts=best.parts)
         )

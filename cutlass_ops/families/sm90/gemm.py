@@ -22,7 +22,7 @@ from cutlass_ops.families.family import Estimate, Family
 from cutlass_ops.families.problem import ANY_WIDTH, Config, GemmProblem, Gpu
 from cutlass_ops.families.schedule import Schedule, add_gemm_launches
 from cutlass_ops.families.sm90.cost import Model
-from cutlass_ops.families.sm90.kernels import EVICT_FIRST, EVICT_NORMAL, HopperElastic, HopperGemm, HopperStreamK
+from cutlass_ops.families.sm90.kernels import EVICT_FIRST, EVICT_NORMAL, HopperGemm, HopperStreamK
 from cutlass_ops.families.sm90.rules import (
     k_step,
     operands_objection,
@@ -38,7 +38,8 @@ from cutlass_ops.families.sm90.tiling import (
     box_settings,
     may_have_tail,
     stripe_settings,
-    width_objection,
+    tiles_across,
+    tiling_objection,
     with_tail,
 )
 from cutlass_ops.families.stream_k import counting_objection, sharing_of, workspace_bytes
@@ -96,7 +97,7 @@ def _may_slice(problem: GemmProblem, asked: Config) -> bool:
 
 def config_for_slices(problem: GemmProblem, asked: Config, gpu: Gpu) -> Config | None:
     """The one kernel of the library's own parallel slices, if it may have any. It serves any epilogue."""
-    if not _may_slice(problem, asked) or operands_objection(problem, gpu):
+    if not _may_slice(problem, asked) or operands_objection(problem, gpu, takes_odd_sizes=True):
         return None
     is_elastic = not uses_registers(problem) and _has_plain_mainloop(problem, asked)
     tile = _tile(64, 128, k_step(problem), schedule="pingpong")
@@ -119,7 +120,7 @@ class HopperGemmFamily(Family[GemmProblem]):
         """The problem as a kernel sees it, which with `swaps` is transposed."""
         if bool(swaps) not in self._sides:
             seen = oriented(self.problem).transposed() if swaps else oriented(self.problem)
-            self._sides[bool(swaps)] = seen, tma_visitor(seen.fusion)
+            self._sides[bool(swaps)] = seen, tma_visitor(seen.fusion, stores_lines=True)
         return self._sides[bool(swaps)]
 
     def _fixed(self, tile: Tile, swaps: bool = False) -> Config:
@@ -231,35 +232,37 @@ class HopperGemmFamily(Family[GemmProblem]):
             yield replace(asked, tile=tile, swaps=swaps, width=0, scheduler="stream_k")
 
     def kernel(self, config: Config) -> HopperGemm:
-        kind = HopperStreamK if config.splits_k else HopperElastic if config.width else HopperGemm
-        if (key := (kind, config.tile, config.swaps)) not in self._kernels:
+        kind, is_split = HopperStreamK if config.splits_k else HopperGemm, bool(config.width) and config.splits != 1
+        if (key := (kind, config.tile, config.swaps, bool(config.width), is_split)) not in self._kernels:
             seen, visitor = self._seen(config.swaps)
-            own = {"has_addend": bool(seen.addend), "positions": seen.positions}
-            self._kernels[key] = wgmma_kernel(kind, seen, visitor, config, **own)
+            own = {"has_addend": bool(seen.addend), "positions": seen.positions, "is_split": is_split}
+            self._kernels[key] = wgmma_kernel(kind, seen, visitor, config, is_elastic=bool(config.width), **own)
         return self._kernels[key]
 
     def problem_objection(self) -> str | None:
-        return operands_objection(self.problem, self.gpu)
+        return operands_objection(self.problem, self.gpu, takes_odd_sizes=True)
 
     def objection(self, config: Config) -> str | None:
         kernel, (seen, _) = self.kernel(config), self._seen(config.swaps)
-        if reason := wgmma_objection(kernel):
+        if reason := wgmma_objection(kernel) or tiling_objection(kernel, config):
             return reason
-        if isinstance(kernel, HopperElastic):
-            return width_objection(kernel, config.width)
         if kernel.shares_tiles:
             return counting_objection(seen.blocks(kernel.tile), ceil_div(seen.k, kernel.tile.k))
         return None
 
     def cost(self, config: Config, limit: float) -> Estimate:
-        return Model(self.kernel(config), self._seen(config.swaps)[0], self.gpu).fastest(config, limit)
+        return Model(
+            self.kernel(config),
+            self._seen(config.swaps)[0],
+            self.gpu,
+            config.splits if config.width or self.problem.is_quantized else 1,
+        ).fastest(config, limit)
 
     def launches(self, schedule: Schedule, config: Config) -> None:
         kernel, (seen, _), gpu = self.kernel(config), self._seen(config.swaps), self.gpu
-        width, (m, n), order = config.width or kernel.tile.n, seen.outputs, config.order
-        assert order is not None
+        width, (m, n) = config.width or kernel.tile.n, seen.outputs
         columns = Columns.even(width * kernel.output_n // kernel.tile.n, n)
-        if isinstance(kernel, HopperElastic) and config.has_tail and may_have_tail(kernel, math.prod(seen.batch)):
+        if config.has_tail and may_have_tail(kernel, math.prod(seen.batch)):
             columns = with_tail(kernel, width, seen.m, n, gpu.sm_count)
         # In decoding the weights are the first operand and are read once, so they should not push others out of L2.
         rows, across, batches = map(example, (seen.m, seen.n, math.prod(seen.batch)))
@@ -270,7 +273,7 @@ class HopperGemmFamily(Family[GemmProblem]):
             common |= {"border": (border := round_up(seen.k, kernel.tile.k)), "k": border + seen.addend[0].shape[-1]}
 
         def settings_of(part: GemmProblem) -> dict[str, int]:
-            settings = common | stripe_settings(kernel, (*part.batch, *part.outputs), columns, order, gpu)
+            settings = common | stripe_settings(kernel, (*part.batch, *part.outputs), columns, config, gpu)
             if kernel.shares_tiles:
                 splits, shared, blocks = sharing_of(kernel, part, config, gpu).division(config.parts)
                 settings |= {"splits": splits, "shared_tiles": shared // kernel.cluster_size, BLOCKS: blocks}
@@ -285,5 +288,5 @@ class HopperGemmFamily(Family[GemmProblem]):
             settings_of,
             workspace=workspace_bytes(kernel, shared),
             counters=shared * kernel.team_threads // 32,
-            tiles_n=columns.wide + columns.tail,
+            tiles_n=tiles_across(kernel, columns, config, n),
         )

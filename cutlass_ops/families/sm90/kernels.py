@@ -18,6 +18,7 @@ from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.arguments.mirror import Array, Field, Struct, Tuple, struct
 from cutlass_ops.arguments.operands import (
     PROGRESS,
+    STAGED_KINDS,
     WORKSPACE,
     KernelOperand,
     addend_of,
@@ -32,7 +33,7 @@ from cutlass_ops.arguments.quantized import ROW_BLOCK
 from cutlass_ops.arguments.sources import Boxes, ConstantValue, Encoded, Setting
 from cutlass_ops.arguments.symbolic import round_up
 from cutlass_ops.emitter.cpp import boolean, template
-from cutlass_ops.emitter.kernels import DirectKernel, Matrix
+from cutlass_ops.emitter.kernels import CLUSTER_PARTS, DirectKernel, Matrix
 from cutlass_ops.emitter.visitor import Placement, Staged, Team, alias_of, members_of, running
 from cutlass_ops.families.sm90.copies import MAX_GROUP, Scaling, gathered_rows, joined
 from cutlass_ops.families.sm90.rules import WgmmaKernel, macros_for
@@ -53,10 +54,17 @@ STRIPES = struct(
     last_stripe=setting("last_stripe"),
     is_along_m=IS_ALONG_M,
 )
+CLUSTER_SPLIT_K = struct(
+    "ClusterSplitK",
+    order=STRIPES,
+    parts=setting(CLUSTER_PARTS),
+    **{name: setting(name) for name in ("owners", "share", "shares")},
+)
 STREAM_K = struct(
     "StreamK", order=STRIPES, shared=setting("shared_tiles"), sums=pointer(WORKSPACE), progress=pointer(PROGRESS)
 )
 
+X = [1, 1]
 MAX_PARTS = 8
 """Blocks in a cluster."""
 
@@ -116,21 +124,24 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class HopperGemm(WgmmaKernel, DirectKernel):
-    """With whole tiles of one width. Its subclasses have other schedules and loads."""
+    """For a product or a batch of them. Its subclasses have other schedules and loads."""
 
     has_addend: bool = field(default=False, kw_only=True)
     scaling: Scaling | None = field(default=None, kw_only=True)
     positions: tuple[DType | None, ...] = field(default=(None, None), kw_only=True)
     """The type of those that gather A, and B."""
-    parts: int = field(default=1, kw_only=True)
-    """The blocks of a cluster that each take a stretch of K."""
+    is_elastic: bool = field(default=False, kw_only=True)
+    """Whether each launch chooses the tiles' width."""
+    is_split: bool = field(default=False, kw_only=True)
+    """Whether the blocks of a cluster each take a stretch of one tile's K. Each launch chooses how many."""
 
     namespace = "sm90"
     uses_cutlass = waits_for_predecessor = True
 
     @property
     def name(self) -> str:
-        features = {"scaled": self.scaling, "gathering": any(self.positions), f"split_{self.parts}": self.parts > 1}
+        features = {"scaled": self.scaling, "gathering": any(self.positions)}
+        features |= {"elastic": self.is_elastic, "split": self.is_split}
         return "_".join([super().name, *(name for name, has in features.items() if has)])
 
     @property
@@ -139,15 +150,18 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     @property
     def headers(self) -> tuple[str, ...]:
-        return "sm90/gemm.hpp", *(["sm90/scaled.hpp"] if self.scaling else ["sm90/copies.hpp"] * any(self.positions))
+        copies = ["sm90/scaled.hpp"] if self.scaling else ["sm90/copies.hpp"] * any(self.positions)
+        return "sm90/gemm.hpp", *copies, *["sm90/lines.hpp"] * bool(self.visitor.find("line_store"))
 
     @property
     def macros(self) -> tuple[str, ...]:
-        return macros_for([self._chunk] if self.scaling else self.widths)
+        return macros_for([self._chunk] if self.scaling else self.widths) + (
+            (f"CUTLASS_OPS_REALIGNS {X[0]}",) if self.visitor.find("line_store") else ()
+        )
 
     @property
     def cluster_size(self) -> int:
-        return math.prod(self.tile.cluster) * self.parts
+        return math.prod(self.tile.cluster)
 
     @property
     def promotes(self) -> bool:
@@ -167,8 +181,8 @@ class HopperGemm(WgmmaKernel, DirectKernel):
         tile, blocks = self.tile, self.visitor.blocks
         if self.scaling and tile.k % MAX_GROUP:
             return f"for quantised operands the tile's k must be 128 or 256, but it is {tile.k}"
-        if self.parts > 1 and (tile.schedule != "cooperative" or tile.cluster != (1, 1)):
-            return "to split K, quantised operands need a cooperative tile without a cluster"
+        if self.is_split and (tile.cluster != (1, 1) or (self.scaling and tile.schedule != "cooperative")):
+            return "to split K in a cluster, a tile needs none of its own, and for quantised operands to be cooperative"
         if blocks and (self.output_n % ROW_BLOCK[1] if blocks == "row" else tile.schedule != "cooperative"):
             return f"the epilogue quantises blocks that a {tile.schedule} tile of {tile.label} would part"
         if any(self.positions) and not self.scaling and tile.n > _MAX_GATHERING_N:
@@ -183,9 +197,16 @@ class HopperGemm(WgmmaKernel, DirectKernel):
         return None
 
     @property
+    def _granule(self) -> int:
+        """Of an elastic width. A box of 16 columns would be slow along a row-major matrix."""
+        return 32 if any(each.kind in STAGED_KINDS and each.layout == "row" for each in self.visitor.operands) else 16
+
+    @cached_property
     def widths(self) -> range:
-        """That a launch can give its tiles."""
-        return range(self.tile.n, self.tile.n + 1)
+        """That a launch can give its tiles. A far narrower one would waste the stages."""
+        if not self.is_elastic:
+            return range(self.tile.n, self.tile.n + 1)
+        return range(max(self.tile.n // 4 // self._granule, 1) * self._granule, self.tile.n + 1, self._granule)
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -205,28 +226,26 @@ class HopperGemm(WgmmaKernel, DirectKernel):
         return self._tile_bytes + (self.scaling.stage_bytes(self.tile) if self.scaling else 0)
 
     @property
-    def _sent_bytes(self) -> int:
-        return (self.parts - 1) * self.tile.m * self.tile.n * self.accumulator.bytes
-
-    @property
     def epilogue_bytes(self) -> int:
         """The scales of all stages are rounded up to a whole KiB."""
-        return _CONTROL_BYTES * (2 if self.scaling else 1) + self._sent_bytes + self._placement.bytes
+        return _CONTROL_BYTES * (2 if self.scaling else 1) + self._placement.bytes
 
     @property
     def _stages_end(self) -> int:
-        """Shared memory has the barriers, the stages' tiles, their scales, other blocks' sums, and the epilogue."""
+        """Shared memory has the barriers, the stages' tiles, their scales, and the epilogue."""
         return round_up(_CONTROL_BYTES + (self.tile.stages or 0) * self.stage_bytes, _CONTROL_BYTES)
 
     @property
     def shared_bytes(self) -> int:
-        return self._stages_end + self._sent_bytes + self._placement.bytes
+        return self._stages_end + self._placement.bytes
 
     def _boxes_of(self, side: Side) -> BoxKinds:
         return "kNoBoxes" if self.positions[side.operand == "B"] else self._box_kinds(side)
 
     def _box_kinds(self, side: Side) -> BoxKinds:
-        return "kShortLastBox" if side.is_k_major else "kWholeBoxes"
+        if not side.is_k_major:
+            return "kWholeBoxes"
+        return "kTailBoxes" if side.operand == "B" and self.is_elastic else "kShortLastBox"
 
     def _operand_maps(self, side: Side) -> list[Boxes]:
         kinds, whole = self._boxes_of(side), ConstantValue(side.lines)
@@ -247,7 +266,8 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     @cached_property
     def _staged_maps(self) -> dict[KernelOperand, Boxes]:
         """A narrowed tile ends with a whole box."""
-        rows, columns = self.team_threads // 2, self.widths.step if len(self.widths) > 1 else self.subtile_n
+        rows = self.team_threads // 2
+        columns = min(self.widths.step, self.subtile_n) if self.is_elastic else self.subtile_n
         maps = {}
         for operand in self.visitor.operands:
             if operand.kind in ("tma_load", "tma_store"):
@@ -260,10 +280,32 @@ class HopperGemm(WgmmaKernel, DirectKernel):
                 maps[operand] = Boxes(view, operand.dtype, operand.layout, line, ConstantValue(lines), is_ragged)
         return maps
 
+    def _joins(self, operand: KernelOperand) -> bool:
+        """Whether a line store takes a whole column of the tile at once. Each end of a line is slow to write."""
+        is_tall = self.tile.schedule == "pingpong" and self.output_m == 128 and not self.visitor.blocks
+        return (
+            bool(X[1])
+            and is_tall
+            and operand.kind == "line_store"
+            and operand.layout == "column"
+            and not operand.grouping
+        )
+
+    @property
+    def subtile_n(self) -> int:
+        return min(super().subtile_n, 32) if any(map(self._joins, self.visitor.outputs)) else super().subtile_n
+
     @cached_property
     def _placement(self) -> Placement:
         elements, staged = self.team_threads // 2 * self.subtile_n, {}
         subtiles = self.output_m * self.output_n // elements
+        for operand in (each for each in self.visitor.outputs if each.kind == "line_store"):
+            along = self.subtile_n if operand.layout == "row" else self.team_threads // 2
+            lines = f"{boolean(operand.layout == 'row')}, {min(along, _LINE_BYTES // operand.dtype.bytes)}"
+            target = "PixelArguments<Strided<{element}>>" if operand.grouping else "Strided<{element}>"
+            count = 2 if self._joins(operand) else 1
+            text = f"LineStore<TileMap, {{element}}, {lines}, {operand.vector}, {count}, {target}>"
+            staged[operand.name] = Staged(text, min(subtiles, 2) * count * elements * operand.dtype.bytes)
         windows = [operand for operand in self._staged_maps if operand.kind == "tma_store" and operand.constants]
         for operand, boxes in self._staged_maps.items():
             node, stages = (
@@ -283,9 +325,8 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     def _schedule(self) -> tuple[str, Struct]:
         """Its C++ type, and the mirror of its arguments."""
-        if self.parts > 1:
-            return f"ClusterSplitK<Tile, {self.parts}, {self._stages_end}>", STRIPES
-        return "Stripes<Tile, false>", STRIPES
+        name, mirror = ("ClusterSplitK", CLUSTER_SPLIT_K) if self.is_split else ("Stripes", STRIPES)
+        return f"{name}<Tile, {boolean(self.is_elastic)}>", mirror
 
     def _loads(self) -> tuple[str, Struct]:
         """Likewise."""
@@ -374,26 +415,6 @@ struct Arguments {{
 
     def body(self) -> str:
         return running(self.visitor, "schedule", "operands")
-
-
-@dataclass(frozen=True)
-class HopperElastic(HopperGemm):
-    """Each launch chooses the tiles' width."""
-
-    variant = "_elastic"
-
-    @cached_property
-    def widths(self) -> range:
-        """A box of 16 columns would be slow along a row-major matrix, and a far narrower tile wastes the stages."""
-        staged = [operand for operand in self.visitor.operands if operand.kind in ("tma_load", "tma_store")]
-        granule = 32 if any(operand.layout == "row" for operand in staged) else 16
-        return range(max(self.tile.n // 4 // granule, 1) * granule, self.tile.n + 1, granule)
-
-    def _box_kinds(self, side: Side) -> BoxKinds:
-        return "kTailBoxes" if side.operand == "B" and side.is_k_major else super()._box_kinds(side)
-
-    def _schedule(self) -> tuple[str, Struct]:
-        return "Stripes<Tile, true>", STRIPES
 
 
 @dataclass(frozen=True)

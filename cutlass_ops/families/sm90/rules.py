@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -29,7 +29,11 @@ _USUAL_WIDTHS = frozenset({16, 32, 64, 96, 128, 192, 256})
 
 _TMA_BUDGET = 16
 """Bytes of staging for each element of a subtile, beyond the first input's and output's. Other matrices bypass TMA."""
-_STAGED: dict[OperandKind, tuple[OperandKind, int]] = {"load": ("tma_load", 4), "store": ("tma_store", 2)}
+_STAGED: dict[OperandKind, tuple[OperandKind, int]] = {
+    "load": ("tma_load", 4),
+    "store": ("tma_store", 2),
+    "line_store": ("line_store", 2),
+}
 """With the stages of each."""
 _SLOTS: dict[OperandKind, OperandKind] = {"load": "C", "store": "D"}
 _STAGED_TYPES = (U8, I8, I32, *FP8, F16, BF16, F32, TF32)
@@ -80,7 +84,7 @@ class WgmmaKernel(GemmKernel):
         """The epilogue stores a tile in pieces this wide, with a barrier for each."""
         if self.visitor.blocks == "row":
             return ROW_BLOCK[1]
-        main = self.visitor.find("tma_store")
+        main = self.visitor.find("tma_store") or self.visitor.find("line_store")
         moves_columns = any(operand.constants for operand in self.visitor.operands)
         if main and not moves_columns and self.output_n % 64 == 0 and self.team_threads == 128 and not self.pairs:
             # Wide pieces need more registers and shared memory, which further matrices and reductions would lack.
@@ -112,12 +116,13 @@ class WgmmaKernel(GemmKernel):
         """An upper bound on the shared memory that is not the stages'."""
 
 
-def tma_objection(view: View) -> str | None:
+def tma_objection(view: View, is_operand: bool = False) -> str | None:
+    """The lines of A and B may end anywhere, as TMA loads zeros past them."""
     layout = layout_of(view)
     if layout is None:
         return "it has no contiguous axis"
     unit, lines = (-1, -2) if layout == "row" else (-2, -1)
-    whole = view.narrowed(unit, 0, MAX_ALIGNMENT) if is_padded(view) else view
+    whole = view.narrowed(unit, 0, MAX_ALIGNMENT) if is_operand or is_padded(view) else view
     if (alignment := whole.alignment(layout)) < MAX_ALIGNMENT:
         return f"its address, strides and contiguous extent are multiples of only {alignment} bytes, and TMA needs 16"
     if view.shape[lines] > 1 and view.strides[lines] < view.shape[unit]:
@@ -158,13 +163,29 @@ def _with_operands(visitor: Visitor, operands: Iterable[KernelOperand]) -> Visit
     return _interned(Visitor(inputs, outputs, visitor.formula))
 
 
-def tma_visitor(fusion: Fusion) -> Visitor:
+def _has_lines(view: View) -> bool:
+    return view.dtype.storage in _STAGED_TYPES and layout_of(view) is not None
+
+
+def _line_stores(fusion: Fusion, visitor: Visitor) -> Iterator[KernelOperand]:
+    """Where the main output is out of TMA's reach, all such outputs go the same way."""
+    if (main := main_output(fusion)) is None or not tma_objection(main.view):
+        return
+    for operand, view in zip(visitor.outputs, (output.view for output in fusion.outputs), strict=True):
+        if operand.kind == "store" and _has_lines(view) and tma_objection(view):
+            vector = view.alignment(layout := readable_layout(view)) // view.dtype.bytes
+            yield replace(operand, kind="line_store", layout=layout, vector=vector)
+
+
+def tma_visitor(fusion: Fusion, stores_lines: bool = False) -> Visitor:
     """Moves every matrix that TMA can address onto it, as far as shared memory is to spare."""
     (visitor, able), budget = _addressable(fusion), _TMA_BUDGET
     staged: list[KernelOperand] = []
-    for operand in able:
+    for operand in (*(_line_stores(fusion, visitor) if stores_lines else ()), *able):
         kind, stages = _STAGED[operand.kind]
-        need = stages * operand.dtype.bytes * any(other.kind == kind for other in staged)
+        need = (
+            stages * operand.dtype.bytes * any((other.kind == "tma_load") == (kind == "tma_load") for other in staged)
+        )
         if need <= budget:
             budget -= need
             staged.append(replace(operand, kind=kind))
@@ -310,19 +331,24 @@ def _gathering_objection(problem: GemmProblem) -> str | None:
     return None
 
 
-def operands_objection(problem: GemmProblem, gpu: Gpu) -> str | None:
-    """Why no WGMMA kernel can take the problem, whatever its tile."""
+def operands_objection(problem: GemmProblem, gpu: Gpu, takes_odd_sizes: bool = False) -> str | None:
+    """Why no WGMMA kernel can take the problem, whatever its tile.
+
+    With `takes_odd_sizes`, the lines of A and B may end anywhere, and those of the output may also start anywhere.
+    """
     if gpu.arch != HOPPER:
         return f"its kernels need {HOPPER}, and the target is {gpu.arch}"
     if problem.a.dtype in (F32, F64):
         return "WGMMA has no f64, and takes f32 only with allow_tf32=True"
     if any(problem.gatherings) and (reason := _gathering_objection(problem)):
         return reason
-    # A 2.x kernel stores an unaligned output faster, but none takes quantised operands.
-    main, operands = None if problem.is_quantized else main_output(problem.fusion), {"A": problem.a, "B": problem.b}
-    for name, view in (operands | ({main.view.buffer: main.view} if main else {})).items():
-        if reason := tma_objection(view):
-            return f"TMA cannot address {'the product' if name.startswith('<') else name}: {reason}"
+    for name, view in {"A": problem.a, "B": problem.b}.items():
+        if reason := tma_objection(view, takes_odd_sizes and view.dtype.bytes == 2):
+            return f"TMA cannot address {name}: {reason}"
+    # A 2.x kernel stores any other output faster, but none takes quantised operands.
+    main = None if problem.is_quantized else main_output(problem.fusion)
+    if main and not (takes_odd_sizes and _has_lines(main.view)) and (reason := tma_objection(main.view)):
+        return f"TMA cannot address {'the product' if main.view.buffer.startswith('<') else main.view.buffer}: {reason}"
     if problem.fusion.pairing and uses_registers(problem) and not problem.is_quantized:
         return "a mainloop that converts or transposes an operand cannot pair columns"
     if problem.fusion.moves_columns and (uses_registers(problem) or problem.accumulator is F16):

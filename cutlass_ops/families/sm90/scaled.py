@@ -81,5 +81,5 @@ class HopperScaledFamily(HopperGemmFamily):
         assert config.tile is not None
         seen, visitor = self._seen(config.swaps)
         scaling = Scaling.of(seen, config.tile.n // (2 if seen.second_b else 1))
-        own = {"scaling": scaling, "positions": seen.positions, "parts": config.splits}
+        own = {"scaling": scaling, "positions": seen.positions, "is_split": config.splits > 1}
         return wgmma_kernel(HopperGemm, seen, visitor, config, **own)

@@ -1,4 +1,4 @@
-"""How a Hopper launch covers a product with tiles: their stripes, their elastic widths, and the narrower tail."""
+"""How a Hopper launch covers a product with tiles: their stripes, their elastic widths and tail, and any split of K."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import NamedTuple
 from cutlass_ops.arguments.cutlass_structs import RASTER_ALONG_M
 from cutlass_ops.arguments.operands import divisor_settings
 from cutlass_ops.arguments.symbolic import ceil_div, largest, round_up, select, smallest
-from cutlass_ops.emitter.kernels import BLOCKS
-from cutlass_ops.families.problem import Gpu
-from cutlass_ops.families.sm90.kernels import HopperElastic, HopperGemm
+from cutlass_ops.emitter.kernels import BLOCKS, CLUSTER_PARTS
+from cutlass_ops.families.problem import Config, Gpu
+from cutlass_ops.families.sm90.kernels import MAX_PARTS, HopperGemm
 
 Order = tuple[int, int]
 """The swizzle, which is the most clusters across a stripe, and the raster order, which is its direction."""
 
-_WIDEST = (64, 96, 128, 192, 256)
+_WIDEST = (32, 64, 96, 128, 192, 256)
 
 
 class Columns(NamedTuple):
@@ -45,10 +45,11 @@ def box_settings(kernel: HopperGemm, m: int, n: int, columns: Columns) -> dict[s
 
 
 def stripe_settings(
-    kernel: HopperGemm, shape: tuple[int, ...], columns: Columns, order: Order, gpu: Gpu
+    kernel: HopperGemm, shape: tuple[int, ...], columns: Columns, config: Config, gpu: Gpu
 ) -> dict[str, int]:
     """For outputs of the shape (batches, M, N). A tail needs a single batch, and one block across a cluster."""
-    (batches, m, n), (swizzle, raster), cluster = shape, order, kernel.tile.cluster
+    assert config.order is not None
+    (batches, m, n), (swizzle, raster), cluster = shape, config.order, kernel.tile.cluster
     down, across = ceil_div(m, kernel.output_m * cluster[0]), ceil_div(columns.wide, cluster[1])
     length, whole_breadth = (down, across) if raster == RASTER_ALONG_M else (across, down)
     stripes = ceil_div(whole_breadth, swizzle)
@@ -59,20 +60,50 @@ def stripe_settings(
     divisors = {"batch": down * across, "stripe": breadth * length, "breadth": breadth, "down": down}
     for name, value in (divisors | {"last_breadth": whole_breadth - (stripes - 1) * breadth}).items():
         settings |= divisor_settings(name, value)
-    blocks = count * kernel.cluster_size  # A cluster that splits K takes only one tile.
-    return settings | {
-        BLOCKS: blocks if kernel.parts > 1 else smallest(blocks, gpu.resident_blocks(kernel.cluster_size))
-    }
+    if not kernel.is_split:
+        return settings | {BLOCKS: smallest(count * kernel.cluster_size, gpu.resident_blocks(kernel.cluster_size))}
+    owners = owners_of(kernel, columns.width, config.splits)
+    settings |= {CLUSTER_PARTS: config.splits, "owners": owners, "share": columns.width // owners}
+    return settings | {"shares": tiles_across(kernel, columns, config, n), BLOCKS: count * config.splits}
 
 
-def _widths(kernel: HopperElastic) -> range:
+def owners_of(kernel: HopperGemm, width: int, splits: int) -> int:
+    """How many of the blocks that split a tile's K finish a share of its columns."""
+    granules = width // kernel.widths.step if kernel.is_elastic else 1
+    return next(count for count in range(splits, 0, -1) if granules % count == 0)
+
+
+def tiles_across(kernel: HopperGemm, columns: Columns, config: Config, n: int) -> int:
+    """As the epilogue counts them."""
+    if not kernel.is_split:
+        return columns.wide + columns.tail
+    return ceil_div(n, columns.width // owners_of(kernel, columns.width, config.splits))
+
+
+def split_objection(kernel: HopperGemm, width: int, splits: int) -> str | None:
+    owners, tile = owners_of(kernel, width, splits), kernel.tile
+    sent = (splits - (owners == 1)) * tile.m * width // owners * kernel.accumulator.bytes
+    if splits > MAX_PARTS or sent > (tile.stages or 0) * kernel.stage_bytes:
+        return f"a cluster cannot add {splits} parts of a tile of {tile.label}, as their sums have to fit its stages"
+    return None
+
+
+def _widths(kernel: HopperGemm) -> range:
     """The blocks of a cluster share a tile in eights."""
     step = max(kernel.widths.step, 8 * kernel.tile.cluster[0])
     return range(round_up(kernel.widths.start, step), kernel.widths.stop, step)
 
 
-def width_objection(kernel: HopperElastic, width: int) -> str | None:
-    """Beside those to any 3.x kernel. A positive `width` is the one that is asked for."""
+def tiling_objection(kernel: HopperGemm, config: Config) -> str | None:
+    """To the width and the splits, as far as the config has them."""
+    if kernel.is_elastic and (reason := _width_objection(kernel, config.width)):
+        return reason
+    if kernel.is_split and config.splits > 1 and config.width >= 0:
+        return split_objection(kernel, config.width or kernel.tile.n, config.splits)
+    return None
+
+
+def _width_objection(kernel: HopperGemm, width: int) -> str | None:
     if any(kernel.positions):
         return "an elastic tile cannot gather"
     if kernel.output_n != kernel.tile.n or kernel.tile.n not in _WIDEST:
@@ -82,16 +113,16 @@ def width_objection(kernel: HopperElastic, width: int) -> str | None:
     return None
 
 
-def useful_widths(kernel: HopperElastic, n: int) -> list[int]:
+def useful_widths(kernel: HopperGemm, n: int) -> list[int]:
     """For each count of tiles, the narrowest that covers n."""
     return list({-(-n // width): width for width in reversed(_widths(kernel))}.values())
 
 
-def may_have_tail(kernel: HopperElastic, batches: int) -> bool:
-    return kernel.tile.cluster[1] == 1 and batches == 1
+def may_have_tail(kernel: HopperGemm, batches: int) -> bool:
+    return kernel.is_elastic and not kernel.is_split and kernel.tile.cluster[1] == 1 and batches == 1
 
 
-def with_tail(kernel: HopperElastic, width: int, m: int, n: int, sm_count: int) -> Columns:
+def with_tail(kernel: HopperGemm, width: int, m: int, n: int, sm_count: int) -> Columns:
     """Wide tiles fill all waves but the last, and what is left is spread over the remaining places.
 
     It takes no branch on a size, so that an export cuts every size in the same way.

@@ -49,24 +49,41 @@ template <class Element> struct Partials {
     return {m, n, line % down * TileMap::kTileM, tile * TileMap::kTileN, line / down, int(threadIdx.x), tile, across};
   }
 
-  CUTLASS_DEVICE Fragment<Value, kCount> sum(int64_t offset, Site site) const {
-    Strided<Element const> part{split_k.workspace.data() + offset, {batch_stride, split_k.workspace.stride(0), column_stride}};
+  // With so many loads in flight. `load` takes the address of a thread's first element in one part.
+  template <int kInFlight, class Load> CUTLASS_DEVICE auto sum_of(Element const* part, Load load) const {
     cutlass::Array<Value, kCount> sums;
     sums.clear();
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int first = 0; first < split_k.partitions; first += Stock::kPartitionsPerStage) {
-      Fragment<Value, kCount> loaded[Stock::kPartitionsPerStage];
+    for (int left = split_k.partitions; left > 0; left -= kInFlight) {
+      Fragment<Element, kCount> loaded[kInFlight];
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < Stock::kPartitionsPerStage; ++i) {
-        if (first + i < split_k.partitions) loaded[i] = MatrixLoad<TileMap, Element>(part, nullptr, site).load(TileMap::corner(site.thread));
-        part.data += int64_t(split_k.partition_stride) / int64_t(sizeof(Element));
+      for (int i = 0; i < kInFlight; ++i) {
+        if (i < left) loaded[i] = load(part);
+        part += int64_t(split_k.partition_stride) / int64_t(sizeof(Element));
       }
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < Stock::kPartitionsPerStage; ++i) {
-        if (first + i < split_k.partitions) sums = Add<Value>{}(sums, narrow<Value>(loaded[i]));
+      for (int i = 0; i < kInFlight; ++i) {
+        if (i < left) sums = Add<Value>{}(sums, narrow<Value>(convert<Value>(loaded[i])));
       }
     }
     return widen(sums);
+  }
+
+  CUTLASS_DEVICE Fragment<Value, kCount> sum(int64_t offset, Site site) const {
+    using Run = typename MatrixNode<TileMap, Element>::Run;
+    Corner corner = TileMap::corner(site.thread);
+    int row = site.row + corner.row, column = site.column + corner.column, count = row < site.m ? site.n - column : 0;
+    if (count <= 0) return {};
+    Element const* first = split_k.workspace.data() + offset + offset_of({batch_stride, split_k.workspace.stride(0), column_stride}, site.batch, row, column);
+    if (count >= kCount && column_stride == 1 && (reinterpret_cast<uint64_t>(first) | split_k.partition_stride) % alignof(Run) == 0) {
+      return sum_of<(sizeof(Element) > 4 ? 8 : 16)>(first, [](Element const* part) { return Run(*reinterpret_cast<Run const*>(part)).elements; });
+    }
+    return sum_of<8>(first, [&](Element const* part) {
+      Fragment<Element, kCount> elements;
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < kCount; ++j) elements[j] = part[min(j, count - 1) * column_stride];
+      return elements;
+    });
   }
 };
 

@@ -218,7 +218,7 @@ inline Status run(Descriptor const& descriptor, void const* const* addresses, lo
         auto* address = reinterpret_cast<void*>(uintptr_t(value_of(hole)));
         if (CUresult result = encoding.encode(descriptor.driver, address, arguments + hole.at)) return result;
       }
-      if (int result = step.kernel->enqueue(step.target, arguments, step.blocks, stream)) return result;
+      if (int result = step.kernel->enqueue(step.target, arguments, step.blocks, step.parts, stream)) return result;
     }
     return CUDA_SUCCESS;
   });

@@ -10,7 +10,7 @@ static_assert(CUTLASS_MAJOR == 4 && CUTLASS_MINOR == 2, "the argument structs ar
 namespace cutlass_ops::exported {
 
 template <class Launcher> Kernel kernel_of(void (*function)(typename Launcher::Params)) {
-  auto enqueue = [](Target const& target, void* arguments, unsigned, CUstream stream) {
+  auto enqueue = [](Target const& target, void* arguments, unsigned, unsigned, CUstream stream) {
     Prepared<Launcher> prepared;
     return cutlass_ops::enqueue(target, prepared, arguments, stream);
   };

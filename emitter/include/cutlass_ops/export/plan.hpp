@@ -108,7 +108,7 @@ struct Step {
   };
 
   Kernel const* kernel;
-  unsigned blocks;
+  unsigned blocks, parts;  // The second multiplies the kernel's cluster.
   std::vector<char> arguments;
   std::vector<Hole> holes;
   std::vector<std::pair<Hole, Encoding>> maps;
@@ -160,8 +160,8 @@ struct Plan {
   static constexpr Buffer zeroed{-1}, scratch{-2};
   Size zeroed_bytes = 0, scratch_bytes = 0;
 
-  Step& add(Kernel const& kernel, Size blocks = 0) {
-    steps.push_back({&kernel, unsigned(blocks), std::vector<char>(kernel.argument_bytes), {}, {}});
+  Step& add(Kernel const& kernel, Size blocks = 0, unsigned parts = 1) {
+    steps.push_back({&kernel, unsigned(blocks), parts, std::vector<char>(kernel.argument_bytes), {}, {}});
     return steps.back();
   }
 

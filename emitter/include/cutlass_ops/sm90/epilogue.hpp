@@ -122,6 +122,10 @@ template <class Tile, class Formula, class... Operands> struct EpilogueOf : fuse
     if constexpr (Operand::kIsStaged && Operand::kIsInput == kInputs) operand.prepare();
   }
 
+  template <class Operand> CUTLASS_DEVICE static void flush(Operand const& operand, int stage, unsigned subtile) {
+    if constexpr (Operand::kIsStaged) operand.flush(stage, Map::corner(0, subtile % kDown, subtile / kDown));
+  }
+
   // The part of the thread that loads the staged inputs.
   CUTLASS_DEVICE static void load(Barriers& pipeline, Position& stage, int count, Operands... operands) {
     (prepare<true>(operands), ...);
@@ -166,6 +170,7 @@ template <class Tile, class Formula, class... Operands> struct EpilogueOf : fuse
         Map::sync();
         if (thread == 0) (transfer<false>(operands, store_stage, index, nullptr), ...), cute::tma_store_arrive();
         __syncwarp();
+        (flush(operands, store_stage, index), ...);
         store_stage ^= kStoreStages<Map> - 1;
       }
       if (index + 1 == count) break;

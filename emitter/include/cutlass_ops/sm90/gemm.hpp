@@ -66,14 +66,17 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     typename Mainloop::Barriers stages;
     typename Epilogue::Barriers inputs;
   };
-  static_assert(sizeof(Control) <= kScheduleBarrier);
-  static constexpr bool kHasCluster = Tile::kCluster * Schedule::kParts > 1, kHasFourth = kAssistants<Loads> == 4;
+  static_assert(sizeof(Control) <= kScheduleBarriers);
+  static constexpr bool kHasCluster = Tile::kCluster > 1 || Schedule::kSplits, kHasFourth = kAssistants<Loads> == 4;
   static constexpr int kSpare = sizeof(typename Mainloop::Sums) > 128 * 4 ? 32 : 40;  // registers, for two warpgroups that only load
 
   CUTLASS_DEVICE static Control& control() { return *reinterpret_cast<Control*>(shared_memory()); }
 
   CUTLASS_DEVICE static int subtiles(Dealing const& schedule, Work const& work) {
-    return Schedule::is_last(schedule, work) ? Epilogue::subtiles(work) : 0;
+    return Epilogue::subtiles(Schedule::finished(schedule, work));
+  }
+  CUTLASS_DEVICE static Site site(Dealing const& schedule, Work const& work, int thread) {
+    return Epilogue::site(Schedule::finished(schedule, work), thread);
   }
 
   CUTLASS_DEVICE static void deal(Dealing const& schedule) {
@@ -103,7 +106,7 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     auto position = Queue::Position::for_consumer();
     auto stage = Epilogue::Position::for_producer();
     for (Work work; control().queue.template pop<false>(position, work);) {
-      Epilogue::load(control().inputs, stage, subtiles(schedule, work), Operands(arguments, Epilogue::site(work, 0), 0)...);
+      Epilogue::load(control().inputs, stage, subtiles(schedule, work), Operands(arguments, site(schedule, work, 0), 0)...);
     }
   }
 
@@ -130,7 +133,7 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     if (team == 1) Multiplying::pass(team), Storing::pass(team);
     for (Work work; control().queue.template pop<true>(position, work);) {
       if ((position.index + 1) % Tile::kTeams == team) {
-        compute(schedule, work, team, mainloop, epilogue, Operands(arguments, Epilogue::site(work, thread), team)...);
+        compute(schedule, work, team, mainloop, epilogue, Operands(arguments, site(schedule, work, thread), team)...);
       } else {
         mainloop.stage.skip(work.steps);
         if constexpr (Epilogue::kHasLoads) epilogue.loads.skip(subtiles(schedule, work));
@@ -142,7 +145,7 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
   CUTLASS_DEVICE static void run(Dealing const& schedule, typename Loads::Arguments const& factors, typename Operands::Arguments const&... arguments) {
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp == 0) Loads::prefetch_maps(factors);
-    if (warp == 1) control().inputs.init(Tile::kWarps), Schedule::init();
+    if (warp == 1) control().inputs.init(Tile::kWarps), Schedule::init(schedule);
     if (warp == 2) control().queue.pipeline.init(8 + 1 + Epilogue::kHasLoads + kAssistants<Loads>);
     if (warp == 3) control().stages.init(Tile::kWarps * Tile::kCluster, 1 + 32 * kAssistants<Loads>);
     cutlass::arch::fence_barrier_init();

@@ -8,15 +8,15 @@ namespace cutlass_ops::sm90 {
 enum Conv { kFprop, kDgrad, kWgrad };
 
 // The gathered operand is the image (the output gradient in dgrad), and the other one the filter (the output
-// gradient in wgrad). With kGathersB it is the GEMM's B: always in wgrad, and elsewhere if the product is transposed.
+// gradient in wgrad). With kGathersB it is the GEMM's B, as in wgrad or in a transposed fprop.
+//
+// An operand comes as one box of rows if it is K-major, and else as squares. The blocks that share it each load a part
+// of every box's lines.
 template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2colLoads {
   using Gathered = cute::conditional_t<kGathersB, B, A>;
   using Other = cute::conditional_t<kGathersB, A, B>;
   static constexpr int kLine = Tile::kK, kLineBytes = 128;
-  // The other operand comes as rows of K if it is K-major, and else as squares.
-  static constexpr int kBoxLines = Other::kIsKMajor ? Other::kRows : kLine;
-  static_assert(A::kLineBytes == kLineBytes && B::kLineBytes == kLineBytes && (kConv != kWgrad || kGathersB));
-  static_assert((kGathersB ? Tile::kClusterN : Tile::kClusterM) == Tile::kCluster);
+  static_assert(A::kLineBytes == kLineBytes && B::kLineBytes == kLineBytes);
 
   // Along one spatial axis.
   struct Axis {
@@ -26,7 +26,8 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
   struct Arguments {
     TensorMap gathered, other;
     Axis h, w;
-    int channels;
+    int channels;      // in whole lines
+    int pixels;        // of a slice of wgrad
     bool is_reversed;  // whether the window's first tap is the filter's last
   };
 
@@ -48,56 +49,78 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
     return (arguments.is_reversed ? axis.taps - 1 - tap : tap) * axis.dilation;
   }
 
-  // Begins a step, and loads its part of the other operand, which starts at `channel` of the product and at `k` of
-  // the reduction. Returns the step's barrier.
-  CUTLASS_DEVICE static uint64_t* begin_step(Arguments const& arguments, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages> stage,
-                                             int channel, int s, int r, int k) {
-    uint64_t* barrier = pipeline.acquire(stage);
-    pipeline.full[stage.index].arrive_and_expect_tx(Stages<A, B>::kBytes);
-    int own = Tile::rank() * (kBoxLines / Tile::kCluster);
-    CUTLASS_PRAGMA_UNROLL
-    for (int box = 0; box < Other::kRows; box += kBoxLines) {
-      int inner = Other::kIsKMajor ? k : channel + box, outer = (Other::kIsKMajor ? channel : k) + own;
-      char* target = (kGathersB ? Stages<A, B>::a(stage.index) : Stages<A, B>::b(stage.index)) + (box + own) * kLineBytes;
-      if constexpr (Tile::kCluster == 1) cute::SM90_TMA_LOAD_4D::copy(&arguments.other, barrier, kNoHint, target, inner, s, r, outer);
-      else cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&arguments.other, barrier, (1 << Tile::kCluster) - 1, kNoHint, target, inner, s, r, outer);
+  // What this block loads of a tile's B, or of its A.
+  template <bool kIsB> struct Share {
+    using Own = cute::conditional_t<kIsB, B, A>;
+    static constexpr int kSharing = kIsB ? Tile::kClusterM : Tile::kClusterN;
+    int first, rows, own;  // the tile's first row, how many it gets, and the block's first line
+
+    CUTLASS_DEVICE explicit Share(Work const& work) : first(kIsB ? work.column : work.row), rows(kIsB ? work.width : Own::kRows) {
+      own = (kIsB ? Tile::x() : Tile::y()) * ((Own::kIsKMajor ? rows : kLine) / kSharing);
+      if constexpr (!Own::kIsKMajor) rows = (max(min((kIsB ? work.n : work.m) - first, rows), 0) + kLine - 1) / kLine * kLine;
     }
-    return barrier;
-  }
+    CUTLASS_DEVICE static uint16_t blocks() { return kIsB ? Tile::sharing_b() : Tile::sharing_a(); }
+    CUTLASS_DEVICE char* target(int stage, int row) const {
+      return (kIsB ? Stages<A, B>::b(stage) : Stages<A, B>::a(stage)) + (row + own) * kLineBytes;
+    }
+
+    // From `k` of the reduction on, at one tap.
+    CUTLASS_DEVICE void load(TensorMap const& map, uint64_t* barrier, int stage, int s, int r, int k) const {
+      CUTLASS_PRAGMA_UNROLL
+      for (int row = 0; row < (Own::kIsKMajor ? 1 : Own::kRows); row += kLine) {
+        if (!Own::kIsKMajor && row >= rows) break;
+        int inner = Own::kIsKMajor ? k : first + row, outer = (Own::kIsKMajor ? first : k) + own;
+        if constexpr (kSharing == 1) cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kNoHint, target(stage, row), inner, s, r, outer);
+        else cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, blocks(), kNoHint, target(stage, row), inner, s, r, outer);
+      }
+    }
+    CUTLASS_DEVICE void gather(TensorMap const& map, uint64_t* barrier, int stage, int row, int c, Window at, uint16_t across, uint16_t down) const {
+      if constexpr (kSharing == 1) cute::SM90_TMA_LOAD_IM2COL_4D::copy(&map, barrier, target(stage, row), c, at.w, at.h, at.n, across, down);
+      else cute::SM90_TMA_LOAD_IM2COL_MULTICAST_4D::copy(&map, barrier, blocks(), target(stage, row), c, at.w, at.h, at.n, across, down);
+    }
+  };
 
   CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
-    int first = kGathersB ? work.column : work.row, channel = kGathersB ? work.row : work.column, steps = work.steps;
-    auto gather = [&](uint64_t* barrier, int box, int c, Window at, uint16_t across, uint16_t down) {
-      char* target = (kGathersB ? Stages<A, B>::b(stage.index) : Stages<A, B>::a(stage.index)) + box * kLine * kLineBytes;
-      cute::SM90_TMA_LOAD_IM2COL_4D::copy(&arguments.gathered, barrier, target, c, at.w, at.h, at.n, across, down);
+    Share<kGathersB> image(work);
+    Share<!kGathersB> other(work);
+    int steps = work.steps;
+    auto begin_step = [&](int s, int r, int k) {
+      uint64_t* barrier = pipeline.acquire(stage);
+      pipeline.full[stage.index].arrive_and_expect_tx((image.rows + other.rows) * kLineBytes);
+      other.load(arguments.other, barrier, stage.index, s, r, k);
+      return barrier;
     };
 
-    if constexpr (kConv == kWgrad) {  // `steps` are one slice's, and the batch is the slice.
-      // Each kLine columns of the tile lie within one tap. Those past the filter's end repeat its last.
+    if constexpr (kConv == kWgrad) {  // The batch is the slice.
+      // Each kLine rows of the gathered operand lie within one tap.
       constexpr int kBoxes = Gathered::kRows / kLine;
       int c[kBoxes];
       uint16_t down[kBoxes], across[kBoxes];
       CUTLASS_PRAGMA_UNROLL
       for (int box = 0; box < kBoxes; ++box) {
-        unsigned column = min(first + box * kLine, work.n - kLine), tap = column / arguments.channels;
-        c[box] = column % arguments.channels;
+        unsigned row = image.first + box * kLine, tap = row / arguments.channels;
+        c[box] = row % arguments.channels;
         down[box] = reach(arguments, arguments.h, tap / arguments.w.taps);
         across[box] = reach(arguments, arguments.w, tap % arguments.w.taps);
       }
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int pixel = work.batch * steps * kLine; steps > 0; --steps, pixel += kLine, ++stage) {
-        Window at = window(arguments, pixel);
-        uint64_t* barrier = begin_step(arguments, pipeline, stage, channel, 0, 0, pixel);
+      for (int pixel = work.batch * arguments.pixels + work.k; steps > 0; --steps, pixel += kLine, ++stage) {
+        Window at = window(arguments, pixel + image.own);
+        uint64_t* barrier = begin_step(0, 0, pixel);
         CUTLASS_PRAGMA_UNROLL
-        for (int box = 0; box < kBoxes; ++box) gather(barrier, box, c[box], at, across[box], down[box]);
+        for (int box = 0; box < kBoxes; ++box) {
+          if (box * kLine < image.rows) image.gather(arguments.gathered, barrier, stage.index, box * kLine, c[box], at, across[box], down[box]);
+        }
       }
     } else {
-      Window at = window(arguments, first);
+      Window at = window(arguments, image.first + image.own);
+      int c = 0, s = 0, r = 0;
+      if (work.k > 0) c = work.k % arguments.channels, s = work.k / arguments.channels, r = s / arguments.w.taps, s %= arguments.w.taps;
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int c = 0, s = 0, r = 0; steps > 0; --steps, ++stage) {
-        uint64_t* barrier = begin_step(arguments, pipeline, stage, channel, s, r, c);
-        gather(barrier, 0, c, at, reach(arguments, arguments.w, s), reach(arguments, arguments.h, r));
-        if ((c += kLine) >= arguments.channels) c = 0, ++s;
+      for (; steps > 0; --steps, ++stage) {
+        uint64_t* barrier = begin_step(s, r, c);
+        image.gather(arguments.gathered, barrier, stage.index, 0, c, at, reach(arguments, arguments.w, s), reach(arguments, arguments.h, r));
+        if ((c += kLine) == arguments.channels) c = 0, ++s;
         if (s == arguments.w.taps) s = 0, ++r;
       }
     }

@@ -104,9 +104,6 @@ template <class Tile, class A, class B> struct TiledLoads {
 
   CUTLASS_DEVICE static void load(Maps const& maps, uint64_t hint_a, bool is_tail, int batch, Work const& work,
                                   Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
-    // A's tile is shared along N, and B's along M.
-    uint16_t along_n = ((1 << Tile::kCluster) - 1) / ((1 << Tile::kClusterM) - 1) << Tile::x();
-    uint16_t along_m = ((1 << Tile::kClusterM) - 1) << Tile::y() * Tile::kClusterM;
     constexpr int kSpread = Tile::kPairs == kInterleaved ? 2 : 1;
     typename A::Share a(maps.a, work.row, work.m, A::kRows, false, Tile::y());
     typename B::Share b(maps.b, kSpread * work.column, kSpread * work.n, kSpread * work.width, is_tail, Tile::x());
@@ -115,8 +112,8 @@ template <class Tile, class A, class B> struct TiledLoads {
     for (int k = work.k; k < work.end; k += Tile::kK, ++stage) {
       uint64_t* barrier = pipeline.acquire(stage);
       pipeline.full[stage.index].arrive_and_expect_tx(bytes);
-      a.load(Stages<A, B>::a(stage.index), barrier, along_n, hint_a, k / (Tile::kK / A::kDepth), work.end, batch);
-      b.load(Stages<A, B>::b(stage.index), barrier, along_m, kNoHint, k, work.end, batch);
+      a.load(Stages<A, B>::a(stage.index), barrier, Tile::sharing_a(), hint_a, k / (Tile::kK / A::kDepth), work.end, batch);
+      b.load(Stages<A, B>::b(stage.index), barrier, Tile::sharing_b(), kNoHint, k, work.end, batch);
     }
   }
 };

@@ -1,4 +1,4 @@
-// The epilogue's nodes for matrices that pass through shared memory by TMA, a subtile at a time.
+// The epilogue's nodes for matrices that pass through shared memory, a subtile at a time.
 #pragma once
 #include "cutlass_ops/epilogue/operands.hpp"
 #include "cutlass_ops/sm90/tile.hpp"
@@ -62,6 +62,9 @@ struct Staged : Node<Map, Arguments, Buffers<kStages, Map::kSubtileM * Map::kSub
       }
     }
   }
+
+  // For all threads, once a subtile is whole.
+  CUTLASS_DEVICE void flush(int, Corner) const {}
 
   // Calls transfer(box, x, y) for each box of the subtile whose first element is `corner`, as far as the tile goes.
   template <class Transfer> CUTLASS_DEVICE void for_each_box(int stage, Corner corner, Transfer transfer) const {

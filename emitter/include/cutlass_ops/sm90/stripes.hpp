@@ -7,12 +7,12 @@ namespace cutlass_ops::sm90 {
 // What most schedules leave as it is.
 struct WholeTiles {
   static constexpr bool kMayBeEmpty = false;  // whether a piece can have no steps
-  static constexpr int kParts = 1;            // blocks of a cluster that each take a stretch of one tile's K
+  static constexpr bool kSplits = false;      // whether the blocks of a cluster each take a stretch of one tile's K
 
   // For a warp, before the block's threads first meet.
-  CUTLASS_DEVICE static void init() {}
-  // Whether the piece ends its tile's sums.
-  template <class Arguments> CUTLASS_DEVICE static bool is_last(Arguments const&, Work const&) { return true; }
+  template <class Arguments> CUTLASS_DEVICE static void init(Arguments const&) {}
+  // The columns of a piece whose sums this block has in the end.
+  template <class Arguments> CUTLASS_DEVICE static Work finished(Arguments const&, Work const& work) { return work; }
   // Between a piece's mainloop and its epilogue.
   template <class Mainloop, class... Any> CUTLASS_DEVICE static void exchange(Any&...) {}
   // For a warp that has nothing else to do.
@@ -100,6 +100,10 @@ template <class Tile> struct StreamK : WholeTiles {
   CUTLASS_DEVICE static bool is_last(Arguments const& arguments, Work const& work) {
     return work.end == cute::get<2>(arguments.order.shape);
   }
+  CUTLASS_DEVICE static Work finished(Arguments const& arguments, Work work) {
+    if (!is_last(arguments, work)) work.width = 0;
+    return work;
+  }
 
   // Each warp has its own sums and its own counter, so this needs no barrier.
   template <class Mainloop>
@@ -138,51 +142,91 @@ template <class Tile> struct StreamK : WholeTiles {
   }
 };
 
-// Each cluster has one tile, and each of its blocks a stretch of K. The others send their sums to byte kOffset of the
-// first one's shared memory, and it adds them in order. That takes no workspace, and so suits the shortest kernels.
-template <class Tile, int kParts_, int kOffset> struct ClusterSplitK : WholeTiles {
-  using Order = Stripes<Tile, false>;
-  using Arguments = typename Order::Arguments;
-  static constexpr bool kMayBeEmpty = true;
-  static constexpr int kParts = kParts_, kPartBytes = Tile::kM * Tile::kN * sizeof(float);
-  static_assert(Tile::kCluster == 1 && Tile::kTeams == 1);
+// Each cluster has one tile, and each of its blocks a stretch of K. The blocks then send each other their sums, into
+// the stages that they no longer need, and add them in the order of K. That takes no workspace and no further launch.
+//
+// Of an elastic tile the first few blocks finish an equal share of the columns each. Any other goes to the first block.
+template <class Tile, bool kIsElastic> struct ClusterSplitK : WholeTiles {
+  using Order = Stripes<Tile, kIsElastic>;
+  struct Arguments {
+    typename Order::Arguments order;
+    int parts, owners, share, shares;  // The last counts those of the whole product.
+  };
+  struct Meeting {
+    cutlass::arch::ClusterBarrier multiplied;
+    cutlass::arch::ClusterTransactionBarrier arrived;
+  };
+  static constexpr bool kMayBeEmpty = true, kSplits = true;
+  static_assert(Tile::kCluster == 1 && sizeof(Meeting) == kControlBytes - kScheduleBarriers);
 
-  CUTLASS_DEVICE static int part() { return blockIdx.x % kParts; }
-  CUTLASS_DEVICE static auto& arrived() { return *reinterpret_cast<cutlass::arch::ClusterTransactionBarrier*>(shared_memory() + kScheduleBarrier); }
-  CUTLASS_DEVICE static bool is_last(Arguments const&, Work const&) { return part() == 0; }
+  CUTLASS_DEVICE static int part() { return cute::block_rank_in_cluster(); }
+  CUTLASS_DEVICE static Meeting& meeting() { return *reinterpret_cast<Meeting*>(shared_memory() + kScheduleBarriers); }
 
-  CUTLASS_DEVICE static void init() {
-    if (threadIdx.x % 32 == 0 && part() == 0) arrived().init(1);
+  CUTLASS_DEVICE static void init(Arguments const& arguments) {
+    if (threadIdx.x % 32 == 0) meeting().multiplied.init(arguments.owners * Tile::kWarps), meeting().arrived.init(1);
   }
 
   template <class Push> CUTLASS_DEVICE static void deal(Arguments const& arguments, Push push) {
-    Work work = Order::tile(arguments, blockIdx.x / kParts);
-    int first = work.steps * part() / kParts, last = work.steps * (part() + 1) / kParts;
-    work.steps = last - first, work.k = first * Tile::kK, work.end = min(last * Tile::kK, work.end);
+    Work work = Order::tile(arguments.order, cute::cluster_id_in_grid().x);
+    unsigned steps = work.steps, first = steps * part() / arguments.parts, last = steps * (part() + 1) / arguments.parts;
+    work.steps = last - first, work.k = first * Tile::kK, work.end = min(last * Tile::kK, unsigned(work.end));
     push(work);
   }
 
-  template <class Mainloop> CUTLASS_DEVICE static void exchange(Arguments const&, Work const&, typename Mainloop::Sums& sums, int thread) {
-    constexpr int kPerBlock = Mainloop::kRegisters / 4, kWords = Mainloop::kBlocks * kPerBlock;
-    auto* words = reinterpret_cast<float4*>(shared_memory() + kOffset) + thread;
-    if (part() > 0) {
-      auto in_first = [](void* own) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), 0); };
-      unsigned target = in_first(words + (part() - 1) * kWords * 256), barrier = in_first(&arrived());
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kWords; ++i) {
-        float const* own = &sums[i / kPerBlock][i % kPerBlock * 4];
-        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target + i * 256 * 16),
-                     "r"(barrier), "f"(own[0]), "f"(own[1]), "f"(own[2]), "f"(own[3]) : "memory");
-      }
-      return;
+  CUTLASS_DEVICE static Work finished(Arguments const& arguments, Work work) {
+    if constexpr (kIsElastic) {
+      work.width = arguments.share, work.column += part() * arguments.share;
+      work.tile_n = work.tile_n * arguments.owners + part(), work.tiles_n = arguments.shares;
     }
-    if (thread == 0) arrived().arrive_and_expect_tx((kParts - 1) * kPartBytes);
-    arrived().wait(0);
+    if (part() >= arguments.owners) work.width = 0;
+    return work;
+  }
+
+  // The first block keeps its own sums in their registers. The others' have to move, and so go the way of the rest.
+  template <class Mainloop>
+  CUTLASS_DEVICE static void exchange(Arguments const& arguments, Work const&, typename Mainloop::Sums& sums, int thread) {
+    constexpr int kWords = Mainloop::kRegisters / 4, kBlocks = Mainloop::kBlocks, kThreads = Tile::Map::kThreads;
+    int each = kIsElastic ? unsigned(arguments.share) / (Tile::kN / kWords) : kWords, lane = threadIdx.x % 32;
+    auto* words = reinterpret_cast<uint4*>(shared_memory() + kControlBytes) + thread;
+    bool is_owner = part() < arguments.owners;
+    __syncwarp();
+    if (is_owner) meeting().multiplied.arrive(lane, lane < arguments.parts);
+    meeting().multiplied.wait(0);
+
+    int owner = 0, place = 0;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < (kParts - 1) * kWords; ++i) {
-      float* own = &sums[i % kWords / kPerBlock][i % kPerBlock * 4];
-      float4 other = words[i * 256];
-      own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
+    for (int word = 0; word < kWords; ++word) {
+      if (owner < arguments.owners && owner + part() > 0) {
+        auto there = [&](void* own) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), owner); };
+        unsigned target = there(words + ((part() - (owner == 0)) * each + place) * kBlocks * kThreads);
+        CUTLASS_PRAGMA_UNROLL
+        for (int block = 0; block < kBlocks; ++block) {
+          uint4 own;
+          memcpy(&own, &sums[block][4 * word], sizeof(own));
+          asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target + block * kThreads * 16),
+                       "r"(there(&meeting().arrived)), "r"(own.x), "r"(own.y), "r"(own.z), "r"(own.w) : "memory");
+        }
+      }
+      if (kIsElastic && ++place == each) place = 0, ++owner;
+      if (!kIsElastic) ++place;
+    }
+    if (!is_owner) return;
+
+    int senders = arguments.parts - (part() == 0);
+    if (thread == 0) meeting().arrived.arrive_and_expect_tx(senders * each * kBlocks * kThreads * 16);
+    if (kIsElastic && part() > 0) Mainloop::clear(sums);
+    meeting().arrived.wait(0);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (; senders > 0; --senders, words += each * kBlocks * kThreads) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kWords * kBlocks; ++i) {
+        if (i % (4 * kBlocks) == 0 && i / kBlocks >= each) break;
+        Fragment<typename Mainloop::Register, 4> others;
+        uint4 word = i / kBlocks < each ? words[i * kThreads] : uint4{};
+        memcpy(&others, &word, sizeof(word));
+        CUTLASS_PRAGMA_UNROLL
+        for (int j = 0; j < 4; ++j) Mainloop::add(sums[i % kBlocks][i / kBlocks * 4 + j], others[j]);
+      }
     }
   }
 };

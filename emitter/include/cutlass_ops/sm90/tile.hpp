@@ -31,6 +31,9 @@ struct TileOf {
   CUTLASS_DEVICE static int rank() { return blockIdx.x % kCluster; }
   CUTLASS_DEVICE static int x() { return rank() % kClusterM; }
   CUTLASS_DEVICE static int y() { return rank() / kClusterM; }
+  // A bit for each block that has the same tile of A, and of B.
+  CUTLASS_DEVICE static uint16_t sharing_a() { return ((1 << kCluster) - 1) / ((1 << kClusterM) - 1) << x(); }
+  CUTLASS_DEVICE static uint16_t sharing_b() { return ((1 << kClusterM) - 1) << y() * kClusterM; }
   CUTLASS_DEVICE static int cluster() { return blockIdx.x / kCluster; }
   CUTLASS_DEVICE static int clusters() { return gridDim.x / kCluster; }
 };
@@ -80,7 +83,7 @@ template <int kStages> struct Pipeline {
 };
 
 constexpr int kControlBytes = 1024;  // at the start of shared memory, for the barriers
-constexpr int kScheduleBarrier = kControlBytes - 8;
+constexpr int kScheduleBarriers = kControlBytes - 16;
 
 // Where byte `offset` of a box lies in shared memory, if its lines have kLineBytes and it starts on 1 KiB.
 template <int kLineBytes> CUTLASS_DEVICE unsigned swizzled(unsigned offset) {
