@@ -182,12 +182,14 @@ class ImplicitGemm:
     """A and B only have the types, layouts and alignment of the operands, and at least their sizes."""
     uneven: Mapping[str, View]
     """The operands whose pixels have no single stride. Their views in `product` have a row stride of 0."""
+    is_beside: bool = False
+    """Whether it may run at the same time as the launch before."""
 
     def example(self) -> ImplicitGemm:
         conv, product = self.conv.example(), self.product.example()
         if conv is self.conv and product is self.product:
             return self
-        return ImplicitGemm(conv, product, {name: view.example() for name, view in self.uneven.items()})
+        return ImplicitGemm(conv, product, {name: view.example() for name, view in self.uneven.items()}, self.is_beside)
 
     def fitted(self, visitor: Visitor) -> Visitor:
         def fit(operand: KernelOperand, kind: str) -> KernelOperand:

@@ -145,6 +145,8 @@ class GemmProblem:
     scales: tuple[tuple[Scales, ...], tuple[Scales, ...]] = ((), ())
     """Of A and of B, if it is quantised: one for each of its views. A 4-bit view counts bytes along K."""
     gatherings: tuple[Gathering | None, Gathering | None] = (None, None)
+    slice: int = 0
+    """If it is not 0, the batches are all of one product, and each takes the next so many of K."""
     dynamic: str = ""
     """In an `example`: which of "m", "n" and "k" are dynamic, and so may have any value."""
 
@@ -195,7 +197,7 @@ class GemmProblem:
         second_a, second_b = (view and change(view) for view in (self.second_a, self.second_b))
         fusion, addend = self.fusion.with_views(change), tuple(map(change, self.addend))
         left, right = (tuple([each.with_views(change) for each in side]) for side in self.scales)
-        rest = second_a, second_b, addend, (left, right), self.gatherings
+        rest = second_a, second_b, addend, (left, right), self.gatherings, self.slice
         return GemmProblem(change(self.a), change(self.b), self.accumulator, fusion, *rest)
 
     def example(self) -> GemmProblem:
@@ -221,7 +223,7 @@ class GemmProblem:
     def transposed(self) -> GemmProblem:
         """The same results, computed as the transpose."""
         fusion, addend = self.fusion.transposed(), self.addend[::-1]
-        rest = self.second_b, self.second_a, addend, self.scales[::-1], self.gatherings[::-1]
+        rest = self.second_b, self.second_a, addend, self.scales[::-1], self.gatherings[::-1], self.slice
         return GemmProblem(self.b, self.a, self.accumulator, fusion, *rest)
 
 

@@ -15,6 +15,7 @@ from cutlass_ops.emitter.cpp import boolean, template
 from cutlass_ops.emitter.kernels import BLOCKS, DirectKernel
 from cutlass_ops.emitter.visitor import Placement, Team, Visitor, alias_of, members_of, running
 from cutlass_ops.epilogues.epilogue import PARTS
+from cutlass_ops.families import timing
 from cutlass_ops.families.family import Estimate, Family
 from cutlass_ops.families.fusion import Fusion, direct_visitor
 from cutlass_ops.families.problem import Config, Gpu
@@ -29,9 +30,6 @@ from cutlass_ops.families.schedule import (
 
 REDUCE_TILE = (8, 128)
 """`cutlass_ops::reduce::TileMap`"""
-
-_REDUCE_START, _REDUCE_RATE = 1520, 3200
-"""In nanoseconds, and in bytes for each of those."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +80,6 @@ struct Arguments {{
         return self.visitor.definition()
 
 
-def reduce_time(size: int) -> float:
-    """What parallel split-K's second kernel adds, for so many bytes of partial products."""
-    return _REDUCE_START + size / _REDUCE_RATE
-
-
 class ReduceProblem(NamedTuple):
     partials: View
     """(parts, ..., M, N), with at least one batch axis. The batch axes are those of the epilogue's views."""
@@ -112,7 +105,8 @@ class ReduceFamily(Family[ReduceProblem]):
         return ReduceSplitK(self.gpu.arch, self._first.dtype.storage, direct_visitor(self._fusion))
 
     def cost(self, config: Config, limit: float) -> Estimate:
-        return Estimate(reduce_time(self.problem.partials.size * self._first.dtype.bytes), config)
+        partials = self.problem.partials
+        return Estimate(timing.reduce_time(partials.size * partials.dtype.bytes, partials.shape[0]), config)
 
     def launches(self, schedule: Schedule, config: Config) -> None:
         kernel, partials, first, fusion = self.kernel(config), self.problem.partials, self._first, self._fusion

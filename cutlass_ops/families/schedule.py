@@ -183,7 +183,13 @@ def _of_parts(problem: GemmProblem) -> tuple[dict[str, View], dict[str, int]]:
 
 
 def gemm_arguments(problem: GemmProblem, shared: LaunchArguments, **settings: int) -> LaunchArguments:
-    extents = dict(zip(("m", "n", "k", "batches"), (*problem.outputs, problem.k, problem.batch[0]), strict=True))
+    extents = dict(
+        zip(
+            ("m", "n", "k", "batches", "slice"),
+            (*problem.outputs, problem.k, problem.batch[0], problem.slice),
+            strict=True,
+        )
+    )
     views = {"A": problem.a, "B": problem.b, second_of("A"): problem.second_a, second_of("B"): problem.second_b}
     views |= dict(zip(map(addend_of, "AB"), problem.addend, strict=False))
     parts, own = _of_parts(problem)

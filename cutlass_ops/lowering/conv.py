@@ -46,6 +46,10 @@ from cutlass_ops.lowering.layouts import add_copy, by_extent, zero_empty_sums
 _MIN_PIXELS = 512
 """In a slice of wgrad that the library chooses."""
 
+_STORING = 256
+"""What a phase takes to store its outputs, as a length of K."""
+_MAX_BESIDE = 16
+
 _MAX_BYTES = 2**31 - 1
 """CUTLASS 2.x computes offsets in int32."""
 _MAX_PIXELS = 2**30
@@ -98,19 +102,31 @@ def _add_conv(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu
     if is_split or is_shared or not fits_one_kernel(problem) or _with_whole_lines(problem, config) is not problem:
         _add_in_two_steps(schedule, problem, config, gpu, add)
     else:
-        for piece in pieces:
-            add(schedule, piece, config, gpu)
+        for images in batches:
+            add(schedule, images, config, gpu)
 
 
 def _add_implicit_gemm(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu) -> None:
-    _chosen(implicit_gemm(problem, config.slices), config, gpu).add_to(schedule)
+    """On Hopper the phases of a dgrad run side by side, each on a share of the SMs that suits its work."""
+    phases = sorted(_phases(problem), key=lambda phase: -example(phase.product[2]))
+    works = [example(phase.product[0]) * (example(phase.product[2]) + _STORING) for phase in phases]
+    is_shared = 1 < len(phases) <= _MAX_BESIDE and gpu.arch == HOPPER and config.api != 2
+    start = longest = schedule.time
+    for number, (phase, before, work) in enumerate(
+        zip(phases, itertools.accumulate(works, initial=0), works, strict=False)
+    ):
+        first, end = (gpu.sm_count // 2 * (1000 * each // sum(works)) // 1000 for each in (before, before + work))
+        share = replace(gpu, sm_count=2 * largest(end - first, 1)) if is_shared else gpu
+        _chosen(replace(implicit_gemm(phase, config.slices), is_beside=number > 0), config, share).add_to(schedule)
+        if is_shared:
+            longest, schedule.time = max(longest, schedule.time), start
+    schedule.time = max(longest, schedule.time)
 
 
 def _add_depthwise(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu) -> None:
-    if problem.b.size:
-        chosen(problem, config, gpu).add_to(schedule)
-    else:  # No tap reaches this phase.
-        _add_implicit_gemm(schedule, problem, config, gpu)
+    for phase in _phases(problem):
+        is_empty = not phase.b.size  # No tap reaches it.
+        (_chosen(implicit_gemm(phase, 1), config, gpu) if is_empty else chosen(phase, config, gpu)).add_to(schedule)
 
 
 def _with_whole_lines(problem: ConvProblem, config: Config) -> ConvProblem:
@@ -189,7 +205,7 @@ def _add_in_two_steps(schedule: Schedule, problem: ConvProblem, config: Config, 
         wide = schedule.reserve(SCRATCH, dtype, (*shape[:3], slices * shape[3]))
         partials = replace(wide, shape=(slices, *shape), strides=(shape[3], *wide.strides))
         batches = _batch_slices(replace(problem, fusion=storing_accumulator(wide)))
-        pieces = [piece for images in batches for piece in _phases(images)]
+        pieces = batches
     for piece in pieces:
         add(schedule, piece, config, gpu)
     _add_sums(schedule, partials, problem, gpu)

@@ -12,18 +12,18 @@ from typing import NamedTuple
 from cutlass_ops.arguments.dtypes import BF16, F16, TF32
 from cutlass_ops.arguments.errors import UnsupportedError
 from cutlass_ops.arguments.limits import MAX_EXTENT
-from cutlass_ops.arguments.symbolic import is_dynamic, largest, may_hold, parts_within, round_up, select
+from cutlass_ops.arguments.symbolic import ceil_div, is_dynamic, largest, may_hold, parts_within, round_up, select
 from cutlass_ops.arguments.views import View, layout_of
 from cutlass_ops.emitter.kernels import HOPPER
 from cutlass_ops.epilogues.epilogue import PARTS
 from cutlass_ops.families.choosing import Choice, choose, choose_on_hopper, chosen, refusal
 from cutlass_ops.families.fusion import adding, main_output, storing_accumulator
 from cutlass_ops.families.problem import ANY_WIDTH, Config, GemmProblem, Gpu, branch, in_two, of_branch, unpaired
-from cutlass_ops.families.reduce import reduce_time
 from cutlass_ops.families.schedule import Schedule
 from cutlass_ops.families.sm90.gemm import config_for_slices
 from cutlass_ops.families.sm90.kernels import HopperGemm
 from cutlass_ops.families.sm90.rules import tma_objection
+from cutlass_ops.families.timing import reduce_time
 from cutlass_ops.lowering.elementwise import add_after_product, add_reduce, aligned_copy
 from cutlass_ops.lowering.layouts import (
     collapse,
@@ -232,7 +232,16 @@ def _slice_length(k: int, slices: int) -> int:
     return select(k >= granule, largest(k // (slices * granule), 1) * granule, k)
 
 
-def _sliced(schedule: Schedule, problem: GemmProblem, slices: int) -> _Slices:
+def _sliced(schedule: Schedule, problem: GemmProblem, config: Config) -> _Slices:
+    if config.tile and config.width and not config.splits_k and math.prod(problem.batch) == 1:
+        length = round_up(ceil_div(problem.k, config.slices), config.tile.k)  # The kernel cuts the last one short.
+        shape = (ceil_div(problem.k, length), *problem.batch)
+        partials = schedule.reserve_matrices(problem.accumulator, (*shape, problem.m, problem.n))
+        a, b = (view.broadcast((*shape, *view.shape[-2:])) for view in (problem.a, problem.b))
+        return _Slices(
+            replace(problem, a=a, b=b, fusion=storing_accumulator(partials), slice=length), None, False, partials
+        )
+    slices = config.slices
     length = _slice_length(problem.k, slices)
     count = parts_within(slices, problem.k // length)
     rest = problem.k - count * length
@@ -261,15 +270,15 @@ def _slicings(problem: GemmProblem, asked: Config, gpu: Gpu, has_dynamic_size: b
 
 
 def _sliced_time(problem: GemmProblem, config: Config, gpu: Gpu) -> float:
-    product, _, has_rest, partials = _sliced(Schedule(), problem, config.slices)
+    product, _, has_rest, partials = _sliced(Schedule(), problem, config)
     found = choose(product, config.for_slices(), gpu)
     time = found.time if isinstance(found, Choice) else math.inf
-    return time + (has_rest * _FURTHER_LAUNCH + reduce_time(partials.size * partials.dtype.bytes))
+    return time + (has_rest * _FURTHER_LAUNCH + reduce_time(partials.size * partials.dtype.bytes, partials.shape[0]))
 
 
 def _add_slices(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
     """Equal slices of K are a batch of products, and one more takes any rest."""
-    equal, rest, has_rest, partials = _sliced(schedule, problem, asked.slices)
+    equal, rest, has_rest, partials = _sliced(schedule, problem, asked)
     config = asked.for_slices()
     (found := chosen(collapse(equal, MAX_EXTENT), config, gpu)).add_to(schedule)
     if rest is not None:

@@ -37,6 +37,7 @@ def _batch_into_rows(problem: GemmProblem, max_rows: int) -> GemmProblem:
     if (
         any(view.strides[dim] != 0 for view in (problem.b, problem.second_b, *problem.addend[1:], *b_scales) if view)
         or problem.gatherings[0]
+        or problem.slice
         or any(each.block[0] > 1 for each in problem.scales[0])
         or problem.batch[dim] * problem.m > max_rows
         or not all(can_merge(view, dim) for view in (problem.a, *problem.addend[:1], *a_scales, *fusion.views))

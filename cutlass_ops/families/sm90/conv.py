@@ -25,6 +25,7 @@ from cutlass_ops.arguments.symbolic import ceil_div, example, largest, round_up
 from cutlass_ops.arguments.views import MAX_ALIGNMENT
 from cutlass_ops.emitter.cpp import boolean
 from cutlass_ops.emitter.kernels import HOPPER, Tile
+from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.families.convolution import (
     PIXELS,
     ConvProblem,
@@ -33,9 +34,9 @@ from cutlass_ops.families.convolution import (
     even_stride,
 )
 from cutlass_ops.families.family import Estimate, Family
-from cutlass_ops.families.problem import Config, GemmProblem
+from cutlass_ops.families.problem import Config, GemmProblem, Gpu
 from cutlass_ops.families.schedule import Schedule
-from cutlass_ops.families.sm90.cost import Model, wave_time
+from cutlass_ops.families.sm90.cost import Model, Source
 from cutlass_ops.families.sm90.kernels import HopperGemm, Side
 from cutlass_ops.families.sm90.rules import k_step, tma_visitor, wgmma_kernel, wgmma_objection
 from cutlass_ops.families.sm90.tiling import Columns, stripe_settings, tiles_across, tiling_objection
@@ -46,8 +47,6 @@ WGRAD_CHANNELS = 64
 """Each tap has whole lines of a tile's sums."""
 MIN_CHANNEL_BYTES = 64
 """A 3.x step takes 128 bytes of channels. With less than half of that, 2.x is faster."""
-_ROW_TIME = 1.25
-"""The nanoseconds that a block waits for 128 bytes from L2 while all of them load."""
 
 
 def _axes(arguments: LaunchArguments, operand: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -109,8 +108,8 @@ def im2col_loads(gathered: Gathered, other: Taps) -> Struct:
         h=axis("h"),
         w=axis("w"),
         channels=setting("channels"),
-        pixels=setting("k"),
         is_reversed=setting("is_reversed", c_bool),
+        is_beside=setting("is_beside", c_bool),
     )
 
 
@@ -140,8 +139,11 @@ class HopperConv(HopperGemm):
     def _loads(self) -> tuple[str, Struct]:
         gathered, other = self.sides[::-1] if self.gathers_b else self.sides
         image, rest = "BA" if self.kind == "wgrad" else "AB"  # The operands keep the convolution's names.
-        dtype, line = self.a.dtype, self.tile.k
-        maps = Gathered(image, dtype, line, self._lines(gathered)), Taps(rest, dtype, line, self._lines(other))
+        dtype = self.a.dtype
+        maps = (
+            Gathered(image, dtype, gathered.line, self._lines(gathered)),
+            Taps(rest, dtype, other.line, self._lines(other)),
+        )
         return f"Im2colLoads<Tile, A, B, k{self.kind.capitalize()}, {boolean(self.gathers_b)}>", im2col_loads(*maps)
 
 
@@ -164,18 +166,34 @@ def _window_settings(problem: ConvProblem) -> dict[str, int]:
 class HopperConvFamily(Family[ImplicitGemm]):
     api = 3
 
-    def _steps(self) -> int:
-        """Along K. Each takes one line of shared memory."""
-        conv, line = self.problem.conv, k_step(self.problem.product)
-        if conv.kind == "wgrad":
-            return ceil_div(conv.product[2], line * self.asked.slices)
-        return conv.sizes["R"] * conv.sizes["S"] * ceil_div(conv.a.shape[3], line)
+    def __init__(self, problem: ImplicitGemm, asked: Config, gpu: Gpu) -> None:
+        super().__init__(problem, asked, gpu)
+        self._sides: dict[tuple[bool, int], tuple[GemmProblem, Visitor]] = {}
 
-    def _seen(self, config: Config) -> GemmProblem:
-        """The product as the kernel sees it."""
-        product = self.problem.product
-        a, b = (view.narrowed(-1, 0, self._steps() * k_step(product)) for view in (product.a, product.b))
-        return replace(product, a=a, b=b).transposed() if config.swaps else replace(product, a=a, b=b)
+    def _channels(self, step: int) -> int:
+        """Of each tap, as the kernel counts them."""
+        conv = self.problem.conv
+        return conv.sizes["C"] if conv.kind == "wgrad" else round_up(conv.a.shape[3], step)
+
+    def _seen(self, config: Config) -> tuple[GemmProblem, Visitor]:
+        """The product as the kernel sees it, with a K of whole steps."""
+        assert config.tile is not None
+        conv, product, step = self.problem.conv, self.problem.product, config.tile.k
+        if (key := (bool(config.swaps), step)) not in self._sides:
+            length = round_up(ceil_div(conv.product[2], self.asked.slices), step) if conv.kind == "wgrad" else 0
+            k = (
+                length * self.asked.slices
+                if conv.kind == "wgrad"
+                else conv.sizes["R"] * conv.sizes["S"] * self._channels(step)
+            )
+            a, b = (
+                view.narrowed(-2, 0, rows).narrowed(-1, 0, k)
+                for view, rows in zip((product.a, product.b), conv.product, strict=False)
+            )
+            seen = replace(product, a=a, b=b, slice=length)
+            seen = seen.transposed() if config.swaps else seen
+            self._sides[key] = seen, self.problem.fitted(tma_visitor(seen.fusion, stores_lines=True))
+        return self._sides[key]
 
     def _can_swap(self) -> bool:
         """Of the operands with uneven pixels, only a line store can have them along its columns."""
@@ -206,8 +224,7 @@ class HopperConvFamily(Family[ImplicitGemm]):
         return [replace(self.asked, tile=tile, swaps=swaps) for tile, swaps in self._tiles()]
 
     def kernel(self, config: Config) -> HopperConv:
-        seen, kind = self._seen(config), self.problem.conv.kind
-        visitor = self.problem.fitted(tma_visitor(seen.fusion, stores_lines=True))
+        (seen, visitor), kind = self._seen(config), self.problem.conv.kind
         own = {"gathers_b": bool(config.swaps) != (kind == "wgrad"), "is_elastic": bool(config.width)}
         return wgmma_kernel(HopperConv, seen, visitor, config, kind=kind, is_split=config.splits != 1, **own)
 
@@ -233,35 +250,32 @@ class HopperConvFamily(Family[ImplicitGemm]):
     def objection(self, config: Config) -> str | None:
         kernel = self.kernel(config)
         tile, line = kernel.tile, 128 // kernel.a.dtype.bytes
-        if tile.k != line:
-            return f"a convolution's tile has a k of {line}, not {tile.k}"
+        if tile.k != line and (tile.k != line // 2 or kernel.kind == "wgrad"):
+            return f"a convolution's tile has a k of {line}, or but for wgrad half of that, not {tile.k}"
         if not kernel.sides[1].is_k_major and tile.n % 64:
             return f"a gradient's tile has an n that is a multiple of 64, not {tile.n}"
         return wgmma_objection(kernel) or tiling_objection(kernel, config)
 
     def cost(self, config: Config, limit: float) -> Estimate:
-        kernel, seen = self.kernel(config), self._seen(config)
-        tile, tiles = kernel.tile, seen.blocks(kernel.tile)
-        if config.width:
-            conv, batches = self.problem.conv, seen.batch[0]
-            a, b = (view.size * view.dtype.bytes // batches for view in (conv.a, conv.b))
-            order = 1, RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N
-            model = Model(kernel, seen, self.gpu, config.splits, (b, a) if config.swaps else (a, b))
-            return model.fastest(replace(config, has_tail=False, order=config.order or order), limit)
-        if kernel.kind == "wgrad":  # Slices fill the GPU, so only padding and the tile's shape count.
-            return Estimate(tiles * (tile.m + 32) * (tile.n + 32), config)
-        rows_read = tile.m / tile.cluster[1] + tile.n / tile.cluster[0]  # From L2, for one step of one block
-        step = max(wave_time(kernel, seen.k), self._steps() * rows_read * _ROW_TIME)
-        return Estimate((ceil_div(tiles, self.gpu.sm_count) + 0.1) * step, config)
+        kernel, conv = self.kernel(config), self.problem.conv
+        sources = []
+        for view, is_image in zip((conv.a, conv.b), (conv.kind != "wgrad", conv.kind == "wgrad"), strict=True):
+            low, high = view.byte_range()
+            size, channels = view.dtype.bytes, view.shape[3]
+            pitch = math.gcd(
+                *(stride for stride, extent in zip(view.strides[:3], view.shape, strict=False) if extent > 1)
+            )
+            sources.append(Source(min(view.size * size, high - low), channels * size, pitch * size, is_image))
+        model = Model(kernel, self._seen(config)[0], self.gpu, (*sources[:: -1 if config.swaps else 1],))
+        order = 1, RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N  # Consecutive blocks take the same pixels.
+        return model.fastest(replace(config, has_tail=False, order=config.order or order), limit)
 
     def launches(self, schedule: Schedule, config: Config) -> None:
-        kernel, seen = self.kernel(config), self._seen(config)
+        kernel, (seen, _) = self.kernel(config), self._seen(config)
         shape = seen.fusion.outputs[0].view.shape
-        order = 1, RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N  # Consecutive blocks take the same pixels.
-        columns, conv = Columns.even(config.width or kernel.tile.n, shape[2]), self.problem.conv
-        settings = stripe_settings(kernel, shape, columns, replace(config, order=config.order or order), self.gpu)
-        channels = conv.sizes["C"] if conv.kind == "wgrad" else round_up(conv.a.shape[3], kernel.tile.k)
-        settings |= _window_settings(conv) | {"k": seen.k, "channels": channels}
-        settings["B.wide_box"] = columns.width // kernel.tile.cluster[0]
+        columns = Columns.even(config.width or kernel.tile.n, shape[2])
+        settings = stripe_settings(kernel, shape, columns, config, self.gpu) | _window_settings(self.problem.conv)
+        settings |= {"k": seen.k, "slice": seen.slice, "channels": self._channels(kernel.tile.k)}
+        settings |= {"B.wide_box": columns.width // kernel.tile.cluster[0], "is_beside": self.problem.is_beside}
         across = tiles_across(kernel, columns, config, shape[2])
         add_conv_launch(schedule, kernel, self.problem, seen, settings, tiles_n=across)

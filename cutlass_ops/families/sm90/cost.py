@@ -1,7 +1,4 @@
-"""A model of the Hopper kernel's time, from its waves, its epilogue's weight and its memory traffic.
-
-Times are in nanoseconds, and only have to rank the kernels. docs/performance.md says how the constants were fitted.
-"""
+"""What a Hopper kernel uses of the GPU at each width and split that it can have, and which of those is the fastest."""
 
 from __future__ import annotations
 
@@ -14,41 +11,46 @@ from cutlass_ops.arguments.cutlass_structs import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.dtypes import E4M3, I8, U4
 from cutlass_ops.arguments.operands import STAGED_KINDS
 from cutlass_ops.arguments.symbolic import ceil_div, round_up
+from cutlass_ops.arguments.views import View
+from cutlass_ops.emitter.kernels import HOPPER
+from cutlass_ops.families import timing
 from cutlass_ops.families.family import Estimate
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
-from cutlass_ops.families.sm90.kernels import HopperGemm
-from cutlass_ops.families.sm90.tiling import Order, may_have_tail, split_objection, useful_widths, with_tail
+from cutlass_ops.families.sm90.kernels import MAX_PARTS, HopperGemm, Side
+from cutlass_ops.families.sm90.tiling import Order, may_have_tail, owners_of, split_objection, useful_widths, with_tail
 from cutlass_ops.families.stream_k import Sharing
+from cutlass_ops.families.timing import FITTED, Step, Tiles, Usage
 
-_TENSOR_RATE = 8192
-"""Multiply-adds of one SM, times the width of an element."""
-_EXTRA_COLUMNS = 10
-"""What it costs to read A once for each tile, in columns of that tile. It favours wide ones."""
-_MIN_AREA = 64 * 63
-"""A smaller tile is no faster, as each WGMMA waits for the one before."""
 _DECODING = {U4: 40, I8: 64, E4M3: 64}
 """What a quantised operand takes to be decoded, in columns of a tile."""
-_SENDING = 500
-"""For a cluster that splits K to add its sums."""
-_SUSTAINED = 1.09
-"""How much longer a GEMM's mainloop takes than its instructions."""
-_LATENCY, _CLUSTER_LATENCY = 1060, 1320
-"""Of a stage's load. The stages hide it between them."""
-_LINE_TIME, _STRADDLING, _FILLING = 0.6, 1.8, 0.4
-"""For TMA to load 128 bytes, and the shares of it that a line adds if it starts unaligned or ends past the matrix."""
-READ_RATE, _WRITE_RATE, _L2_RATE = 4480, 2300, 15400
-"""In bytes."""
-_REREADING = 1.12
-"""Blocks that stream the same rows of the first operand do not always find them in L2."""
-_START, _CLUSTER_START, _ELASTIC_START = 1550, 60, 150
 _STREAM_K_START, _HANDOVER_RATE = 4600, 48
-"""Clearing and waiting for barriers, and the bytes of sums that one block hands to the next."""
+"""Clearing and waiting for barriers, and the bytes of sums that one block hands to the next in a nanosecond."""
 _RESIDENT_BYTES = 24 * 2**20
 """What stays in L2 while the other operand streams past."""
 _STRIPE = 8
 """Clusters across. A wave is then nearly square, which reads the least from device memory."""
-_TAIL_MARGIN = 1.01
-"""A tail upsets the order of the tiles, so it has to gain at least this."""
+_MIN_STEPS = 2
+"""Along K, for each block of a cluster that splits it."""
+_MEASURED_SMS = Gpu.typical(HOPPER).sm_count
+
+
+class Source(NamedTuple):
+    """How an operand lies in memory."""
+
+    bytes: float
+    """Of all batches."""
+    length: int
+    pitch: int
+    """Of its contiguous lines, in bytes."""
+    is_gathered: bool = False
+
+    @staticmethod
+    def of(view: View, side: Side, batches: float) -> Source:
+        along, across = (-1, -2) if side.is_k_major else (-2, -1)
+        size, (*_, rows, columns) = view.dtype.bytes, view.shape
+        return Source(
+            batches * side.branches * rows * columns * size, view.shape[along] * size, view.strides[across] * size
+        )
 
 
 class Trial(NamedTuple):
@@ -56,169 +58,173 @@ class Trial(NamedTuple):
 
     time: float
     width: int
-    order: Order
+    splits: int
     has_tail: bool = False
     parts: int = 1
 
 
-class _Sizes(NamedTuple):
-    batches: int
-    m: int
-    n: int
-    k: int
-    sm_count: int
+def decoding_columns(kernel: HopperGemm) -> int:
+    return _DECODING[kernel.a.dtype] if kernel.scaling and kernel.b.dtype.bytes == 2 else 0
 
 
-class _Tiles:
-    """The times of one tile of a kernel, for a K."""
-
-    def __init__(self, kernel: HopperGemm, k: int, splits: int = 1) -> None:
-        self._tile = tile = kernel.tile
-        self._steps = ceil_div(k, tile.k * splits)
-        self._area_time = self._steps * tile.k * max(kernel.a.dtype.bytes, kernel.b.dtype.bytes) / _TENSOR_RATE
-        is_decoded = kernel.scaling and kernel.b.dtype.bytes == 2
-        self._min_area = tile.m * _DECODING[kernel.a.dtype] if is_decoded else _MIN_AREA
-        self._instructions = kernel.visitor.formula.cost + len(kernel.visitor.operands)
-        self.branches = 2 if kernel.pairs else 1
-
-    def multiplying(self, width: int) -> float:
-        """Of the mainloop's instructions."""
-        return max(self._tile.m * (width + _EXTRA_COLUMNS), self._min_area) * self._area_time
-
-    def epilogue(self, width: int) -> float:
-        return 400 + 60 * self._instructions + self._tile.m * width / self.branches / 128 * (self._instructions + 2)
-
-    def overlapped(self, mainloop: float, epilogue: float) -> float:
-        if self._tile.schedule != "pingpong":
-            return mainloop + epilogue
-        return max(mainloop, epilogue) + 0.15 * min(mainloop, epilogue)  # Even a hidden epilogue takes issue slots.
+def _loads(side: Side, source: Source, extent: int, width: int) -> tuple[float, float, float, float]:
+    """The lines that arrive for one step, and the shares of them that are gathered, straddle, or are cut short."""
+    line = side.line * side.matrix.dtype.bytes
+    alignment = math.gcd(source.pitch, line)
+    if side.is_k_major:
+        lines = min(width, extent) * side.branches * side.depth / side.line
+    else:
+        lines = ceil_div(min(width, extent), side.line) * side.branches * side.depth
+        alignment = math.gcd(alignment, width * side.matrix.dtype.bytes * (extent > width))
+    return (
+        lines,
+        source.is_gathered,
+        1 - alignment / line,
+        (source.length % line > 0) / ceil_div(source.length or 1, line),
+    )
 
 
-def wave_time(kernel: HopperGemm, k: int) -> float:
-    """From one tile's start to the next one's."""
-    tiles, width = _Tiles(kernel, k), kernel.tile.n
-    return tiles.overlapped(tiles.multiplying(width), tiles.epilogue(width))
+class Model:
+    """A kernel on a whole product. A convolution's `sources` are not those of the product's views."""
 
-
-def _slowest(power: int, first: float, second: float, third: float) -> float:
-    """Limits that are close to each other slow each other down."""
-    return (first**power + second**power + third**power) ** (1 / power)
-
-
-class Model(_Tiles):
-    """A kernel on a whole product."""
-
-    def __init__(
-        self, kernel: HopperGemm, problem: GemmProblem, gpu: Gpu, splits: int = 1, stored: tuple[int, int] | None = None
-    ) -> None:
-        sizes = _Sizes(math.prod(problem.batch), problem.m, problem.n, problem.k, gpu.sm_count)
-        super().__init__(kernel, sizes.k, splits)
-        self.splits = splits
-        self.kernel, self.sizes, (_, m, n, k, _), tile = kernel, sizes, sizes, kernel.tile
-        is_clustered = tile.cluster != (1, 1)
-        self._waiting = self._steps * (_CLUSTER_LATENCY if is_clustered else _LATENCY) / (tile.stages or 1)
-        self._start = _START + _CLUSTER_START * is_clustered + _ELASTIC_START * kernel.is_elastic
-        self._start += _SENDING * kernel.is_split
-        self._a_bytes, self._b_bytes = (
-            m * k * kernel.sides[0].depth / tile.k * kernel.a.dtype.bytes,
-            n * k * kernel.b.dtype.bytes,
+    def __init__(self, kernel: HopperGemm, problem: GemmProblem, gpu: Gpu, sources: tuple[Source, ...] = ()) -> None:
+        self.kernel, self.gpu, self.tile = kernel, gpu, kernel.tile
+        self.batches, self.m, self.n, self.k = (
+            math.prod(problem.batch),
+            problem.m,
+            problem.n,
+            problem.slice or problem.k,
         )
-        self._stored = stored or (self._a_bytes, self._b_bytes)
-        moved = sum([operand.dtype.bytes for operand in kernel.visitor.operands if operand.kind in STAGED_KINDS])
-        self._writing = m * n / self.branches * moved / _WRITE_RATE
-        self._down = ceil_div(m, tile.m * tile.cluster[0])
+        sides, distinct = kernel.sides, 1 if problem.slice else self.batches
+        self._a, self._b = sources or map(Source.of, (problem.a, problem.b), sides, (distinct, distinct))
+        self._sides, self._down = sides, ceil_div(self.m, self.tile.m * self.tile.cluster[0])
+        self._a_loads = _loads(sides[0], self._a, ceil_div(self.m, sides[0].branches), sides[0].rows)
+        self._depth, self._scale = ceil_div(self.k, self.tile.k), _MEASURED_SMS / gpu.sm_count
+        self._branches, self._threads = 2 if kernel.pairs else 1, kernel.team_threads
+        self._least = decoding_columns(kernel)
+        staged = [operand for operand in kernel.visitor.operands if operand.kind in STAGED_KINDS]
+        self._written = self.batches * self.m * self.n / self._branches * sum([each.dtype.bytes for each in staged])
+        self._traits = (
+            kernel.visitor.formula.cost + len(kernel.visitor.operands),
+            self.tile.schedule == "pingpong",
+            any(operand.kind == "line_store" for operand in staged),
+            any(operand.layout == "row" for operand in staged),
+            kernel.is_elastic,
+            kernel.is_split,
+        )
 
-    def mainloop(self, width: int) -> float:
-        return _slowest(4, self.multiplying(width) * _SUSTAINED, self._waiting, self._loading(width))
-
-    def _loading(self, width: int) -> float:
-        """TMA limits the mainloop only if the second operand's lines run across the tile."""
-        if self.kernel.b.layout == "row":
-            return 0
-        tile, line, n = self._tile, 128 // self.kernel.b.dtype.bytes, self.sizes.n
-        box = min(tile.n, line)
-        is_straddling = n % line > 0 or (width % box > 0 and n > width)
-        lines = ceil_div(min(width, n), box) * (1 + _STRADDLING * is_straddling + _FILLING * (n < box))
-        return round_up(self.sizes.k, tile.k) * (tile.m / line + lines / tile.cluster[0]) * _LINE_TIME
+    def _tiles(self, count: int, width: int, splits: int = 1, owners: int = 1) -> tuple[Tiles, float]:
+        """With the bytes that each takes from L2."""
+        tile, (a, b), size = self.tile, self._sides, self.kernel.b.dtype.bytes
+        a_lines, a_gathered, a_straddling, a_filled = self._a_loads
+        b_lines, b_gathered, b_straddling, b_filled = _loads(
+            b, self._b, ceil_div(self.n, b.branches), width // b.branches
+        )
+        a_bytes, b_bytes = a_lines * a.line * a.matrix.dtype.bytes, b_lines * b.line * size
+        a_lines, b_lines, depth = a_lines / a.sharing, b_lines / b.sharing, tile.k * size
+        step = Step(
+            tile.m * max(width, self._least) * depth,
+            depth // 32 * tile.m * 2 // self._threads,
+            a_bytes + b_bytes + tile.m // 64 * (64 + width) * depth,
+            a_lines + b_lines,
+            a_lines * a_gathered + b_lines * b_gathered,
+            a_lines * a_straddling + b_lines * b_straddling,
+            a_lines * a_filled + b_lines * b_filled,
+            tile.stages or 1,
+            tile.cluster != (1, 1),
+        )
+        steps, elements = ceil_div(self._depth, splits), tile.m * width / owners / self._branches / self._threads
+        return Tiles(count, steps, elements, step), self._depth * (a_bytes / a.sharing + b_bytes / b.sharing)
 
     def blocks(self, columns: int) -> int:
         """For so many columns of tiles."""
-        down, across = self._tile.cluster
-        return self.sizes.batches * self._down * down * round_up(columns, across) * self.splits
+        down, across = self.tile.cluster
+        return self.batches * self._down * down * round_up(columns, across)
 
-    def waves(self, columns: int) -> int:
-        return ceil_div(self.blocks(columns), self.sizes.sm_count)
-
-    def time(self, width: int, busy: float) -> float:
-        """The whole kernel, if the busiest SM computes for this long before its last epilogue."""
-        a, b, across = self._a_bytes, self._b_bytes, ceil_div(self.sizes.n, width * self._tile.cluster[1])
-        dram = (self._stored[0] * (_REREADING if across > 1 else 1) + self._stored[1]) / READ_RATE + self._writing
-        l2, batches = (a * across + b * self._down) / _L2_RATE, self.sizes.batches
-        return self._start + _slowest(3, busy, batches * dram, batches * l2) + self.epilogue(width)
-
-    def min_time(self, width: int) -> float:
-        """With tiles of this width or of a smaller one."""
-        waves = self.blocks(1) / self._tile.cluster[1] * self.sizes.n / width / self.sizes.sm_count
-        return self._start + waves * _slowest(4, self.multiplying(width) * _SUSTAINED, self._waiting, 0)
+    def usage(self, width: int, splits: int = 1, has_tail: bool = False) -> Usage | None:
+        """None if it can have no tail."""
+        kernel, columns, tail_width, tail = self.kernel, ceil_div(self.n, width), width, 0
+        if has_tail:
+            _, columns, tail_width, tail = with_tail(kernel, width, self.m, self.n, self.gpu.sm_count)
+            if not tail or tail_width == width:
+                return None
+        places = self.gpu.resident_blocks(kernel.cluster_size * splits) // splits
+        first, blocks, owners = self.blocks(columns), self.blocks(columns + tail), owners_of(kernel, width, splits)
+        waves, every = ceil_div(first, places), ceil_div(blocks, places)
+        wide, wide_bytes = self._tiles(waves, width, splits, owners)
+        last, last_bytes = self._tiles(every - waves, tail_width) if tail else (wide._replace(count=0), 0)
+        l2, (a, b) = first * wide_bytes + (blocks - first) * last_bytes, (self._a.bytes, self._b.bytes)
+        reread = l2 * min(min(a, b) / self.batches / _RESIDENT_BYTES, 1)
+        sent = (splits - 1) * self.tile.m * width // owners * kernel.accumulator.bytes
+        read = a + b + a * (tail > 0 and a > _RESIDENT_BYTES)  # A tail reads all of the first operand.
+        memory = (self._scale * each for each in (read, self._written, reread, l2))
+        return Usage(wide, last, every - blocks * splits / self.gpu.sm_count, *self._traits, sent, *memory)
 
     def order(self) -> Order:
         """Consecutive blocks walk along one operand, which is read again for each stripe of the other."""
-        _, m, n, k, _ = self.sizes
-        is_along_m = n > 2 * m
-        walked = (m if is_along_m else n) * k * self.kernel.b.dtype.bytes
+        is_along_m = self.n > 2 * self.m
+        walked = (self.m if is_along_m else self.n) * self.k * self.kernel.b.dtype.bytes
         # The results pass through L2 too.
         return 1 if 2 * walked <= _RESIDENT_BYTES else _STRIPE, RASTER_ALONG_M if is_along_m else RASTER_ALONG_N
 
-    def whole_tiles(self, width: int, config: Config) -> Iterator[Trial]:
-        order = config.order or self.order()
-        kernel, (batches, m, n, _, sm_count), mainloop = self.kernel, self.sizes, self.mainloop(width)
-        wave, waves = self.overlapped(mainloop, self.epilogue(width)), self.waves(ceil_div(n, width))
-        yield Trial(self.time(width, (waves - 1) * wave + mainloop) * (1.2 if config.has_tail else 1), width, order)
-        if waves == 1 or config.has_tail is False or not (may_have_tail(kernel, batches)):
-            return
-        _, wide, tail_width, tail = with_tail(kernel, width, m, n, sm_count)
-        if tail and tail_width < width:
-            wide_waves, reading = (
-                self.waves(wide),
-                self._a_bytes / READ_RATE,
-            )  # The tail reads all of the first operand.
-            last = max((self.waves(wide + tail) - wide_waves) * self.mainloop(tail_width), reading)
-            yield Trial(self.time(width, wide_waves * wave + last) * _TAIL_MARGIN, width, order, has_tail=True)
+    def _splits(self, width: int, config: Config) -> Iterator[int]:
+        """As many as leave one wave, and the next fewer."""
+        if not self.kernel.is_split or config.splits > 1:
+            counts = [config.splits if self.kernel.is_split else 1]
+        else:
+            blocks, most = self.blocks(ceil_div(self.n, width)), min(MAX_PARTS, self._depth // _MIN_STEPS)
+            counts = [n for n in range(most, 1, -1) if blocks * n <= self.gpu.resident_blocks(n)][:3]
+        return (count for count in counts if count == 1 or not split_objection(self.kernel, width, count))
 
-    def shared_tiles(self, config: Config) -> Iterator[Trial]:
-        kernel, tile, (_, m, n, k, sm_count) = self.kernel, self._tile, self.sizes
-        columns, depth = ceil_div(n, tile.n), ceil_div(k, tile.k)
-        step, epilogues = self.mainloop(tile.n) / depth, (self.waves(columns) - 1) * self.epilogue(tile.n)
-        handover = tile.m * tile.n * kernel.accumulator.bytes / _HANDOVER_RATE
+    def whole_tiles(self, width: int, config: Config) -> Iterator[Trial]:
+        may_end = config.has_tail is not False and may_have_tail(self.kernel, self.batches)
+        for splits in self._splits(width, config):
+            usage = self.usage(width, splits)
+            assert usage is not None
+            ending = self.usage(width, has_tail=True) if may_end and usage.wide.count > 1 else None
+            if not (ending and config.has_tail):
+                yield Trial(timing.time_of(usage), width, splits)
+            if ending:
+                yield Trial(timing.time_of(ending), width, splits, has_tail=True)
+
+    def shared_tiles(self, width: int, config: Config) -> Iterator[Trial]:
+        kernel, depth, usage = self.kernel, self._depth, self.usage(width)
+        assert usage is not None
+        step, epilogue = timing.mainloop_time(usage.wide) / depth, timing.epilogue_time(usage, usage.wide)
+        handover = self.tile.m * width * kernel.accumulator.bytes / _HANDOVER_RATE
         # Blocks at different K share less in L2, and none of these kernels is swizzled.
-        slowdown = 1.03 if min(m, n) * k * kernel.b.dtype.bytes > _RESIDENT_BYTES else 1
-        sharing = Sharing(kernel, tiles := self.blocks(columns), depth, config, Gpu(kernel.arch, sm_count))
+        slowdown = 1.03 if min(self.m, self.n) * self.k * kernel.b.dtype.bytes > _RESIDENT_BYTES else 1
+        sharing = Sharing(kernel, tiles := self.blocks(ceil_div(self.n, width)), depth, config, self.gpu)
         for wanted in sharing.splits_to_try():
             splits, shared, _ = sharing.division(wanted)
             if splits > 1 or not shared:
                 steps, parts = float(ceil_div(tiles * splits, sharing.wave) * ceil_div(depth, splits)), splits
             else:
                 steps, parts = tiles * depth / sharing.wave, 2 if tiles >= sharing.wave else 3
-            time = self.time(tile.n, steps * step + epilogues) + _STREAM_K_START + (parts - 1) * handover
-            yield Trial(time * slowdown, tile.n, (1, RASTER_ALONG_M), parts=wanted)
+            time = timing.launch_time(usage, steps * step + (usage.wide.count - 1) * epilogue, epilogue)
+            yield Trial(
+                (time + _STREAM_K_START + (parts - 1) * handover) * slowdown, width, config.splits, parts=wanted
+            )
+
+    def _min_time(self, width: int) -> float:
+        """With tiles of this width or of a smaller one."""
+        tile, depth = self.tile, self.tile.k * self.kernel.b.dtype.bytes
+        waves = self.blocks(1) / tile.cluster[1] * self.n / width / self.gpu.sm_count
+        step = max(tile.m * width * depth * FITTED.product, FITTED.latency / (tile.stages or 1))
+        return FITTED.start + FITTED.epilogue + waves * self._depth * step
 
     def fastest(self, config: Config, limit: float) -> Estimate:
-        """With the width, the order and the sharing of tiles that the config leaves open."""
+        """With the width, the order and the split of K that the config leaves open."""
         kernel, best = self.kernel, None
-        widths = [kernel.tile.n]
-        if kernel.is_elastic:
-            widths = [config.width] if config.width > 0 else useful_widths(kernel, self.sizes.n)
-        for width in widths:  # The widest first
-            if kernel.is_split and split_objection(kernel, width, self.splits):
-                continue
-            if self.min_time(width) >= limit:
+        widths = [config.width] if config.width > 0 else useful_widths(kernel, self.n)
+        for width in widths if kernel.is_elastic else [kernel.tile.n]:  # The widest first
+            if self._min_time(width) >= limit:
                 break
-            for trial in self.shared_tiles(config) if kernel.shares_tiles else self.whole_tiles(width, config):
+            for trial in (self.shared_tiles if kernel.shares_tiles else self.whole_tiles)(width, config):
                 if trial.time < limit:
                     best, limit = trial, trial.time
         if best is None:
             return Estimate(math.inf, config)
-        width = best.width if kernel.is_elastic else 0
-        return Estimate(
-            best.time, replace(config, width=width, order=best.order, has_tail=best.has_tail, parts=best.parts)
-        )
+        order = (1, RASTER_ALONG_M) if kernel.shares_tiles else config.order or self.order()
+        chosen = {"splits": best.splits, "has_tail": best.has_tail, "parts": best.parts}
+        return Estimate(best.time, replace(config, width=best.width * kernel.is_elastic, order=order, **chosen))

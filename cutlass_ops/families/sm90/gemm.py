@@ -251,12 +251,7 @@ class HopperGemmFamily(Family[GemmProblem]):
         return None
 
     def cost(self, config: Config, limit: float) -> Estimate:
-        return Model(
-            self.kernel(config),
-            self._seen(config.swaps)[0],
-            self.gpu,
-            config.splits if config.width or self.problem.is_quantized else 1,
-        ).fastest(config, limit)
+        return Model(self.kernel(config), self._seen(config.swaps)[0], self.gpu).fastest(config, limit)
 
     def launches(self, schedule: Schedule, config: Config) -> None:
         kernel, (seen, _), gpu = self.kernel(config), self._seen(config.swaps), self.gpu

@@ -11,6 +11,7 @@ from cutlass_ops.arguments.cutlass_structs import SHAPES
 from cutlass_ops.arguments.mirror import Struct, Tuple, struct
 from cutlass_ops.arguments.operands import KernelOperand, setting, table
 from cutlass_ops.arguments.sources import Boxes
+from cutlass_ops.arguments.symbolic import ceil_div
 from cutlass_ops.emitter.cpp import boolean
 from cutlass_ops.emitter.kernels import BLOCKS, Tile
 from cutlass_ops.families.family import Estimate, Family
@@ -29,7 +30,7 @@ from cutlass_ops.families.groups import (
 from cutlass_ops.families.problem import Config, GemmProblem, in_halves
 from cutlass_ops.families.schedule import Launch, Schedule
 from cutlass_ops.families.sm90.copies import Scaling
-from cutlass_ops.families.sm90.cost import READ_RATE, wave_time
+from cutlass_ops.families.sm90.cost import decoding_columns
 from cutlass_ops.families.sm90.kernels import EVICT_NORMAL, IS_ALONG_M, SHAPE, BoxKinds, HopperGemm, Side, operand_maps
 from cutlass_ops.families.sm90.rules import (
     k_step,
@@ -46,6 +47,8 @@ _SHORT_GROUP = 32
 """The mean rows of groups that get a small tile, as in decoding."""
 _REREADING, _UNSHARED = 16, 1.015
 """What a narrow tile loses, in columns, and the slowdown without a cluster."""
+_TENSOR_RATE, _READ_RATE = 8192, 4480
+"""In a nanosecond: one SM's multiply-adds times the width of an element, and the bytes from memory."""
 _CUTS = {"m": "kCutRows", "n": "kCutColumns", "k": "kCutK"}
 
 LISTED_GROUPS = struct(
@@ -104,6 +107,18 @@ class HopperGrouped(HopperGemm):
         if self.cut is None:
             return "ListedLoads<Tile, A, B>", listed_loads(*map(self._operand_maps, self.sides))
         return super()._loads()
+
+
+def _wave_time(kernel: HopperGemm, k: int) -> float:
+    """From one tile's start to the next one's. The groups' sizes are unknown, so a finer model would gain nothing."""
+    tile, size = kernel.tile, max(kernel.a.dtype.bytes, kernel.b.dtype.bytes)
+    area = max(tile.m * (tile.n + 10), tile.m * decoding_columns(kernel) or 64 * 63)
+    mainloop = area * ceil_div(k, tile.k) * tile.k * size / _TENSOR_RATE
+    operations = kernel.visitor.formula.cost + len(kernel.visitor.operands)
+    epilogue = 400 + 60 * operations + kernel.output_m * kernel.output_n / 128 * (operations + 2)
+    if tile.schedule != "pingpong":
+        return mainloop + epilogue
+    return max(mainloop, epilogue) + 0.15 * min(mainloop, epilogue)  # Even a hidden epilogue takes issue slots.
 
 
 class HopperGroupedFamily(Family[GroupedProblem]):
@@ -169,11 +184,11 @@ class HopperGroupedFamily(Family[GroupedProblem]):
 
     def cost(self, config: Config, limit: float) -> Estimate:
         kernel, counts = self.kernel(config), Counter(self._sizes(config))
-        waves = {sizes: wave_time(kernel, sizes[2]) for sizes in counts}
+        waves = {sizes: _wave_time(kernel, sizes[2]) for sizes in counts}
         busy = sum(count * tiles_of_group(kernel.tile, sizes) * waves[sizes] for sizes, count in counts.items())
         busy *= (1 + _REREADING / max(kernel.tile.n, 64)) * (_UNSHARED if kernel.cluster_size == 1 else 1)
         weights = sum(min(m, 1) * n * k for m, n, k in self.problem.sizes) * self.problem.product.b.dtype.bytes
-        return Estimate(max(busy / self.gpu.sm_count, weights / READ_RATE) + max(waves.values()) / 2, config)
+        return Estimate(max(busy / self.gpu.sm_count, weights / _READ_RATE) + max(waves.values()) / 2, config)
 
     def launches(self, schedule: Schedule, config: Config) -> None:
         kernel, problem, seen, sizes = self.kernel(config), self.problem, self._seen(config), self._sizes(config)

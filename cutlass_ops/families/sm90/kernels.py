@@ -47,7 +47,7 @@ IS_ALONG_M = setting("is_along_m", c_bool)
 STRIPES = struct(
     "Stripes",
     shape=Tuple((*SHAPE, setting("batches"))),
-    **{name: setting(name) for name in ("width", "wide", "tail_width", "tiles_n")},
+    **{name: setting(name) for name in ("slice", "width", "wide", "tail_width", "tiles_n")},
     **{name: setting(name, c_int64) for name in ("count", "striped")},
     **{name: divisor(name) for name in ("batch", "stripe", "breadth", "last_breadth", "down")},
     length=setting("length"),
@@ -151,7 +151,12 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     @property
     def headers(self) -> tuple[str, ...]:
         copies = ["sm90/scaled.hpp"] if self.scaling else ["sm90/copies.hpp"] * any(self.positions)
-        return "sm90/gemm.hpp", *copies, *["sm90/lines.hpp"] * bool(self.visitor.find("line_store"))
+        return (
+            "sm90/gemm.hpp",
+            *copies,
+            *["sm90/split.hpp"] * self.is_split,
+            *["sm90/lines.hpp"] * bool(self.visitor.find("line_store")),
+        )
 
     @property
     def macros(self) -> tuple[str, ...]:
@@ -199,7 +204,8 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     @property
     def _granule(self) -> int:
         """Of an elastic width. A box of 16 columns would be slow along a row-major matrix."""
-        return 32 if any(each.kind in STAGED_KINDS and each.layout == "row" for each in self.visitor.operands) else 16
+        is_along = any(each.kind in STAGED_KINDS and each.layout == "row" for each in self.visitor.operands)
+        return 32 if is_along else 16
 
     @cached_property
     def widths(self) -> range:

@@ -23,6 +23,12 @@ CUTLASS_OPS_DEVICE void wait_for_predecessor() {
 #endif
 }
 
+CUTLASS_OPS_DEVICE void let_successor_start() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 CUTLASS_OPS_DEVICE char* shared_memory() {
   extern __shared__ __align__(1024) char cutlass_ops_shared[];
   return cutlass_ops_shared;

@@ -101,6 +101,7 @@ template <class Tile, class Formula, class... Operands> struct EpilogueOf : fuse
   static constexpr int kDown = Map::kTileM / Map::kSubtileM;
   static constexpr bool kHasLoads = ((Operands::kIsStaged && Operands::kIsInput) || ...);
   static constexpr bool kHasStores = ((Operands::kIsStaged && !Operands::kIsInput) || ...);
+  static constexpr bool kUsesTma = ((Operands::kIsStaged && !Operands::kIsFlushed) || ...);
   static constexpr bool kHasVectors = ((Operands::kHasStorage && Operands::kIsInput && !Operands::kIsStaged) || ...);
 
   // To the operands, the product ends where a narrowed tile does.
@@ -123,7 +124,7 @@ template <class Tile, class Formula, class... Operands> struct EpilogueOf : fuse
   }
 
   template <class Operand> CUTLASS_DEVICE static void flush(Operand const& operand, int stage, unsigned subtile) {
-    if constexpr (Operand::kIsStaged) operand.flush(stage, Map::corner(0, subtile % kDown, subtile / kDown));
+    if constexpr (Operand::kIsFlushed) operand.flush(stage, Map::corner(0, subtile % kDown, subtile / kDown));
   }
 
   // The part of the thread that loads the staged inputs.
@@ -163,7 +164,7 @@ template <class Tile, class Formula, class... Operands> struct EpilogueOf : fuse
       fused::Subtile<Map, typename Current<Tile, Mainloop>::Value> subtile{Map::corner(thread, index % kDown, index / kDown), loads.index, store_stage};
       current.unpack(subtile.sums);
       Base::visit(subtile, operands...);
-      if constexpr (kHasLoads || kHasStores) cutlass::arch::fence_view_async_shared();
+      if constexpr (kUsesTma) cutlass::arch::fence_view_async_shared();  // It also waits for any plain stores.
       if constexpr (kHasLoads) pipeline.release(loads.index), ++loads;
       if constexpr (kHasStores) {
         cute::tma_store_wait<0>();  // The barrier then also says that the other stage is free.

@@ -144,6 +144,10 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
 
   CUTLASS_DEVICE static void run(Dealing const& schedule, typename Loads::Arguments const& factors, typename Operands::Arguments const&... arguments) {
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    // A launch that runs beside the one before may start at once, as that has waited. But it must not end sooner.
+    bool is_beside = false;
+    if constexpr (kMayRunBeside<Loads>) is_beside = factors.is_beside;
+    auto wait_for_operands = [=] { is_beside ? let_successor_start() : wait_for_predecessor(); };
     if (warp == 0) Loads::prefetch_maps(factors);
     if (warp == 1) control().inputs.init(Tile::kWarps), Schedule::init(schedule);
     if (warp == 2) control().queue.pipeline.init(8 + 1 + Epilogue::kHasLoads + kAssistants<Loads>);
@@ -156,7 +160,7 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
       cutlass::arch::warpgroup_reg_dealloc<kHasFourth ? kSpare : 40>();
       if (warp == 2) deal(schedule);
       if constexpr (kHasCluster) cute::cluster_wait();
-      wait_for_predecessor();
+      wait_for_operands();
       if (warp == 0 && cute::elect_one_sync()) load_operands(factors);
       if constexpr (Epilogue::kHasLoads) {
         if (warp == 1 && cute::elect_one_sync()) load_inputs(schedule, arguments...);
@@ -165,17 +169,18 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
         if (warp == 3) assist(factors);
       }
       if (warp == 3) Schedule::tidy(schedule);
+      if (is_beside && warp == 3 && blockIdx.x == 0) wait_for_predecessor();
     } else if (kHasFourth && warp >= 12) {
       if constexpr (kHasFourth) {
         cutlass::arch::warpgroup_reg_dealloc<kSpare>();
         if constexpr (kHasCluster) cute::cluster_wait();
-        wait_for_predecessor();
+        wait_for_operands();
         assist(factors);
       }
     } else {
       cutlass::arch::warpgroup_reg_alloc<kHasFourth ? 256 - kSpare : 232>();
       if constexpr (kHasCluster) cute::cluster_wait();
-      wait_for_predecessor();
+      wait_for_operands();
       consume(warp / 4 - 1, schedule, arguments...);
     }
   }

@@ -10,13 +10,12 @@ enum Conv { kFprop, kDgrad, kWgrad };
 // The gathered operand is the image (the output gradient in dgrad), and the other one the filter (the output
 // gradient in wgrad). With kGathersB it is the GEMM's B, as in wgrad or in a transposed fprop.
 //
-// An operand comes as one box of rows if it is K-major, and else as squares. The blocks that share it each load a part
+// An operand comes as one box of rows if it is K-major, and else as boxes of kLine rows. The blocks that share it each load a part
 // of every box's lines.
 template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2colLoads {
   using Gathered = cute::conditional_t<kGathersB, B, A>;
   using Other = cute::conditional_t<kGathersB, A, B>;
-  static constexpr int kLine = Tile::kK, kLineBytes = 128;
-  static_assert(A::kLineBytes == kLineBytes && B::kLineBytes == kLineBytes);
+  static constexpr int kLine = 64;  // of an operand that is not K-major
 
   // Along one spatial axis.
   struct Axis {
@@ -27,8 +26,8 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
     TensorMap gathered, other;
     Axis h, w;
     int channels;      // in whole lines
-    int pixels;        // of a slice of wgrad
     bool is_reversed;  // whether the window's first tap is the filter's last
+    bool is_beside;    // whether the launch before is another phase of the same dgrad
   };
 
   CUTLASS_DEVICE static void prefetch_maps(Arguments const& arguments) {
@@ -53,15 +52,17 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
   template <bool kIsB> struct Share {
     using Own = cute::conditional_t<kIsB, B, A>;
     static constexpr int kSharing = kIsB ? Tile::kClusterM : Tile::kClusterN;
+    static constexpr int kRowBytes = Own::kBytes / Own::kRows;
+    static_assert(Own::kLineBytes == (Own::kIsKMajor ? kRowBytes : 2 * kLine));
     int first, rows, own;  // the tile's first row, how many it gets, and the block's first line
 
     CUTLASS_DEVICE explicit Share(Work const& work) : first(kIsB ? work.column : work.row), rows(kIsB ? work.width : Own::kRows) {
-      own = (kIsB ? Tile::x() : Tile::y()) * ((Own::kIsKMajor ? rows : kLine) / kSharing);
+      own = (kIsB ? Tile::x() : Tile::y()) * ((Own::kIsKMajor ? rows : Tile::kK) / kSharing);
       if constexpr (!Own::kIsKMajor) rows = (max(min((kIsB ? work.n : work.m) - first, rows), 0) + kLine - 1) / kLine * kLine;
     }
     CUTLASS_DEVICE static uint16_t blocks() { return kIsB ? Tile::sharing_b() : Tile::sharing_a(); }
     CUTLASS_DEVICE char* target(int stage, int row) const {
-      return (kIsB ? Stages<A, B>::b(stage) : Stages<A, B>::a(stage)) + (row + own) * kLineBytes;
+      return (kIsB ? Stages<A, B>::b(stage) : Stages<A, B>::a(stage)) + row * kRowBytes + own * Own::kLineBytes;
     }
 
     // From `k` of the reduction on, at one tap.
@@ -86,12 +87,12 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
     int steps = work.steps;
     auto begin_step = [&](int s, int r, int k) {
       uint64_t* barrier = pipeline.acquire(stage);
-      pipeline.full[stage.index].arrive_and_expect_tx((image.rows + other.rows) * kLineBytes);
+      pipeline.full[stage.index].arrive_and_expect_tx((image.rows + other.rows) * image.kRowBytes);
       other.load(arguments.other, barrier, stage.index, s, r, k);
       return barrier;
     };
 
-    if constexpr (kConv == kWgrad) {  // The batch is the slice.
+    if constexpr (kConv == kWgrad) {
       // Each kLine rows of the gathered operand lie within one tap.
       constexpr int kBoxes = Gathered::kRows / kLine;
       int c[kBoxes];
@@ -104,7 +105,7 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
         across[box] = reach(arguments, arguments.w, tap % arguments.w.taps);
       }
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int pixel = work.batch * arguments.pixels + work.k; steps > 0; --steps, pixel += kLine, ++stage) {
+      for (int pixel = work.k; steps > 0; --steps, pixel += Tile::kK, ++stage) {
         Window at = window(arguments, pixel + image.own);
         uint64_t* barrier = begin_step(0, 0, pixel);
         CUTLASS_PRAGMA_UNROLL
@@ -120,11 +121,13 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
       for (; steps > 0; --steps, ++stage) {
         uint64_t* barrier = begin_step(s, r, c);
         image.gather(arguments.gathered, barrier, stage.index, 0, c, at, reach(arguments, arguments.w, s), reach(arguments, arguments.h, r));
-        if ((c += kLine) == arguments.channels) c = 0, ++s;
+        if ((c += Tile::kK) == arguments.channels) c = 0, ++s;
         if (s == arguments.w.taps) s = 0, ++r;
       }
     }
   }
 };
+
+template <class Tile, class A, class B, bool kGathersB> constexpr bool kMayRunBeside<Im2colLoads<Tile, A, B, kDgrad, kGathersB>> = true;
 
 }  // namespace cutlass_ops::sm90

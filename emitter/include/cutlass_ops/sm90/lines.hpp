@@ -12,6 +12,7 @@ template <class Map, class Element, bool kByRows, int kLine, int kVector, int kJ
 struct LineStore : Base {
   using Base::Base;
   using Value = ValueType<Element>;
+  static constexpr bool kIsFlushed = true;
   static constexpr int kAlong = kJoined * Base::kAlong, kLines = Base::kLines, kPerWord = 16 / sizeof(Element);
 
   CUTLASS_DEVICE void prepare() const {}

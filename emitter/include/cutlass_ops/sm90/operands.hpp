@@ -85,6 +85,8 @@ template <class A, class B> struct OperandMaps {
 
 // The further warps that call the loads' assist().
 template <class Loads> constexpr int kAssistants = 0;
+// Whether their arguments have `is_beside`.
+template <class Loads> constexpr bool kMayRunBeside = false;
 
 template <class Tile, class A, class B> struct TiledLoads {
   using Maps = OperandMaps<A, B>;

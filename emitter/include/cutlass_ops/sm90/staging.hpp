@@ -63,9 +63,6 @@ struct Staged : Node<Map, Arguments, Buffers<kStages, Map::kSubtileM * Map::kSub
     }
   }
 
-  // For all threads, once a subtile is whole.
-  CUTLASS_DEVICE void flush(int, Corner) const {}
-
   // Calls transfer(box, x, y) for each box of the subtile whose first element is `corner`, as far as the tile goes.
   template <class Transfer> CUTLASS_DEVICE void for_each_box(int stage, Corner corner, Transfer transfer) const {
     Site const& site = this->site;

@@ -26,6 +26,7 @@ struct WholeTiles {
 template <class Tile, bool kIsElastic> struct Stripes : WholeTiles {
   struct Arguments {
     cute::tuple<int, int, int, int> shape;  // M, N, K and the batches
+    int slice;                              // If it is not 0, each batch takes the next so many of K.
     int width, wide, tail_width, tiles_n;   // `wide` of the tiles across have `width`, and the others `tail_width`
     // These count clusters.
     int64_t count, striped;  // with the tail, and without
@@ -50,9 +51,10 @@ template <class Tile, bool kIsElastic> struct Stripes : WholeTiles {
     int row = (int(m) * Tile::kClusterM + Tile::x()) * Tile::Map::kTileM, tile_n = int(n) * Tile::kClusterN + Tile::y();
     int width = kIsElastic ? arguments.width : Tile::Map::kTileN, column = (kIsElastic ? min(tile_n, arguments.wide) : tile_n) * width;
     if (kIsElastic && tile_n >= arguments.wide) width = arguments.tail_width, column += (tile_n - arguments.wide) * width;
-    int k = cute::get<2>(arguments.shape);
-    return {(k + Tile::kK - 1) / Tile::kK, width, row, column, cute::get<0>(arguments.shape), cute::get<1>(arguments.shape),
-            int(batch), 0, 0, k, tile_n, arguments.tiles_n};
+    int k = int(batch) * arguments.slice, length = cute::get<2>(arguments.shape) - k;
+    if (arguments.slice > 0) length = max(min(length, arguments.slice), 0);
+    return {(length + Tile::kK - 1) / Tile::kK, width, row, column, cute::get<0>(arguments.shape), cute::get<1>(arguments.shape),
+            int(batch), 0, k, k + length, tile_n, arguments.tiles_n};
   }
 
   template <class Push> CUTLASS_DEVICE static void deal(Arguments const& arguments, Push push) {
@@ -138,95 +140,6 @@ template <class Tile> struct StreamK : WholeTiles {
     __syncwarp();
     if (thread % 32 == 0 && (hands_over || work.k > 0)) {
       asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(progress), "r"(hands_over ? work.end : 0) : "memory");
-    }
-  }
-};
-
-// Each cluster has one tile, and each of its blocks a stretch of K. The blocks then send each other their sums, into
-// the stages that they no longer need, and add them in the order of K. That takes no workspace and no further launch.
-//
-// Of an elastic tile the first few blocks finish an equal share of the columns each. Any other goes to the first block.
-template <class Tile, bool kIsElastic> struct ClusterSplitK : WholeTiles {
-  using Order = Stripes<Tile, kIsElastic>;
-  struct Arguments {
-    typename Order::Arguments order;
-    int parts, owners, share, shares;  // The last counts those of the whole product.
-  };
-  struct Meeting {
-    cutlass::arch::ClusterBarrier multiplied;
-    cutlass::arch::ClusterTransactionBarrier arrived;
-  };
-  static constexpr bool kMayBeEmpty = true, kSplits = true;
-  static_assert(Tile::kCluster == 1 && sizeof(Meeting) == kControlBytes - kScheduleBarriers);
-
-  CUTLASS_DEVICE static int part() { return cute::block_rank_in_cluster(); }
-  CUTLASS_DEVICE static Meeting& meeting() { return *reinterpret_cast<Meeting*>(shared_memory() + kScheduleBarriers); }
-
-  CUTLASS_DEVICE static void init(Arguments const& arguments) {
-    if (threadIdx.x % 32 == 0) meeting().multiplied.init(arguments.owners * Tile::kWarps), meeting().arrived.init(1);
-  }
-
-  template <class Push> CUTLASS_DEVICE static void deal(Arguments const& arguments, Push push) {
-    Work work = Order::tile(arguments.order, cute::cluster_id_in_grid().x);
-    unsigned steps = work.steps, first = steps * part() / arguments.parts, last = steps * (part() + 1) / arguments.parts;
-    work.steps = last - first, work.k = first * Tile::kK, work.end = min(last * Tile::kK, unsigned(work.end));
-    push(work);
-  }
-
-  CUTLASS_DEVICE static Work finished(Arguments const& arguments, Work work) {
-    if constexpr (kIsElastic) {
-      work.width = arguments.share, work.column += part() * arguments.share;
-      work.tile_n = work.tile_n * arguments.owners + part(), work.tiles_n = arguments.shares;
-    }
-    if (part() >= arguments.owners) work.width = 0;
-    return work;
-  }
-
-  // The first block keeps its own sums in their registers. The others' have to move, and so go the way of the rest.
-  template <class Mainloop>
-  CUTLASS_DEVICE static void exchange(Arguments const& arguments, Work const&, typename Mainloop::Sums& sums, int thread) {
-    constexpr int kWords = Mainloop::kRegisters / 4, kBlocks = Mainloop::kBlocks, kThreads = Tile::Map::kThreads;
-    int each = kIsElastic ? unsigned(arguments.share) / (Tile::kN / kWords) : kWords, lane = threadIdx.x % 32;
-    auto* words = reinterpret_cast<uint4*>(shared_memory() + kControlBytes) + thread;
-    bool is_owner = part() < arguments.owners;
-    __syncwarp();
-    if (is_owner) meeting().multiplied.arrive(lane, lane < arguments.parts);
-    meeting().multiplied.wait(0);
-
-    int owner = 0, place = 0;
-    CUTLASS_PRAGMA_UNROLL
-    for (int word = 0; word < kWords; ++word) {
-      if (owner < arguments.owners && owner + part() > 0) {
-        auto there = [&](void* own) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), owner); };
-        unsigned target = there(words + ((part() - (owner == 0)) * each + place) * kBlocks * kThreads);
-        CUTLASS_PRAGMA_UNROLL
-        for (int block = 0; block < kBlocks; ++block) {
-          uint4 own;
-          memcpy(&own, &sums[block][4 * word], sizeof(own));
-          asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(target + block * kThreads * 16),
-                       "r"(there(&meeting().arrived)), "r"(own.x), "r"(own.y), "r"(own.z), "r"(own.w) : "memory");
-        }
-      }
-      if (kIsElastic && ++place == each) place = 0, ++owner;
-      if (!kIsElastic) ++place;
-    }
-    if (!is_owner) return;
-
-    int senders = arguments.parts - (part() == 0);
-    if (thread == 0) meeting().arrived.arrive_and_expect_tx(senders * each * kBlocks * kThreads * 16);
-    if (kIsElastic && part() > 0) Mainloop::clear(sums);
-    meeting().arrived.wait(0);
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (; senders > 0; --senders, words += each * kBlocks * kThreads) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kWords * kBlocks; ++i) {
-        if (i % (4 * kBlocks) == 0 && i / kBlocks >= each) break;
-        Fragment<typename Mainloop::Register, 4> others;
-        uint4 word = i / kBlocks < each ? words[i * kThreads] : uint4{};
-        memcpy(&others, &word, sizeof(word));
-        CUTLASS_PRAGMA_UNROLL
-        for (int j = 0; j < 4; ++j) Mainloop::add(sums[i % kBlocks][i / kBlocks * 4 + j], others[j]);
-      }
     }
   }
 };

@@ -1,0 +1,113 @@
+"""Fits the cost model to what `benchmarks.calibration` measured, and prints the constants for `families/timing.py`.
+
+`python -m benchmarks.fitting times.jsonl`. It needs no GPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from benchmarks.calibration import config_of, planner
+from cutlass_ops.families import timing
+from cutlass_ops.families.timing import FITTED, Constants, Usage
+
+_MAX_ERROR = 0.02
+"""Of a result. A kernel that is further off is reported, and not fitted."""
+_COMMON_SHARE = 0.8
+"""Of an error that all of a shape's kernels have. It changes no choice, and so is left out."""
+_NOISE = 0.04
+"""In logarithms. Larger errors count less and less."""
+
+
+class Sample(NamedTuple):
+    case: int
+    nanoseconds: float
+    usage: Usage
+    reduced: tuple[float, float]
+    """The bytes and the parts that a second kernel adds up."""
+
+
+def samples(number: int, measured: dict[str, Any]) -> Iterator[Sample]:
+    """Of the calls that are one Hopper kernel, and perhaps a reduction."""
+    plan = planner((measured["suite"], tuple(measured["shape"])))
+    for setup, microseconds, error in measured["setups"]:
+        if not error < _MAX_ERROR:
+            print(f"Wrong result: {measured['suite']} {measured['shape']} {setup}")
+            continue
+        with (
+            mock.patch.object(timing, "time_of", wraps=timing.time_of) as products,
+            mock.patch.object(timing, "reduce_time", wraps=timing.reduce_time) as reductions,
+        ):
+            launches = len(plan(config_of(measured["suite"], setup)).launches)
+        if products.call_count == 1 and launches == 1 + reductions.call_count:
+            yield Sample(
+                number,
+                1000 * microseconds,
+                products.call_args[0][0],
+                reductions.call_args[0] if launches > 1 else (0, 0),
+            )
+
+
+def _columns(rows: Sequence[Any]) -> Any:
+    """A tuple of arrays, from tuples of numbers."""
+    if not isinstance(rows[0], tuple):
+        return np.array(rows, dtype=float)
+    columns = [_columns(column) for column in zip(*rows, strict=True)]
+    return type(rows[0])(*columns) if hasattr(rows[0], "_fields") else tuple(columns)
+
+
+class Fit:
+    def __init__(self, every: Sequence[Sample]) -> None:
+        cases, self.measured, self._usage, self._reduced = _columns(every)
+        _, self._cases = np.unique(cases, return_inverse=True)
+        self._groups = [np.flatnonzero(self._cases == case) for case in range(self._cases.max() + 1)]
+        self._best = np.array([self.measured[group].min() for group in self._groups])
+        self._weights = (self._best[self._cases] / self.measured) ** 3  # Only a fast kernel can be chosen.
+
+    def predicted(self, constants: Constants) -> Any:
+        reducing = (self._reduced[1] > 0) * timing.reduce_time(*self._reduced, constants)
+        return timing.time_of(self._usage, constants) + reducing
+
+    def errors(self, constants: Constants) -> Any:
+        return np.log(self.predicted(constants) / self.measured)
+
+    def _residuals(self, logarithms: Any) -> Any:
+        errors = self.errors(Constants(*np.exp(logarithms)))
+        common = np.bincount(self._cases, errors * self._weights) / np.bincount(self._cases, self._weights)
+        return (errors - _COMMON_SHARE * common[self._cases]) * np.sqrt(self._weights)
+
+    def solve(self) -> Constants:
+        start = np.log(FITTED)
+        found = least_squares(
+            self._residuals, start, bounds=(start - 3, start + 3), loss="soft_l1", f_scale=_NOISE, max_nfev=40
+        )
+        return Constants(*(float(f"{value:.3g}") for value in np.exp(found.x)))
+
+    def regrets(self, constants: Constants) -> list[float]:
+        """For each shape: the time of the kernel that it would choose, over that of the best."""
+        predicted = self.predicted(constants)
+        return [self.measured[group[predicted[group].argmin()]] / self.measured[group].min() for group in self._groups]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fitting", description=__doc__)
+    parser.add_argument("times", type=Path)
+    cases = map(json.loads, parser.parse_args().times.read_text().splitlines())
+    fit = Fit([sample for number, case in enumerate(cases) for sample in samples(number, case)])
+    for title, constants in (("Now", FITTED), ("Fitted", found := fit.solve())):
+        error, regret = np.median(abs(fit.errors(constants))), statistics.geometric_mean(fit.regrets(constants))
+        print(f"{title}: the median error is {error:.1%}, and a choice takes {regret:.3f} of the best one's time.")
+    print(found)
+
+
+if __name__ == "__main__":
+    main()
