@@ -113,8 +113,6 @@ class KernelOperand:
     """The fields of a `Shift` or of a window's `ColumnRanges`, a cycled load's period, or a term's phase."""
     blocks: Layout | None = None
     """Of a quantised output and of its scales: whether a block lies along a row or along a column."""
-    vector: int = 1
-    """Of a line store: the elements that one access takes."""
 
 
 def setting(name: str, ctype: Any = c_int32) -> Field:

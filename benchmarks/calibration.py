@@ -46,19 +46,24 @@ MEASURED: dict[str, Suite] = {
 _ALONE, _DOWN, _ACROSS = (1, 1), (2, 1), (1, 2)
 _WHOLE = (
     *((64, n, steps, _ALONE, "pingpong") for n, steps in ((32, 2), (64, 2), (128, 1), (256, 1))),
-    *((64, 128, 1, cluster, "pingpong") for cluster in (_DOWN, _ACROSS)),
-    *((128, n, 1, cluster, "pingpong") for n in (128, 192) for cluster in (_ALONE, _DOWN)),
-    (128, 192, 1, _ACROSS, "pingpong"),
-    *((128, n, 1, cluster, "cooperative") for n in (64, 128, 256) for cluster in (_ALONE, _DOWN, _ACROSS)),
-    *((256, n, 1, _ACROSS, "cooperative") for n in (128, 192)),
+    *((64, 128, 1, cluster, "pingpong") for cluster in (_DOWN, _ACROSS, (4, 1))),
+    (128, 128, 1, _ALONE, "pingpong"),
+    *((128, 192, 1, cluster, "pingpong") for cluster in (_ALONE, _DOWN, _ACROSS)),
+    *((128, 64, 1, cluster, "cooperative") for cluster in (_ALONE, _DOWN)),
+    *((128, n, 1, cluster, "cooperative") for n in (128, 256) for cluster in (_ALONE, _DOWN, _ACROSS)),
+    (128, 128, 1, (1, 4), "cooperative"),
+    (128, 160, 1, _DOWN, "cooperative"),
+    (256, 128, 1, _DOWN, "cooperative"),
 )
 _SPLIT = (
     *((64, n, steps, _ALONE, "pingpong") for n, steps in ((32, 2), (64, 2), (128, 1))),
-    *((128, n, 1, _ALONE, "cooperative") for n in (64, 128, 256)),
+    *((128, n, 1, _ALONE, "cooperative") for n in (128, 256)),
 )
 """The sides, the steps along K that a stage holds, the cluster and the schedule."""
-_MAX_CONFIGS, _WORST_ESTIMATE, _MAX_NANOSECONDS = 64, 1.8, 1.5e6
-_ROUNDS, _GRAPH_NANOSECONDS = 3, 4e5
+_MAX_CONFIGS, _WORST_ESTIMATE, _MAX_NANOSECONDS = 45, 1.5, 8e5
+_ROUNDS, _GRAPH_NANOSECONDS = 3, 3e5
+_MAX_SPREAD = 1.05
+"""Past it a round was disturbed, as by another process that loaded a kernel."""
 
 
 def cases(seed: int) -> list[Case]:
@@ -72,7 +77,8 @@ def cases(seed: int) -> list[Case]:
     shapes["TN"] += tuple((n, k, m) for m, n, k in long[1::2])
     shapes |= {name: (*SUITES[name].shapes, *long[i::5]) for i, name in enumerate(("gelu_tanh", "fp8", "swiglu"))}
     images = (*architectures.convolutions(40, seed), *layers.drawn_convolutions(30, seed))
-    shapes |= dict.fromkeys(("conv", "dgrad", "wgrad"), tuple(shape for shape in images if shape[6] == 1))
+    shapes |= dict.fromkeys(("conv", "wgrad"), tuple(shape for shape in images if shape[6] == 1 and shape[2] > 4))
+    shapes["dgrad"] = tuple(shape for shape in shapes["conv"] if shape[5] == 1)  # The others take several launches.
     return [(name, shape) for name, each in shapes.items() for shape in dict.fromkeys(each)]
 
 
@@ -95,10 +101,15 @@ def _main_launch(schedule: Schedule) -> Launch:
     return next(launch for launch in schedule.launches if isinstance(launch.kernel, HopperGemm))
 
 
-def _variations(name: str, plan: Callable[[Config], Schedule], generator: random.Random) -> Iterator[Config]:
+def _variations(case: Case, plan: Callable[[Config], Schedule], generator: random.Random) -> Iterator[Config]:
     """Each tile at the width that the model likes and at another, with its K whole, split and sliced."""
+    name = case[0]
     step, asked = 128 // MEASURED[name].dtype.itemsize, MEASURED[name].plan._options.config
+    if name in ("conv", "dgrad") and 0 < case[1][2 if name == "conv" else 3] % step <= step // 2:
+        step //= 2
     for (m, n, steps, cluster, schedule), swaps in itertools.product(_WHOLE, (False, True)):
+        if n == 160 and name != "TN":  # It is for a B whose lines run across the tile.
+            continue
         tile = ops.Tile(m, n, step * (1 if name in CONV_SUITES else steps), None, cluster, schedule)
         whole = replace(asked, api=3, scheduler="data_parallel", tile=tile, swaps=swaps, width=ANY_WIDTH)
         with contextlib.suppress(ops.UnsupportedError):
@@ -115,7 +126,8 @@ def _variations(name: str, plan: Callable[[Config], Schedule], generator: random
                     width, tail = (launch.arguments.settings[key] for key in ("width", "tail"))
                     yield replace(config, width=width, has_tail=tail > 0)
                     other = width + generator.choice((-32, -16, 16, 32))
-                    yield replace(config, width=other if 0 < other <= n else n, has_tail=False)
+                    if generator.random() < 0.5:
+                        yield replace(config, width=other if 0 < other <= n else n, has_tail=False)
 
 
 def candidates(case: Case) -> list[Config]:
@@ -123,7 +135,7 @@ def candidates(case: Case) -> list[Config]:
     plan, generator, times = planner(case), random.Random(str(case)), {}
     if plan(None).time > _MAX_NANOSECONDS:
         return []
-    for config in _variations(case[0], plan, generator):
+    for config in _variations(case, plan, generator):
         with contextlib.suppress(ops.UnsupportedError):
             times[config] = plan(config).time
     likely = sorted(
@@ -172,7 +184,8 @@ def _medians(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
             graphs[index].replay()
             pair[1].record()
     torch.cuda.synchronize()
-    return [1000 * statistics.median(start.elapsed_time(end) for start, end in pairs[1:]) for pairs in events]
+    times = ([1000 * start.elapsed_time(end) for start, end in pairs[1:]] for pairs in events)
+    return [min(statistics.median(each), _MAX_SPREAD * min(each)) for each in times]
 
 
 def measure(case: Case, configs: Sequence[Config], turn: FileLock) -> dict[str, Any]:
@@ -194,7 +207,6 @@ def measure(case: Case, configs: Sequence[Config], turn: FileLock) -> dict[str, 
 
 
 def _measure(work: tuple[Case, list[Config]], lock: Path) -> dict[str, Any]:
-    torch.backends.cudnn.benchmark = True
     found = measure(*work, FileLock(lock))
     torch.cuda.empty_cache()
     return found

@@ -41,7 +41,7 @@ def node_type(operand: KernelOperand, text: str | None = None, meeting: int = 0)
     text = text or (_INPUT_NODES | _OUTPUT_NODES)[operand.kind]
     if operand.blocks and operand.kind != "scales":
         text = f"Quantizing<{{blocks}}, {text}>"
-    if operand.grouping and operand.kind != "line_store":
+    if operand.grouping and (operand.grouping, operand.kind) != ("pixels", "tma_store"):  # Its map finds them.
         text = f"{operand.grouping.capitalize()}<{text}>"
     return text.format(
         element=operand.dtype.cpp,

@@ -173,6 +173,12 @@ def in_batches(matrix: View, dim: int, batches: int) -> View:
     return replace(part, shape=(batches, *part.shape), strides=(part.shape[dim] * part.strides[dim], *part.strides))
 
 
+def _is_addressable(view: View) -> bool:
+    """By an im2col map."""
+    steps = (stride * view.dtype.bytes for stride, extent in zip(view.strides, view.shape, strict=True) if extent > 1)
+    return view.alignment("row") == MAX_ALIGNMENT and all(0 < step < 2**40 for step in steps)
+
+
 @dataclass(frozen=True)
 class ImplicitGemm:
     """One launch's matrix product."""
@@ -195,8 +201,8 @@ class ImplicitGemm:
         def fit(operand: KernelOperand, kind: str) -> KernelOperand:
             if operand.name not in self.uneven:
                 return operand
-            if operand.kind == "line_store" and self.uneven[operand.name].alignment("row") == MAX_ALIGNMENT:
-                return replace(operand, grouping="pixels", vector=MAX_ALIGNMENT // operand.dtype.bytes)
+            if operand.kind == "line_store" and _is_addressable(self.uneven[operand.name]):  # It has a contiguous axis.
+                return replace(operand, kind="tma_store", grouping="pixels")
             return replace(operand, kind="index" if operand.kind == "index" else kind, grouping="pixels")  # type: ignore[arg-type]
 
         inputs = tuple(fit(operand, "load") for operand in visitor.inputs)

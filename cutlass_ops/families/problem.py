@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cutlass_ops.arguments.dtypes import U4, DType
-from cutlass_ops.arguments.symbolic import ceil_div, example, is_dynamic, largest, round_up
+from cutlass_ops.arguments.symbolic import ceil_div, example, is_dynamic, largest, round_up, smallest
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.kernels import Tile, capability_of
 from cutlass_ops.epilogues.epilogue import PARTS
 from cutlass_ops.families.fusion import Branch, Fusion, storing_accumulator
 
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
-_SMS_IN_A_GPC = 18
+_SMS_IN_A_GPC = (16, 18)
+"""How many GPCs have each differs from card to card."""
 _USUAL_SM_COUNT = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}
 
 ANY_WIDTH = ANY_SPLITS = -1
@@ -49,8 +50,8 @@ class Gpu:
 
     def resident_blocks(self, cluster: int) -> int:
         """Of a Hopper kernel, which takes a whole SM. A cluster lies within one GPC."""
-        whole, rest = divmod(self.sm_count, _SMS_IN_A_GPC)
-        return largest(whole * (_SMS_IN_A_GPC // cluster) + rest // cluster, 1) * cluster
+        counts = (self.sm_count // size * (size // cluster) + self.sm_count % size // cluster for size in _SMS_IN_A_GPC)
+        return largest(self.sm_count // cluster if cluster <= 2 else smallest(*counts), 1) * cluster
 
     @property
     def shared_bytes(self) -> int:

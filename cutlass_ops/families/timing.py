@@ -11,50 +11,52 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # A step along K
-    product: float = 1.2e-4
+    product: float = 0.000127
     """For each multiply-add, times the bytes of an element."""
-    instruction: float = 16
+    instruction: float = 17.9
     """Each WGMMA of a warpgroup waits for the one before."""
-    shared_byte: float = 0.004
-    line: float = 0.6
-    gathering: float = 0.5
-    straddling: float = 1
-    filling: float = 0.4
+    shared_byte: float = 0.00286
+    line: float = 0.774
+    gathering: float = 0.2
+    straddling: float = 1.54
+    filling: float = 1
     """What a line adds if it is an image's, starts unaligned, or ends past the matrix."""
-    latency: float = 1000
-    cluster_latency: float = 250
+    latency: float = 929
+    cluster_latency: float = 177
     """Of a stage's load. The stages hide it between them."""
-    step_power: float = 4
+    step_power: float = 8.73
     # An epilogue
-    epilogue: float = 400
-    element: float = 3
-    operation: float = 1
+    epilogue: float = 240
+    element: float = 2.05
+    operation: float = 0.919
     """For each element that a thread has."""
-    flushing: float = 3
-    along_rows: float = 0.5
-    epilogue_power: float = 2
-    exposed: float = 0.8
+    flushing: float = 8
+    along_rows: float = 0.2
+    epilogue_power: float = 2.77
+    exposed: float = 1.24
     """The share of a cooperative epilogue that the next tile's loads do not hide."""
     # The whole launch
-    start: float = 1500
-    cluster_start: float = 100
-    elastic_start: float = 100
+    start: float = 1670
+    cluster_start: float = 70.2
+    elastic_start: float = 113
     split_start: float = 500
-    sent_byte: float = 0.03
-    idle: float = 0.1
-    """What the last wave gains from SMs without a tile."""
+    sent_byte: float = 0.04
     tail: float = 300
-    read_byte: float = 3.5e-4
-    written_byte: float = 4e-4
-    reread_byte: float = 1e-5
-    l2_byte: float = 1e-4
-    power: float = 3
-    heat: float = 1e-5
+    read_byte: float = 0.000352
+    written_byte: float = 0.000386
+    reread_byte: float = 1.3e-6
+    l2_byte: float = 2e-5
+    received_byte: float = 6e-5
+    """Both are counted for each byte that blocks load, but the first only once if they share it."""
+    droop: float = 0.203
+    """How much longer a mainloop takes if all SMs are busy."""
+    power: float = 4.11
+    heat: float = 5.98e-6
     """For each byte from L2, once the card is at its power limit."""
     # Parallel split-K's second kernel
     reduce_start: float = 1500
-    reduce_byte: float = 3e-4
-    reduce_part: float = 30
+    reduce_byte: float = 0.0003
+    reduce_part: float = 20
 
 
 FITTED = Constants()
@@ -95,7 +97,8 @@ class Usage(NamedTuple):
     operations: float
     """Of the epilogue, for each element."""
     is_pingpong: float
-    is_flushed: float
+    flushes: float
+    """For outputs that the threads store themselves."""
     is_along_rows: float
     is_elastic: float
     is_split: float
@@ -105,6 +108,7 @@ class Usage(NamedTuple):
     written_bytes: float
     reread_bytes: float
     l2_bytes: float
+    received_bytes: float
 
 
 def _slowest(power: float, *limits: float) -> float:
@@ -121,9 +125,7 @@ def mainloop_time(tiles: Tiles, c: Constants = FITTED) -> float:
 
 
 def epilogue_time(usage: Usage, tiles: Tiles, c: Constants = FITTED) -> float:
-    each = (
-        c.element + usage.operations * c.operation + usage.is_flushed * c.flushing + usage.is_along_rows * c.along_rows
-    )
+    each = c.element + usage.operations * c.operation + usage.flushes * c.flushing + usage.is_along_rows * c.along_rows
     return c.epilogue + tiles.elements * each
 
 
@@ -131,7 +133,7 @@ def launch_time(usage: Usage, busy: float, last: float, c: Constants = FITTED) -
     """If the busiest SM takes so long before its last epilogue, and so long for that."""
     start = c.start + usage.wide.step.has_cluster * c.cluster_start + usage.is_elastic * c.elastic_start
     memory = usage.read_bytes * c.read_byte + usage.written_bytes * c.written_byte + usage.reread_bytes * c.reread_byte
-    middle = _slowest(c.power, busy, memory, usage.l2_bytes * c.l2_byte)
+    middle = _slowest(c.power, busy, memory, usage.l2_bytes * c.l2_byte + usage.received_bytes * c.received_byte)
     middle += usage.l2_bytes * c.heat * middle / (middle + _HEATING)
     return start + middle + usage.is_split * c.split_start + usage.sent_bytes * c.sent_byte + last
 
@@ -146,9 +148,10 @@ def time_of(usage: Usage, c: Constants = FITTED) -> float:
 
     wide, tail, has_tail = usage.wide, usage.tail, usage.tail.count > 0
     mainloop, _, wave = times(wide)
-    tail_mainloop, tail_epilogue, tail_wave = times(tail)
+    _, tail_epilogue, tail_wave = times(tail)
     busy = (wide.count - 1) * wave + mainloop + tail.count * tail_wave + has_tail * c.tail
-    return launch_time(usage, busy - c.idle * usage.idle * tail_mainloop, tail_epilogue, c)
+    busy *= 1 + c.droop * (1 - usage.idle / (wide.count + tail.count))
+    return launch_time(usage, busy, tail_epilogue, c)
 
 
 def reduce_time(size: float, parts: float, c: Constants = FITTED) -> float:

@@ -156,7 +156,10 @@ def _as_product(problem: ConvProblem) -> GemmProblem | None:
     if not problem.is_pointwise or problem.groups > 1:
         return None
     is_wgrad, fusion = problem.kind == "wgrad", problem.fusion
-    a, b = merged(problem.a, PIXELS), merged(problem.b, PIXELS if is_wgrad else TAPS_AND_CHANNELS)
+    own = (
+        problem.b.narrowed(3, 0, problem.shape[3]) if problem.kind == "dgrad" else problem.b
+    )  # A folded one is padded.
+    a, b = merged(problem.a, PIXELS), merged(own, PIXELS if is_wgrad else TAPS_AND_CHANNELS)
     flat = _flattened(problem, fusion)
     if a is None or b is None or flat is None:
         return None

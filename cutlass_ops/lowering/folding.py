@@ -29,6 +29,8 @@ _MAX_WIDTH = 128
 """Of a folded pixel, which one thread holds."""
 _MAX_GROWTH = 64
 """The elements of the folded image for each pixel of the given one."""
+_LINE = 64
+"""The channels of a dgrad's filter that TMA loads at once. It takes twice as long if it has to fill in some."""
 _ONE_TAP = Window((1, 1), (0, 0), (1, 1), False)
 
 
@@ -49,9 +51,9 @@ def is_worth_folding(problem: ConvProblem) -> bool:
     return not is_needless and _width(problem) <= min(_MAX_WIDTH, _MAX_GROWTH * window.stride[0])
 
 
-def _folded_filter(schedule: Schedule, problem: ConvProblem, gpu: Gpu) -> View:
+def _folded_filter(schedule: Schedule, problem: ConvProblem, width: int, gpu: Gpu) -> View:
     (filters, rows, columns, _), weight = problem.b.shape, problem.b
-    folded = schedule.reserve(SCRATCH, weight.dtype, (filters, 1, columns, _width(problem)))
+    folded = schedule.reserve(SCRATCH, weight.dtype, (filters, 1, columns, width))
     weight = turned(weight, (1, 2)) if problem.window.is_flipped else weight
     chosen(FoldProblem(weight, folded, Sweep(0, 1, rows, 1, 1, rows), 0), Config(), gpu).add_to(schedule)
     return folded
@@ -62,7 +64,8 @@ def add_folded(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gp
     (down, across), width, sizes = problem.forward_sweeps, _width(problem), problem.sizes
     shape = (sizes["N"], down.positions, (across.positions - 1) * across.stride + across.taps, width)
     if problem.kind == "dgrad":
-        weight, window = _folded_filter(schedule, problem, gpu), replace(_ONE_TAP, stride=(1, across.stride))
+        weight = _folded_filter(schedule, problem, round_up(width, _LINE), gpu)
+        window = replace(_ONE_TAP, stride=(1, across.stride))
         folded, sums = (schedule.reserve(SCRATCH, F32, each) for each in (shape, problem.shape))
         add_conv(
             schedule,
@@ -80,7 +83,7 @@ def add_folded(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gp
     strides = (*folded.strides[:2], across.stride * width, 1)
     windows = replace(folded, shape=(*shape[:2], across.positions, channels), strides=strides)
     if problem.kind == "fprop":
-        weight = replace(_folded_filter(schedule, problem, gpu), shape=filters)
+        weight = replace(_folded_filter(schedule, problem, width, gpu), shape=filters)
         add_conv(schedule, replace(problem, a=windows, b=weight, window=_ONE_TAP), config, gpu)
         return
     sums = schedule.reserve(SCRATCH, F32, filters)

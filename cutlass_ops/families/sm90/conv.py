@@ -16,11 +16,22 @@ from cutlass_ops.arguments.dtypes import F32, DType
 from cutlass_ops.arguments.geometry import ConvKind
 from cutlass_ops.arguments.mirror import Field, Struct, struct
 from cutlass_ops.arguments.operands import (
+    KernelOperand,
     divisor,
     divisor_settings,
+    pixels_of,
     setting,
 )
-from cutlass_ops.arguments.sources import ConstantValue, Encoded, LaunchArguments, Pointer, Setting, TensorMap
+from cutlass_ops.arguments.sources import (
+    Boxes,
+    ConstantValue,
+    Encoded,
+    LaunchArguments,
+    Pointer,
+    Setting,
+    Stride,
+    TensorMap,
+)
 from cutlass_ops.arguments.symbolic import ceil_div, example, largest, round_up
 from cutlass_ops.arguments.views import MAX_ALIGNMENT
 from cutlass_ops.emitter.cpp import boolean
@@ -75,6 +86,19 @@ class Gathered:
         )
         address, box = Pointer(self.operand).read(arguments), (self.channels, self.pixels.read(arguments))
         return TensorMap(address, self.dtype, extents, strides, box, (1, *steps, 1), lower, upper)
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """The im2col map through which the `boxes` of an output are stored, if its pixels are not evenly spaced."""
+
+    boxes: Boxes
+
+    def read(self, arguments: LaunchArguments) -> TensorMap:
+        name, dtype = pixels_of(self.boxes.operand), self.boxes.dtype
+        strides = tuple(Stride(name, dim).read(arguments) * dtype.bytes for dim in (2, 1, 0))
+        extents, box = arguments.views[name].shape[::-1], (self.boxes.line, self.boxes.lines.read(arguments))
+        return TensorMap(Pointer(name).read(arguments), dtype, extents, strides, box, (1, 1, 1, 1), (0, 0), (0, 0))
 
 
 @dataclass(frozen=True)
@@ -136,6 +160,12 @@ class HopperConv(HopperGemm):
         is_narrowed = self.is_elastic and side.operand == "B" and side.is_k_major
         return Setting("B.wide_box") if is_narrowed else ConstantValue(side.lines)
 
+    def _mirror_of(self, operand: KernelOperand) -> Struct:
+        if self._map_kind(operand) != "kPixelMap" or operand not in self._staged_maps:
+            return super()._mirror_of(operand)
+        pixels = {"lines": divisor("h.positions"), "positions": divisor("w.positions")}
+        return struct("Scattered", map=Field(Encoded, Scattered(self._staged_maps[operand])), **pixels)
+
     def _loads(self) -> tuple[str, Struct]:
         gathered, other = self.sides[::-1] if self.gathers_b else self.sides
         image, rest = "BA" if self.kind == "wgrad" else "AB"  # The operands keep the convolution's names.
@@ -196,11 +226,11 @@ class HopperConvFamily(Family[ImplicitGemm]):
         return self._sides[key]
 
     def _can_swap(self) -> bool:
-        """Of the operands with uneven pixels, only a line store can have them along its columns."""
+        """Of the operands with uneven pixels, only what TMA stores can have them along its columns."""
         if not self.problem.uneven:
             return True
         operands = self.problem.fitted(tma_visitor(self.problem.product.fusion, stores_lines=True)).operands
-        return all(operand.kind == "line_store" for operand in operands if operand.name in self.problem.uneven)
+        return all(operand.kind == "tma_store" for operand in operands if operand.name in self.problem.uneven)
 
     def _tiles(self) -> Iterator[tuple[Tile, bool]]:
         """With whether the product is transposed. WGMMA is fastest on a wide tile, so few channels make its rows."""

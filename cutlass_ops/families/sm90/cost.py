@@ -23,6 +23,8 @@ from cutlass_ops.families.timing import FITTED, Step, Tiles, Usage
 
 _DECODING = {U4: 40, I8: 64, E4M3: 64}
 """What a quantised operand takes to be decoded, in columns of a tile."""
+_STORING = {"line_store": 1, "store": 4}
+"""What the threads take to store an output themselves, against the first way."""
 _STREAM_K_START, _HANDOVER_RATE = 4600, 48
 """Clearing and waiting for barriers, and the bytes of sums that one block hands to the next in a nanosecond."""
 _RESIDENT_BYTES = 24 * 2**20
@@ -107,14 +109,14 @@ class Model:
         self._traits = (
             kernel.visitor.formula.cost + len(kernel.visitor.operands),
             self.tile.schedule == "pingpong",
-            any(operand.kind == "line_store" for operand in staged),
-            any(operand.layout == "row" for operand in staged),
+            sum([_STORING.get(operand.kind, 0) for operand in kernel.visitor.outputs]),
+            any(operand.layout == "row" and operand.kind != "line_store" for operand in staged),
             kernel.is_elastic,
             kernel.is_split,
         )
 
-    def _tiles(self, count: int, width: int, splits: int = 1, owners: int = 1) -> tuple[Tiles, float]:
-        """With the bytes that each takes from L2."""
+    def _tiles(self, count: int, width: int, splits: int = 1, owners: int = 1) -> tuple[Tiles, float, float]:
+        """With the bytes that each takes from L2, and that each receives."""
         tile, (a, b), size = self.tile, self._sides, self.kernel.b.dtype.bytes
         a_lines, a_gathered, a_straddling, a_filled = self._a_loads
         b_lines, b_gathered, b_straddling, b_filled = _loads(
@@ -134,7 +136,8 @@ class Model:
             tile.cluster != (1, 1),
         )
         steps, elements = ceil_div(self._depth, splits), tile.m * width / owners / self._branches / self._threads
-        return Tiles(count, steps, elements, step), self._depth * (a_bytes / a.sharing + b_bytes / b.sharing)
+        fetched, received = a_bytes / a.sharing + b_bytes / b.sharing, a_bytes + b_bytes
+        return Tiles(count, steps, elements, step), self._depth * fetched, self._depth * received
 
     def blocks(self, columns: int) -> int:
         """For so many columns of tiles."""
@@ -151,17 +154,24 @@ class Model:
         places = self.gpu.resident_blocks(kernel.cluster_size * splits) // splits
         first, blocks, owners = self.blocks(columns), self.blocks(columns + tail), owners_of(kernel, width, splits)
         waves, every = ceil_div(first, places), ceil_div(blocks, places)
-        wide, wide_bytes = self._tiles(waves, width, splits, owners)
-        last, last_bytes = self._tiles(every - waves, tail_width) if tail else (wide._replace(count=0), 0)
-        l2, (a, b) = first * wide_bytes + (blocks - first) * last_bytes, (self._a.bytes, self._b.bytes)
+        wide, *wide_bytes = self._tiles(waves, width, splits, owners)
+        last, *last_bytes = self._tiles(every - waves, tail_width) if tail else (wide._replace(count=0), 0, 0)
+        l2, received = (
+            first * one + (blocks - first) * other for one, other in zip(wide_bytes, last_bytes, strict=True)
+        )
+        a, b = self._a.bytes, self._b.bytes
         reread = l2 * min(min(a, b) / self.batches / _RESIDENT_BYTES, 1)
         sent = (splits - 1) * self.tile.m * width // owners * kernel.accumulator.bytes
         read = a + b + a * (tail > 0 and a > _RESIDENT_BYTES)  # A tail reads all of the first operand.
-        memory = (self._scale * each for each in (read, self._written, reread, l2))
+        memory = (self._scale * each for each in (read, self._written, reread, l2, received))
         return Usage(wide, last, every - blocks * splits / self.gpu.sm_count, *self._traits, sent, *memory)
 
-    def order(self) -> Order:
+    def order(self, width: int) -> Order:
         """Consecutive blocks walk along one operand, which is read again for each stripe of the other."""
+        down, across = self.tile.cluster
+        if down != across and self.blocks(ceil_div(self.n, width)) <= self.gpu.sm_count:
+            # Neighbouring SMs then load at once what no cluster shares, which is up to a fifth faster.
+            return 1, RASTER_ALONG_N if down > across else RASTER_ALONG_M
         is_along_m = self.n > 2 * self.m
         walked = (self.m if is_along_m else self.n) * self.k * self.kernel.b.dtype.bytes
         # The results pass through L2 too.
@@ -225,6 +235,6 @@ class Model:
                     best, limit = trial, trial.time
         if best is None:
             return Estimate(math.inf, config)
-        order = (1, RASTER_ALONG_M) if kernel.shares_tiles else config.order or self.order()
+        order = (1, RASTER_ALONG_M) if kernel.shares_tiles else config.order or self.order(best.width)
         chosen = {"splits": best.splits, "has_tail": best.has_tail, "parts": best.parts}
         return Estimate(best.time, replace(config, width=best.width * kernel.is_elastic, order=order, **chosen))

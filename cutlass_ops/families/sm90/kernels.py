@@ -18,7 +18,6 @@ from cutlass_ops.arguments.locks import cached_property
 from cutlass_ops.arguments.mirror import Array, Field, Struct, Tuple, struct
 from cutlass_ops.arguments.operands import (
     PROGRESS,
-    STAGED_KINDS,
     WORKSPACE,
     KernelOperand,
     addend_of,
@@ -32,6 +31,7 @@ from cutlass_ops.arguments.operands import (
 from cutlass_ops.arguments.quantized import ROW_BLOCK
 from cutlass_ops.arguments.sources import Boxes, ConstantValue, Encoded, Setting
 from cutlass_ops.arguments.symbolic import round_up
+from cutlass_ops.arguments.views import MAX_ALIGNMENT
 from cutlass_ops.emitter.cpp import boolean, template
 from cutlass_ops.emitter.kernels import CLUSTER_PARTS, DirectKernel, Matrix
 from cutlass_ops.emitter.visitor import Placement, Staged, Team, alias_of, members_of, running
@@ -64,7 +64,6 @@ STREAM_K = struct(
     "StreamK", order=STRIPES, shared=setting("shared_tiles"), sums=pointer(WORKSPACE), progress=pointer(PROGRESS)
 )
 
-X = [1, 1]
 MAX_PARTS = 8
 """Blocks in a cluster."""
 
@@ -160,8 +159,8 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     @property
     def macros(self) -> tuple[str, ...]:
-        return macros_for([self._chunk] if self.scaling else self.widths) + (
-            (f"CUTLASS_OPS_REALIGNS {X[0]}",) if self.visitor.find("line_store") else ()
+        return macros_for([self._chunk] if self.scaling else self.widths) + ("NOCLEAR",) * (
+            "NOCLEAR" in __import__("os").environ
         )
 
     @property
@@ -204,7 +203,9 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     @property
     def _granule(self) -> int:
         """Of an elastic width. A box of 16 columns would be slow along a row-major matrix."""
-        is_along = any(each.kind in STAGED_KINDS and each.layout == "row" for each in self.visitor.operands)
+        is_along = any(
+            each.kind in ("tma_load", "tma_store") and each.layout == "row" for each in self.visitor.operands
+        )
         return 32 if is_along else 16
 
     @cached_property
@@ -267,7 +268,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
         ]
 
     def _map_kind(self, operand: KernelOperand) -> str:
-        return "kPlainMap"
+        return "kPixelMap" if operand.grouping == "pixels" else "kPlainMap"
 
     @cached_property
     def _staged_maps(self) -> dict[KernelOperand, Boxes]:
@@ -286,32 +287,14 @@ class HopperGemm(WgmmaKernel, DirectKernel):
                 maps[operand] = Boxes(view, operand.dtype, operand.layout, line, ConstantValue(lines), is_ragged)
         return maps
 
-    def _joins(self, operand: KernelOperand) -> bool:
-        """Whether a line store takes a whole column of the tile at once. Each end of a line is slow to write."""
-        is_tall = self.tile.schedule == "pingpong" and self.output_m == 128 and not self.visitor.blocks
-        return (
-            bool(X[1])
-            and is_tall
-            and operand.kind == "line_store"
-            and operand.layout == "column"
-            and not operand.grouping
-        )
-
-    @property
-    def subtile_n(self) -> int:
-        return min(super().subtile_n, 32) if any(map(self._joins, self.visitor.outputs)) else super().subtile_n
-
     @cached_property
     def _placement(self) -> Placement:
         elements, staged = self.team_threads // 2 * self.subtile_n, {}
         subtiles = self.output_m * self.output_n // elements
-        for operand in (each for each in self.visitor.outputs if each.kind == "line_store"):
-            along = self.subtile_n if operand.layout == "row" else self.team_threads // 2
-            lines = f"{boolean(operand.layout == 'row')}, {min(along, _LINE_BYTES // operand.dtype.bytes)}"
-            target = "PixelArguments<Strided<{element}>>" if operand.grouping else "Strided<{element}>"
-            count = 2 if self._joins(operand) else 1
-            text = f"LineStore<TileMap, {{element}}, {lines}, {operand.vector}, {count}, {target}>"
-            staged[operand.name] = Staged(text, min(subtiles, 2) * count * elements * operand.dtype.bytes)
+        if lined := self.visitor.find("line_store"):
+            lines, length = (self.output_m, self.output_n)[:: 1 if lined.layout == "row" else -1]
+            size = round_up(lines * (length * lined.dtype.bytes + MAX_ALIGNMENT), _CONTROL_BYTES)
+            staged[lined.name] = Staged(f"LineStore<TileMap, {{element}}, {boolean(lined.layout == 'row')}>", size)
         windows = [operand for operand in self._staged_maps if operand.kind == "tma_store" and operand.constants]
         for operand, boxes in self._staged_maps.items():
             node, stages = (
@@ -349,11 +332,11 @@ class HopperGemm(WgmmaKernel, DirectKernel):
             "SummedLoads", first=tiled_loads(*maps), second=second, border=setting("border")
         )
 
+    def _mirror_of(self, operand: KernelOperand) -> Struct:
+        return operand_arguments(operand, self._staged_maps.get(operand))
+
     def mirror(self) -> Struct:
-        operands = {
-            operand.name: operand_arguments(operand, self._staged_maps.get(operand))
-            for operand in self.visitor.operands
-        }
+        operands = {operand.name: self._mirror_of(operand) for operand in self.visitor.operands}
         return struct("HopperArguments", schedule=self._schedule()[1], operands=self._loads()[1], **operands)
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -32,7 +32,6 @@ _TMA_BUDGET = 16
 _STAGED: dict[OperandKind, tuple[OperandKind, int]] = {
     "load": ("tma_load", 4),
     "store": ("tma_store", 2),
-    "line_store": ("line_store", 2),
 }
 """With the stages of each."""
 _SLOTS: dict[OperandKind, OperandKind] = {"load": "C", "store": "D"}
@@ -40,7 +39,8 @@ _STAGED_TYPES = (U8, I8, I32, *FP8, F16, BF16, F32, TF32)
 """An epilogue's matrix of any other type is loaded and stored by the threads, without TMA."""
 
 _MAX_ACCUMULATOR_REGISTERS = 208
-_MAX_STAGES = 12
+_MIN_STAGES, _MAX_STAGES = 3, 12
+"""A line store gives way if it would leave fewer than the first."""
 _SHARED_BYTES = Gpu.typical(HOPPER).shared_bytes
 
 
@@ -84,7 +84,7 @@ class WgmmaKernel(GemmKernel):
         """The epilogue stores a tile in pieces this wide, with a barrier for each."""
         if self.visitor.blocks == "row":
             return ROW_BLOCK[1]
-        main = self.visitor.find("tma_store") or self.visitor.find("line_store")
+        main = self.visitor.find("tma_store")
         moves_columns = any(operand.constants for operand in self.visitor.operands)
         if main and not moves_columns and self.output_n % 64 == 0 and self.team_threads == 128 and not self.pairs:
             # Wide pieces need more registers and shared memory, which further matrices and reductions would lack.
@@ -167,25 +167,19 @@ def _has_lines(view: View) -> bool:
     return view.dtype.storage in _STAGED_TYPES and layout_of(view) is not None
 
 
-def _line_stores(fusion: Fusion, visitor: Visitor) -> Iterator[KernelOperand]:
-    """Where the main output is out of TMA's reach, all such outputs go the same way."""
-    if (main := main_output(fusion)) is None or not tma_objection(main.view):
-        return
-    for operand, view in zip(visitor.outputs, (output.view for output in fusion.outputs), strict=True):
-        if operand.kind == "store" and _has_lines(view) and tma_objection(view):
-            vector = view.alignment(layout := readable_layout(view)) // view.dtype.bytes
-            yield replace(operand, kind="line_store", layout=layout, vector=vector)
-
-
 def tma_visitor(fusion: Fusion, stores_lines: bool = False) -> Visitor:
-    """Moves every matrix that TMA can address onto it, as far as shared memory is to spare."""
-    (visitor, able), budget = _addressable(fusion), _TMA_BUDGET
+    """Moves every matrix that TMA can address onto it, as far as shared memory is to spare.
+
+    With `stores_lines`, a main output that it cannot address passes through shared memory all the same.
+    """
+    (visitor, able), budget, main = _addressable(fusion), _TMA_BUDGET, main_output(fusion)
     staged: list[KernelOperand] = []
-    for operand in (*(_line_stores(fusion, visitor) if stores_lines else ()), *able):
+    if stores_lines and main and tma_objection(main.view) and _has_lines(main.view):
+        (operand,) = (each for each in visitor.outputs if each.name == main.name)
+        staged.append(replace(operand, kind="line_store", layout=readable_layout(main.view)))
+    for operand in able:
         kind, stages = _STAGED[operand.kind]
-        need = (
-            stages * operand.dtype.bytes * any((other.kind == "tma_load") == (kind == "tma_load") for other in staged)
-        )
+        need = stages * operand.dtype.bytes * any(other.kind == kind for other in staged)
         if need <= budget:
             budget -= need
             staged.append(replace(operand, kind=kind))
@@ -288,7 +282,13 @@ def _completed(kernel: Wgmma) -> Wgmma:
 @functools.lru_cache(maxsize=1024)
 def _kernel(kind: Callable[..., Wgmma], /, *fields: Any, **own: Any) -> Wgmma:
     """A new size then finds the objects of the one before, with all that they have worked out."""
-    return _completed(kind(HOPPER, *fields, **own))
+    kernel = _completed(whole := kind(HOPPER, *fields, **own))
+    lined, stages = kernel.visitor.find("line_store"), whole.tile.stages or _MIN_STAGES
+    if lined and stages * kernel.stage_bytes + kernel.epilogue_bytes > _SHARED_BYTES:
+        return _completed(
+            replace(whole, visitor=_with_operands(whole.visitor, [replace(lined, kind="store", layout="row")]))
+        )
+    return kernel
 
 
 def uses_registers(problem: GemmProblem) -> bool:

@@ -82,7 +82,7 @@ def tiles_across(kernel: HopperGemm, columns: Columns, config: Config, n: int) -
 
 def split_objection(kernel: HopperGemm, width: int, splits: int) -> str | None:
     owners, tile = owners_of(kernel, width, splits), kernel.tile
-    sent = (splits - 1 + owners * (owners > 1)) * tile.m * width // owners * kernel.accumulator.bytes
+    sent = (splits - (owners == 1)) * tile.m * width // owners * kernel.accumulator.bytes
     if splits > MAX_PARTS or sent > (tile.stages or 0) * kernel.stage_bytes:
         return f"a cluster cannot add {splits} parts of a tile of {tile.label}, as their sums have to fit its stages"
     return None

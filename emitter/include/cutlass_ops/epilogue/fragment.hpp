@@ -102,8 +102,7 @@ template <class Map, class Arguments_, class Storage_ = Nothing> struct Node {
   using Arguments = Arguments_;
   using Storage = Storage_;  // in shared memory
   static constexpr bool kLoadsFromGlobal = false;  // so it pays to call load() early
-  static constexpr bool kIsStaged = false;         // whether its matrix passes through shared memory
-  static constexpr bool kIsFlushed = false;        // and is stored from there by flush(), not by TMA
+  static constexpr bool kIsStaged = false;         // whether TMA moves its matrix
 
   CUTLASS_DEVICE Node(Arguments const& arguments, Storage* storage, Site site)
       : arguments(arguments), storage(storage), site(site) {}

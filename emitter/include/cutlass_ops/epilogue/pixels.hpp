@@ -15,11 +15,6 @@ template <class Whole> struct PixelArguments {
   Whole whole;  // with a row stride of 0
   int64_t strides[3];
   int lines, positions;
-
-  CUTLASS_DEVICE int64_t offset(unsigned pixel) const {
-    unsigned line = pixel / positions, image = line / lines;
-    return image * strides[0] + (line - image * lines) * strides[1] + (pixel - line * positions) * strides[2];
-  }
 };
 
 template <class Element> CUTLASS_DEVICE void move(Strided<Element>& arguments, int64_t offset) {
@@ -37,8 +32,11 @@ struct Pixels<Plain<Map, Rest...>> : Node<Map, PixelArguments<typename Plain<Map
   static constexpr bool kLoadsFromGlobal = Row::kLoadsFromGlobal;
 
   CUTLASS_DEVICE auto at(int row) const {
-    auto moved = this->arguments.whole;
-    move(moved, this->arguments.offset(this->site.row + row));
+    auto const& arguments = this->arguments;
+    unsigned pixel = this->site.row + row, line = pixel / arguments.positions, image = line / arguments.lines;
+    auto moved = arguments.whole;
+    move(moved, image * arguments.strides[0] + (line - image * arguments.lines) * arguments.strides[1] +
+                    (pixel - line * arguments.positions) * arguments.strides[2]);
     return moved;
   }
 

@@ -101,7 +101,6 @@ template <class Tile, class Formula, class... Operands> struct EpilogueOf : fuse
   static constexpr int kDown = Map::kTileM / Map::kSubtileM;
   static constexpr bool kHasLoads = ((Operands::kIsStaged && Operands::kIsInput) || ...);
   static constexpr bool kHasStores = ((Operands::kIsStaged && !Operands::kIsInput) || ...);
-  static constexpr bool kUsesTma = ((Operands::kIsStaged && !Operands::kIsFlushed) || ...);
   static constexpr bool kHasVectors = ((Operands::kHasStorage && Operands::kIsInput && !Operands::kIsStaged) || ...);
 
   // To the operands, the product ends where a narrowed tile does.
@@ -121,10 +120,6 @@ template <class Tile, class Formula, class... Operands> struct EpilogueOf : fuse
 
   template <bool kInputs, class Operand> CUTLASS_DEVICE static void prepare(Operand const& operand) {
     if constexpr (Operand::kIsStaged && Operand::kIsInput == kInputs) operand.prepare();
-  }
-
-  template <class Operand> CUTLASS_DEVICE static void flush(Operand const& operand, int stage, unsigned subtile) {
-    if constexpr (Operand::kIsFlushed) operand.flush(stage, Map::corner(0, subtile % kDown, subtile / kDown));
   }
 
   // The part of the thread that loads the staged inputs.
@@ -164,14 +159,13 @@ template <class Tile, class Formula, class... Operands> struct EpilogueOf : fuse
       fused::Subtile<Map, typename Current<Tile, Mainloop>::Value> subtile{Map::corner(thread, index % kDown, index / kDown), loads.index, store_stage};
       current.unpack(subtile.sums);
       Base::visit(subtile, operands...);
-      if constexpr (kUsesTma) cutlass::arch::fence_view_async_shared();  // It also waits for any plain stores.
+      if constexpr (kHasLoads || kHasStores) cutlass::arch::fence_view_async_shared();
       if constexpr (kHasLoads) pipeline.release(loads.index), ++loads;
       if constexpr (kHasStores) {
         cute::tma_store_wait<0>();  // The barrier then also says that the other stage is free.
         Map::sync();
         if (thread == 0) (transfer<false>(operands, store_stage, index, nullptr), ...), cute::tma_store_arrive();
         __syncwarp();
-        (flush(operands, store_stage, index), ...);
         store_stage ^= kStoreStages<Map> - 1;
       }
       if (index + 1 == count) break;

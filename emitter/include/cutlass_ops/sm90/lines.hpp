@@ -1,107 +1,95 @@
-// The epilogue's node for a matrix that TMA cannot address, as its lines start anywhere or are unevenly spaced pixels.
-// It passes through shared memory all the same, so that the threads can store it side by side along each line.
+// The epilogue's node for a matrix that TMA cannot address, as its lines start anywhere.
+//
+// The whole tile waits in shared memory until the accumulators are gone. Only then are there registers enough to store
+// several lines at a time, in aligned words of 16 bytes.
 #pragma once
-#include "cutlass_ops/epilogue/pixels.hpp"
+#include "cutlass_ops/common/elements.hpp"
 #include "cutlass_ops/sm90/staging.hpp"
 
 namespace cutlass_ops::sm90 {
 
-// Every line starts and ends on a multiple of kVector elements. Two teams store kJoined subtiles of a column at once.
-template <class Map, class Element, bool kByRows, int kLine, int kVector, int kJoined, class Arguments,
-          class Base = Staged<Map, Element, kByRows, kLine, 0, Arguments, kJoined == 1 ? kStoreStages<Map> : 2 * kJoined>>
+// A further word keeps the lines in different banks.
+template <class Element, int kLines, int kLength> struct alignas(16) Lines {
+  Element lines[kLines][kLength + 16 / sizeof(Element)];
+};
+
+template <class Map, class Element, bool kByRows, int kLength = kByRows ? Map::kTileN : Map::kTileM,
+          class Base = Node<Map, Strided<Element>, Lines<Element, kByRows ? Map::kTileM : Map::kTileN, kLength>>>
 struct LineStore : Base {
   using Base::Base;
   using Value = ValueType<Element>;
-  static constexpr bool kIsFlushed = true;
-  static constexpr int kAlong = kJoined * Base::kAlong, kLines = Base::kLines, kPerWord = 16 / sizeof(Element);
+  static constexpr int kPerWord = 16 / sizeof(Element), kWords = kLength / kPerWord;
+  static constexpr int kLanes = kWords <= 8 ? 8 : kWords <= 16 ? 16 : kWords <= 32 ? 32 : 64, kAtOnce = Map::kThreads / kLanes;
+  static constexpr int kEnds = (2 * kPerWord + kLanes - 1) / kLanes, kApart = kAtOnce > kPerWord ? kAtOnce : kPerWord;
+  static constexpr int kCount = kByRows ? Map::kTileM : Map::kTileN;
+  static constexpr int kHeld = kCount % (8 * kApart) == 0 ? 8 : kCount % (4 * kApart) == 0 ? 4 : kCount % (2 * kApart) == 0 ? 2 : 1;
 
-  CUTLASS_DEVICE void prepare() const {}
-  CUTLASS_DEVICE void transfer(int, Corner, uint64_t*) const {}
-
-  CUTLASS_DEVICE static int buffer(int stage, Corner corner) {
-    return kJoined == 1 ? stage : unsigned(corner.column) / Map::kSubtileN % 2 * kJoined + unsigned(corner.row) / Map::kSubtileM;
-  }
-  template <class Turn, class Values> CUTLASS_DEVICE void store(Turn const& subtile, Values const& values) const {
+  template <class Values> CUTLASS_DEVICE void store(Corner corner, Values const& values) const {
     auto elements = narrow<Element>(values);
-    this->template move<true>(buffer(subtile.store_stage, subtile), elements);
+    Corner own = Map::corner(this->site.thread, 0, 0);
+    move_fragment<Map, kByRows, true>(this->site.thread, elements, [&](unsigned row, unsigned column) {
+      row += corner.row - own.row, column += corner.column - own.column;
+      return reinterpret_cast<char*>(&this->storage->lines[kByRows ? row : column][kByRows ? column : row]);
+    });
   }
-  template <class Word> CUTLASS_DEVICE Word read(int first, unsigned line, unsigned along) const {
-    if constexpr (kJoined > 1) first += along / Base::kAlong, along %= Base::kAlong;
-    return *reinterpret_cast<Word const*>(kByRows ? this->at(first, line, along) : this->at(first, along, line));
+
+  // The 16 bytes that start so many bytes into the first of two words.
+  CUTLASS_DEVICE static uint4 shifted(uint4 low, uint4 high, unsigned bytes) {
+    unsigned parts[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 6; ++i) parts[i] = bytes & 8 ? parts[i + 2] : parts[i];
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 5; ++i) parts[i] = bytes & 4 ? parts[i + 1] : parts[i];
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; sizeof(Element) < 4 && i < 4; ++i) parts[i] = __funnelshift_r(parts[i], parts[i + 1], 8 * bytes);
+    return {parts[0], parts[1], parts[2], parts[3]};
   }
 
-  CUTLASS_DEVICE static Strided<Element> const& whole(Strided<Element> const& arguments) { return arguments; }
-  CUTLASS_DEVICE static Strided<Element> const& whole(PixelArguments<Strided<Element>> const& arguments) { return arguments.whole; }
-  CUTLASS_DEVICE static int64_t pixel_offset(Strided<Element> const&, int) { return 0; }
-  CUTLASS_DEVICE static int64_t pixel_offset(PixelArguments<Strided<Element>> const& arguments, int line) { return arguments.offset(line); }
-
-  // What is ready to be stored.
-  struct Lines {
-    Element* target;
-    int64_t pitch;
-    int buffer, first, count, length;
-  };
-
-  CUTLASS_DEVICE void store_vectors(Lines lines) const {
-    using Word = cute::uint_byte_t<sizeof(Element) * kVector>;
-    constexpr int kLanes = kAlong / kVector, kAtOnce = Map::kThreads / kLanes;
-    constexpr int kHeld = kLines >= 4 * kAtOnce ? 4 : (kLines + kAtOnce - 1) / kAtOnce;
-    unsigned along = unsigned(this->site.thread) % kLanes * kVector, line = unsigned(this->site.thread) / kLanes;
-    Element* target = lines.target + line * lines.pitch + along;
+  // Every kApart-th line from `line` on. Those all start at the same place in a word. Of each, a thread stores a word,
+  // and elements from before the first word and after the last.
+  CUTLASS_DEVICE void store_lines(int line, Element* target, int64_t step, int count, int length) const {
+    unsigned bytes = -unsigned(reinterpret_cast<uint64_t>(target)) % 16;
+    int lane = unsigned(this->site.thread) % kLanes, head = min(int(bytes / sizeof(Element)), length), places[kEnds];
+    int start = head + lane * kPerWord, tail = length - (length - head) % unsigned(kPerWord), word = min(lane, kWords - 1);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kEnds; ++i) places[i] = min(lane + i * kLanes + (lane + i * kLanes < head ? 0 : tail - head), length);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (; int(line) < lines.count && int(along) < lines.length; line += kHeld * kAtOnce) {
-      Word words[kHeld];
+    for (int first = 0; first < count; first += kHeld * kApart) {
+      uint4 lows[kHeld], highs[kHeld];
+      Element ends[kHeld][kEnds];
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kHeld; ++i) words[i] = read<Word>(lines.buffer, line + i * kAtOnce, along);
+      for (int i = 0; i < kHeld; ++i) {
+        Element const* source = this->storage->lines[kCount % kApart ? min(line + first, kCount - 1) : line + first + i * kApart];
+        lows[i] = reinterpret_cast<uint4 const*>(source)[word], highs[i] = reinterpret_cast<uint4 const*>(source)[word + 1];
+        CUTLASS_PRAGMA_UNROLL
+        for (int j = 0; j < kEnds; ++j) ends[i][j] = source[places[j]];
+      }
+      __syncwarp();  // The compiler would put each load just before its store.
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kHeld; ++i, target += kAtOnce * lines.pitch) {
-        int own = line + i * kAtOnce;
-        if (own < lines.count) *reinterpret_cast<Word*>(target + pixel_offset(this->arguments, lines.first + own)) = words[i];
+      for (int i = 0; i < kHeld; ++i, target += step) {
+        bool is_real = line + first + i * kApart < count;
+        uint4 whole = shifted(lows[i], highs[i], bytes);
+        if (is_real && start < tail) elementwise::store_whole(reinterpret_cast<uint4*>(target + start), whole);
+        CUTLASS_PRAGMA_UNROLL
+        for (int j = 0; j < kEnds; ++j) {
+          if (is_real && places[j] < length) target[places[j]] = ends[i][j];
+        }
       }
     }
   }
 
-  // A whole line has one aligned word of 16 bytes fewer than it has lanes. Its two ends make up one more, and go
-  // element by element. A thread's lines are so far apart that all start at the same place in a word.
-  static constexpr int kWords = kAlong / kPerWord;
-  static constexpr bool kRealigns = CUTLASS_OPS_REALIGNS && kVector < kPerWord && kWords >= kPerWord && Map::kThreads / kWords % kPerWord == 0;
-
-  CUTLASS_DEVICE void store_realigned(Lines lines) const {
-    constexpr int kAtOnce = Map::kThreads / kWords;
-    unsigned lane = unsigned(this->site.thread) % kWords, line = unsigned(this->site.thread) / kWords;
-    Element* target = lines.target + line * lines.pitch;
-    unsigned bytes = -unsigned(reinterpret_cast<uint64_t>(target)) % 16, head = bytes / sizeof(Element);
-    unsigned end = lane % kPerWord + (lane < head ? 0 : kAlong - kPerWord);
-#pragma unroll 2
-    for (; int(line) < lines.count; line += kAtOnce, target += kAtOnce * lines.pitch) {
-      uint4 low = read<uint4>(lines.buffer, line, lane * kPerWord), high = read<uint4>(lines.buffer, line, (lane + 1) % kWords * kPerWord);
-      Element last = read<Element>(lines.buffer, line, end);
-      unsigned parts[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 6; ++i) parts[i] = bytes & 8 ? parts[i + 2] : parts[i];
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 5; ++i) parts[i] = bytes & 4 ? parts[i + 1] : parts[i];
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; sizeof(Element) < 4 && i < 4; ++i) parts[i] = __funnelshift_r(parts[i], parts[i + 1], 8 * bytes);
-      if (lane < kWords - 1) *reinterpret_cast<uint4*>(target + head + lane * kPerWord) = {parts[0], parts[1], parts[2], parts[3]};
-      if (lane < kPerWord) target[end] = last;
-    }
-  }
-
-  CUTLASS_DEVICE void flush(int stage, Corner corner) const {
-    if (kJoined > 1 && corner.row + Map::kSubtileM < Map::kTileM) return;
-    if (kJoined > 1) corner.row = 0;
+  CUTLASS_DEVICE void end() const {
     Site const& site = this->site;
-    Strided<Element> const& matrix = whole(this->arguments);
-    int row = site.row + corner.row, column = site.column + corner.column, rows = site.m - row, columns = site.n - column;
-    Lines lines{matrix.data + offset_of(matrix.strides, site.batch, row, column), cute::get<kByRows ? kRow : kColumn>(matrix.strides),
-                buffer(stage, corner), kByRows ? row : column, min(kByRows ? rows : columns, kLines), kByRows ? columns : rows};
-    if (kRealigns && lines.length >= kAlong) {
-      if constexpr (kRealigns) store_realigned(lines);
-    } else {
-      store_vectors(lines);
+    int rows = min(site.m - site.row, Map::kTileM), columns = min(site.n - site.column, Map::kTileN);
+    int64_t pitch = cute::get<kByRows ? kRow : kColumn>(this->arguments.strides);
+    Element* corner = this->arguments.data + offset_of(this->arguments.strides, site.batch, site.row, site.column);
+    Map::sync();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int first = 0; first < kApart; first += kAtOnce) {
+      int line = first + unsigned(site.thread) / kLanes;
+      store_lines(line, corner + line * pitch, kApart * pitch, kByRows ? rows : columns, kByRows ? columns : rows);
     }
-    __syncwarp();
+    if constexpr (Map::kThreads > 128) Map::sync();  // Two teams meet anyway, before the next tile is written.
   }
 };
 

@@ -7,7 +7,7 @@ namespace cutlass_ops::sm90 {
 // Each cluster has one tile, and each of its blocks a stretch of K. Of an elastic tile the first few blocks then own
 // an equal share of the columns each, and any other tile is the first block's. An owner adds the sums in the order of K.
 //
-// They travel between the stages, which are free by then, as bulk copies: a store for each word is twice as slow.
+// They are sent into its stages, which are free by then. Bulk copies would be no faster, and take longer to start.
 template <class Tile, bool kIsElastic> struct ClusterSplitK : WholeTiles {
   using Order = Stripes<Tile, kIsElastic>;
   struct Arguments {
@@ -15,7 +15,7 @@ template <class Tile, bool kIsElastic> struct ClusterSplitK : WholeTiles {
     int parts, owners, share, shares;  // The last counts those of the whole product.
   };
   struct Meeting {
-    cutlass::arch::ClusterBarrier ready, received;  // The owners arrive on these in every block.
+    cutlass::arch::ClusterBarrier ready;  // The owners' warps arrive on it in every block.
     cutlass::arch::ClusterTransactionBarrier arrived;
   };
   static constexpr bool kMayBeEmpty = true, kSplits = true;
@@ -25,11 +25,8 @@ template <class Tile, bool kIsElastic> struct ClusterSplitK : WholeTiles {
   CUTLASS_DEVICE static Meeting& meeting() { return *reinterpret_cast<Meeting*>(shared_memory() + kScheduleBarriers); }
 
   CUTLASS_DEVICE static void init(Arguments const& arguments) {
-    if (threadIdx.x % 32 == 0) meeting().ready.init(arguments.owners), meeting().received.init(arguments.owners), meeting().arrived.init(1);
+    if (threadIdx.x % 32 == 0) meeting().ready.init(arguments.owners * Tile::kWarps), meeting().arrived.init(1);
   }
-
-  // A block has to stay until its sums have been read.
-  CUTLASS_DEVICE static void tidy(Arguments const&) { meeting().received.wait(0); }
 
   template <class Push> CUTLASS_DEVICE static void deal(Arguments const& arguments, Push push) {
     Work work = Order::tile(arguments.order, cute::cluster_id_in_grid().x);
@@ -47,42 +44,40 @@ template <class Tile, bool kIsElastic> struct ClusterSplitK : WholeTiles {
     return work;
   }
 
-  // An owner's stages hold a share from each other block, and then its own sums. The first keeps its share of those in
-  // its registers, where the epilogue expects it.
+  // The first block keeps its share in its registers, where the epilogue expects it. Any other has to move its own too.
   template <class Mainloop>
   CUTLASS_DEVICE static void exchange(Arguments const& arguments, Work const&, typename Mainloop::Sums& sums, int thread) {
     constexpr int kWords = Mainloop::kRegisters / 4, kBlocks = Mainloop::kBlocks, kThreads = Tile::Map::kThreads;
     int each = kIsElastic ? unsigned(arguments.share) / (Tile::kN / kWords) : kWords, size = each * kBlocks * kThreads;
-    int parts = arguments.parts, owners = arguments.owners, own = part();
-    uint4* incoming = reinterpret_cast<uint4*>(shared_memory() + kControlBytes);
-    uint4* outgoing = incoming + (own < owners ? parts - 1 - (own == 0) : 0) * size;
-
-    Tile::Map::sync();
-    if (own < owners) meeting().ready.arrive(thread, thread < parts);
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kWords * kBlocks; ++i) {
-      uint4 word;
-      memcpy(&word, &sums[i % kBlocks][i / kBlocks * 4], sizeof(word));
-      if (i / kBlocks >= (own == 0 ? each : 0) && i / kBlocks < owners * each) outgoing[i * kThreads + thread] = word;
-    }
-    cutlass::arch::fence_view_async_shared();
-    Tile::Map::sync();
-    if (thread < 32) meeting().ready.wait(0);
-    if (thread < owners && thread != own) {
-      auto there = [&](void* address) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(address), thread); };
-      asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(there(incoming + (own - (own > thread)) * size)),
-                   "r"(cute::cast_smem_ptr_to_uint(outgoing + thread * size)), "r"(size * 16), "r"(there(&meeting().arrived)) : "memory");
-    }
+    int own = part(), lane = threadIdx.x % 32;
+    uint4* words = reinterpret_cast<uint4*>(shared_memory() + kControlBytes) + thread;
     __syncwarp();
-    if (own >= owners) return;
+    if (own < arguments.owners) meeting().ready.arrive(lane, lane < arguments.parts);
+    meeting().ready.wait(0);
 
-    if (thread == 0) meeting().arrived.arrive_and_expect_tx((parts - 1) * size * 16);
+    int owner = 0, place = 0;
+    CUTLASS_PRAGMA_UNROLL
+    for (int word = 0; word < kWords; ++word) {
+      auto there = [&](void* address) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(address), owner); };
+      CUTLASS_PRAGMA_UNROLL
+      for (int block = 0; block < kBlocks; ++block) {
+        uint4 sent, *target = words + (own - (owner == 0)) * size + (place * kBlocks + block) * kThreads;
+        memcpy(&sent, &sums[block][4 * word], sizeof(sent));
+        if (owner != own && owner < arguments.owners) {
+          asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(there(target)),
+                       "r"(there(&meeting().arrived)), "r"(sent.x), "r"(sent.y), "r"(sent.z), "r"(sent.w) : "memory");
+        }
+        if (kIsElastic && owner == own && own > 0 && own < arguments.owners) *target = sent;
+      }
+      if (++place == each && kIsElastic) place = 0, ++owner;
+    }
+    if (own >= arguments.owners) return;
+
+    if (thread == 0) meeting().arrived.arrive_and_expect_tx((arguments.parts - 1) * size * sizeof(uint4));
     if (kIsElastic && own > 0) Mainloop::clear(sums);
     meeting().arrived.wait(0);
-    meeting().received.arrive(thread, thread < parts);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int sender = own == 0; sender < parts; ++sender) {
-      uint4 const* words = (sender == own ? outgoing + own * size : incoming + (sender - (sender > own)) * size) + thread;
+    for (int sender = own == 0; sender < arguments.parts; ++sender, words += size) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kWords * kBlocks; ++i) {
         if (i % (4 * kBlocks) == 0 && i / kBlocks >= each) break;

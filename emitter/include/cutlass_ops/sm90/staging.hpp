@@ -1,4 +1,4 @@
-// The epilogue's nodes for matrices that pass through shared memory, a subtile at a time.
+// The epilogue's nodes for matrices that pass through shared memory by TMA, a subtile at a time.
 #pragma once
 #include "cutlass_ops/epilogue/operands.hpp"
 #include "cutlass_ops/sm90/tile.hpp"
@@ -9,11 +9,46 @@ template <class Map> constexpr int kSubtiles = Map::kTileM / Map::kSubtileM * (M
 template <class Map> constexpr int kLoadStages = kSubtiles<Map> < 4 ? kSubtiles<Map> : 4;
 template <class Map> constexpr int kStoreStages = kSubtiles<Map> < 2 ? 1 : 2;
 
-enum MapKind { kPlainMap, kRaggedMap, kListedMap };
+enum MapKind { kPlainMap, kRaggedMap, kListedMap, kPixelMap };
 
 template <int kStages, int kBytes> struct alignas(1024) Buffers {
   char stages[kStages][kBytes];
 };
+
+// Between a thread's fragment and shared memory. at(row, column) is the address of an element of the subtile.
+template <class Map, bool kByRows, bool kWrites, class Elements, class At>
+CUTLASS_DEVICE void move_fragment(unsigned thread, Elements& elements, At at) {
+  using Element = typename Elements::Element;
+  if constexpr (sizeof(Element) == 2) {
+    // These instructions move four squares of 8, and take from each lane the address of one of their lines.
+    using Store = cute::conditional_t<kByRows, cute::SM90_U32x4_STSM_N, cute::SM90_U16x8_STSM_T>;
+    using Load = cute::conditional_t<kByRows, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
+    auto* words = reinterpret_cast<uint32_t*>(&elements);
+    unsigned row = thread / 32 * 16 + (thread & 8) + (kByRows ? thread % 8 : 0);
+    unsigned column = (thread & 16) / 2 + (kByRows ? 0 : thread % 8);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < Map::kColumns; i += 4) {
+      auto& line = *reinterpret_cast<cute::uint128_t*>(at(row, column + 4 * i));
+      if constexpr (kWrites) Store::copy(words[i], words[i + 1], words[i + 2], words[i + 3], line);
+      else Load::copy(line, words[i], words[i + 1], words[i + 2], words[i + 3]);
+    }
+  } else {
+    constexpr int kRun = kByRows ? 2 : 1;
+    using Run = cute::uint_byte_t<sizeof(Element) * kRun>;
+    Corner corner = Map::corner(thread, 0, 0);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < Map::kRows; ++i) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < Map::kColumns; j += kRun) {
+        auto* shared = reinterpret_cast<Run*>(at(corner.row + Map::row(i), corner.column + Map::column(j)));
+        char* own = reinterpret_cast<char*>(&elements) + Map::slot(i, j) * sizeof(Element);
+        Run run;
+        if constexpr (kWrites) memcpy(&run, own, sizeof(run)), *shared = run;
+        else run = *shared, memcpy(own, &run, sizeof(run));
+      }
+    }
+  }
+}
 
 // In shared memory a subtile is a row of boxes along the matrix's contiguous axis, each of kBoxLines by kLine.
 template <class Map, class Element, bool kByRows, int kLine, int kBoxLines, class Arguments, int kStages>
@@ -29,38 +64,8 @@ struct Staged : Node<Map, Arguments, Buffers<kStages, Map::kSubtileM * Map::kSub
     return this->storage->stages[stage] + swizzled<kLineBytes>(((along / kLine * kLines + line) * kLine + along % kLine) * sizeof(Element));
   }
 
-  // Between a thread's fragment and shared memory.
   template <bool kWrites> CUTLASS_DEVICE void move(int stage, Elements& elements) const {
-    unsigned thread = this->site.thread;
-    if constexpr (sizeof(Element) == 2) {
-      // These instructions move four squares of 8, and take from each lane the address of one of their lines.
-      using Store = cute::conditional_t<kByRows, cute::SM90_U32x4_STSM_N, cute::SM90_U16x8_STSM_T>;
-      using Load = cute::conditional_t<kByRows, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
-      auto* words = reinterpret_cast<uint32_t*>(&elements);
-      unsigned row = thread / 32 * 16 + (thread & 8) + (kByRows ? thread % 8 : 0);
-      unsigned column = (thread & 16) / 2 + (kByRows ? 0 : thread % 8);
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < Map::kColumns; i += 4) {
-        auto& line = *reinterpret_cast<cute::uint128_t*>(at(stage, row, column + 4 * i));
-        if constexpr (kWrites) Store::copy(words[i], words[i + 1], words[i + 2], words[i + 3], line);
-        else Load::copy(line, words[i], words[i + 1], words[i + 2], words[i + 3]);
-      }
-    } else {
-      constexpr int kRun = kByRows ? 2 : 1;
-      using Run = cute::uint_byte_t<sizeof(Element) * kRun>;
-      Corner corner = Map::corner(thread, 0, 0);
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < Map::kRows; ++i) {
-        CUTLASS_PRAGMA_UNROLL
-        for (int j = 0; j < Map::kColumns; j += kRun) {
-          auto* shared = reinterpret_cast<Run*>(at(stage, corner.row + Map::row(i), corner.column + Map::column(j)));
-          char* own = reinterpret_cast<char*>(&elements) + Map::slot(i, j) * sizeof(Element);
-          Run run;
-          if constexpr (kWrites) memcpy(&run, own, sizeof(run)), *shared = run;
-          else run = *shared, memcpy(own, &run, sizeof(run));
-        }
-      }
-    }
+    move_fragment<Map, kByRows, kWrites>(this->site.thread, elements, [&](unsigned row, unsigned column) { return at(stage, row, column); });
   }
 
   // Calls transfer(box, x, y) for each box of the subtile whose first element is `corner`, as far as the tile goes.
@@ -104,12 +109,17 @@ struct TmaLoad : Base {
   }
 };
 
-struct StoreArguments {
+template <MapKind> struct StoreArguments {
   TensorMap map;
+};
+// An im2col map, for a convolution's output whose pixels are not evenly spaced.
+template <> struct StoreArguments<kPixelMap> {
+  TensorMap map;
+  Divisor lines, positions;
 };
 
 template <class Map, class Element, bool kByRows, int kLine, int kBoxLines, MapKind kKind,
-          class Base = Staged<Map, Element, kByRows, kLine, kBoxLines, StoreArguments, kStoreStages<Map>>>
+          class Base = Staged<Map, Element, kByRows, kLine, kBoxLines, StoreArguments<kKind>, kStoreStages<Map>>>
 struct TmaStore : Base {
   using Base::Base;
   using Value = ValueType<Element>;
@@ -125,6 +135,9 @@ struct TmaStore : Base {
         int limit = kByRows ? this->site.m : this->site.n;
         Ragged ragged(y, limit, kBoxLines);
         if (y < limit) cute::SM90_TMA_STORE_4D::copy(&this->arguments.map, box, x, ragged.line, ragged.end, int(Ragged::kFar));
+      } else if constexpr (kKind == kPixelMap) {
+        int64_t h, w, image = this->arguments.lines.divide(this->arguments.positions.divide(y, w), h);
+        if (y < (kByRows ? this->site.m : this->site.n)) cute::SM90_TMA_STORE_IM2COL_4D::copy(&this->arguments.map, box, x, w, h, image);
       } else {
         cute::SM90_TMA_STORE_3D::copy(&this->arguments.map, box, x, y, this->site.batch);
       }

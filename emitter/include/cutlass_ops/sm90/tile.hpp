@@ -83,7 +83,7 @@ template <int kStages> struct Pipeline {
 };
 
 constexpr int kControlBytes = 1024;  // at the start of shared memory, for the barriers
-constexpr int kScheduleBarriers = kControlBytes - 24;
+constexpr int kScheduleBarriers = kControlBytes - 16;
 
 // Where byte `offset` of a box lies in shared memory, if its lines have kLineBytes and it starts on 1 KiB.
 template <int kLineBytes> CUTLASS_DEVICE unsigned swizzled(unsigned offset) {
