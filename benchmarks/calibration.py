@@ -31,7 +31,7 @@ from benchmarks.timing import Operands, rotating
 from cutlass_ops.compiler.build import jobs_for
 from cutlass_ops.compiler.jobs import Job
 from cutlass_ops.compiler.pool import run_jobs
-from cutlass_ops.families.problem import ANY_WIDTH, Config
+from cutlass_ops.families.problem import ANY, Config
 from cutlass_ops.families.schedule import Launch, Schedule
 from cutlass_ops.families.sm90.kernels import HopperGemm
 from cutlass_ops.runtime import driver
@@ -111,7 +111,7 @@ def _variations(case: Case, plan: Callable[[Config], Schedule], generator: rando
         if n == 160 and name != "TN":  # It is for a B whose lines run across the tile.
             continue
         tile = ops.Tile(m, n, step * (1 if name in CONV_SUITES else steps), None, cluster, schedule)
-        whole = replace(asked, api=3, scheduler="data_parallel", tile=tile, swaps=swaps, width=ANY_WIDTH)
+        whole = replace(asked, api=3, scheduler="data_parallel", tile=tile, swaps=swaps, width=ANY)
         with contextlib.suppress(ops.UnsupportedError):
             settings = _main_launch(plan(replace(whole, width=n, has_tail=False))).arguments.settings
             configs, room = [whole], 132 // (settings["count"] * math.prod(cluster))
@@ -203,7 +203,9 @@ def measure(case: Case, configs: Sequence[Config], turn: FileLock) -> dict[str, 
             graphs.append(_captured(lambda index: suite.peer(**calls[index]), len(calls), pool))
             default, *times, peer = (time / len(calls) for time in _medians(graphs))
     setups = [(setup_of(config), time, error) for config, time, error in zip(configs, times, errors[1:], strict=True)]
-    return {"suite": case[0], "shape": case[1], "default": (default, errors[0]), "peer": peer, "setups": setups}
+    card = torch.cuda.get_device_properties(0)
+    found = {"suite": case[0], "shape": case[1], "bandwidth": card.memory_clock_rate * card.memory_bus_width / 4e6}
+    return found | {"default": (default, errors[0]), "peer": peer, "setups": setups}
 
 
 def _measure(work: tuple[Case, list[Config]], lock: Path) -> dict[str, Any]:

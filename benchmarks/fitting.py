@@ -20,10 +20,17 @@ from benchmarks.calibration import config_of, planner
 from cutlass_ops.families import timing
 from cutlass_ops.families.timing import FITTED, Constants, Usage
 
+_BANDWIDTH = 3352
+"""Of an H100's memory, in GB/s. Times from another card count as if its operands were so much smaller or larger."""
+_FROM_MEMORY = ("read_bytes", "tail_bytes", "written_bytes")
 _MAX_ERROR = 0.02
 """Of a result. A kernel that is further off is reported, and not fitted."""
 _COMMON_SHARE = 0.8
 """Of an error that all of a shape's kernels have. It changes no choice, and so is left out."""
+_THROTTLING = 2e5
+"""In nanoseconds. The times of longer kernels scatter, as the card keeps to its power limit."""
+_INERTIA = 0.05
+"""It holds a constant that the samples say nothing about."""
 _NOISE = 0.04
 """In logarithms. Larger errors count less and less."""
 
@@ -39,6 +46,7 @@ class Sample(NamedTuple):
 def samples(number: int, measured: dict[str, Any]) -> Iterator[Sample]:
     """Of the calls that are one Hopper kernel, and perhaps a reduction."""
     plan = planner((measured["suite"], tuple(measured["shape"])))
+    slowness = _BANDWIDTH / measured["bandwidth"]
     for setup, microseconds, error in measured["setups"]:
         if not error < _MAX_ERROR:
             print(f"Wrong result: {measured['suite']} {measured['shape']} {setup}")
@@ -49,12 +57,11 @@ def samples(number: int, measured: dict[str, Any]) -> Iterator[Sample]:
         ):
             launches = len(plan(config_of(measured["suite"], setup)).launches)
         if products.call_count == 1 and launches == 1 + reductions.call_count:
-            yield Sample(
-                number,
-                1000 * microseconds,
-                products.call_args[0][0],
-                reductions.call_args[0] if launches > 1 else (0, 0),
-            )
+            usage = products.call_args[0][0]
+            if usage.is_split and usage.wide.waves > 1:  # The model is never asked about these.
+                continue
+            usage = usage._replace(**{name: getattr(usage, name) * slowness for name in _FROM_MEMORY})
+            yield Sample(number, 1000 * microseconds, usage, reductions.call_args[0] if launches > 1 else (0, 0))
 
 
 def _columns(rows: Sequence[Any]) -> Any:
@@ -72,6 +79,7 @@ class Fit:
         self._groups = [np.flatnonzero(self._cases == case) for case in range(self._cases.max() + 1)]
         self._best = np.array([self.measured[group].min() for group in self._groups])
         self._weights = (self._best[self._cases] / self.measured) ** 3  # Only a fast kernel can be chosen.
+        self._weights /= 1 + self._best[self._cases] / _THROTTLING
 
     def predicted(self, constants: Constants) -> Any:
         reducing = (self._reduced[1] > 0) * timing.reduce_time(*self._reduced, constants)
@@ -83,7 +91,8 @@ class Fit:
     def _residuals(self, logarithms: Any) -> Any:
         errors = self.errors(Constants(*np.exp(logarithms)))
         common = np.bincount(self._cases, errors * self._weights) / np.bincount(self._cases, self._weights)
-        return (errors - _COMMON_SHARE * common[self._cases]) * np.sqrt(self._weights)
+        own = (errors - _COMMON_SHARE * common[self._cases]) * np.sqrt(self._weights)
+        return np.concatenate([own, _INERTIA * (logarithms - np.log(FITTED))])
 
     def solve(self) -> Constants:
         start = np.log(FITTED)
@@ -100,8 +109,8 @@ class Fit:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fitting", description=__doc__)
-    parser.add_argument("times", type=Path)
-    cases = map(json.loads, parser.parse_args().times.read_text().splitlines())
+    parser.add_argument("times", type=Path, nargs="+")
+    cases = (json.loads(line) for file in parser.parse_args().times for line in file.read_text().splitlines())
     fit = Fit([sample for number, case in enumerate(cases) for sample in samples(number, case)])
     for title, constants in (("Now", FITTED), ("Fitted", found := fit.solve())):
         error, regret = np.median(abs(fit.errors(constants))), statistics.geometric_mean(fit.regrets(constants))

@@ -142,6 +142,7 @@ def _in_place(new, rows, d):
     return {"up": up, "gate": gate, "out": up}
 
 
+_WHOLE, _DOWN = ops.Tile(128, 128, 64, schedule="cooperative"), ops.Tile(128, 192, 64, cluster=(2, 1))
 _PRODUCTS = [(256, 128, 64), (1, 8, 8), (77, 264, 520), (0, 8, 8), (16, 0, 8), (24, 16, 0)]
 _WITH_TAILS = [(1032, 1448, 520), (2312, 648, 72), (17000, 104, 64)]
 _LONG = [(256, 256, 2048), (8, 128, 64), (1000, 2176, 1040), (16, 384, 8192), (2048, 1536, 1024), (8, 8, 0)]
@@ -151,7 +152,7 @@ CASES = {
     "gemm_3x": (ops.Gemm(activation="relu", api=3), _stock, _PRODUCTS),
     "gemm_2x": (ops.Gemm(activation="relu", api=2), _stock, _PRODUCTS),
     "elastic": (elastic(ops.Tile(128, 192, 64, cluster=(2, 1)), 96), _stock, [*_WITH_TAILS, *_PRODUCTS]),
-    "split": (elastic(ops.Tile(128, 128, 64, schedule="cooperative"), 96, True, 3), _stock, [_LONG[2], *_PRODUCTS]),
+    "split": (elastic(_WHOLE, 96, True, 3), _stock, [_LONG[2], *_PRODUCTS]),
     "odd_output": (ops.Gemm(api=3), _product, [(136, 201, 72), (1, 3, 8), (300, 1001, 136)]),
     "fp8": (ops.Gemm(epilogue=scaled), lambda *a: _scaled(*a, E4M3), [(128, 128, 128), (3, 48, 16), (300, 16, 1024)]),
     "int8": (ops.Gemm(epilogue=scaled, api=2), lambda *a: _scaled(*a, torch.int8), [(16, 16, 16), (130, 48, 64)]),
@@ -169,7 +170,12 @@ CASES = {
     "copied": (ops.Gemm(api=2), lambda new, m, n, k: {"A": new(m, 2 * k)[:, ::2], "B": new(k, n)}, _PRODUCTS[::2]),
     "stream_k_3x": (ops.Gemm(api=3, scheduler="stream_k"), _product, _LONG),
     "serial_3x": (ops.Gemm(api=3, split_k=3), _product, _LONG[:4]),
-    "parallel_3x": (ops.Gemm(api=3, split_k=("parallel", 4)), _product, [(16, 24, 256), (100, 72, 8), (8, 8, 1000)]),
+    "sliced": (configured(elastic(_WHOLE, 96, True), slices=4), _product, [(16, 24, 520), (100, 72, 8), (8, 8, 1000)]),
+    "parallel_3x": (
+        ops.Gemm(api=3, tile=_WHOLE, split_k=("parallel", 4)),
+        _product,
+        [(16, 24, 256), (100, 72, 8), (8, 8, 1000)],
+    ),
     "stock": (ops.Gemm(activation="relu", stock=True), _stock, _PRODUCTS),
     "stock_stream_k": (ops.Gemm(stock=True, scheduler="stream_k"), _product, _LONG),
     "transposed_3x": (
@@ -207,22 +213,30 @@ CASES = {
     "lists_3x": (ops.GroupedGemm(), _lists, _LISTS),
     "lists": (ops.GroupedGemm(api=2), _lists, _LISTS),
     "conv_3x": (
-        ops.Conv2d(activation="relu"),
+        configured(ops.Conv2d(activation="relu", api=3, tile=_WHOLE), width=96, swaps=True, splits=2),
         lambda new, n, side, c, k: _conv(new, n, side, c, k, padding=1, bias=new(k)),
         [(2, 14, 64, 128), (1, 1, 8, 8), (5, 9, 72, 200), (0, 4, 8, 8)],
     ),
     "conv_2x": (ops.Conv2d(api=2), lambda *a: _conv(*a, stride=2), [(2, 14, 16, 32), (1, 3, 8, 8), (3, 20, 40, 72)]),
     "dgrad": (ops.Conv2d("dgrad", api=2), _dgrad, [(2, 8, 16, 32), (1, 5, 8, 8), (3, 21, 40, 72)]),
     "wgrad": (ops.Conv2d("wgrad", api=2), _wgrad, [(8, 14, 16, 32), (1, 2, 8, 8), (3, 30, 40, 72), (0, 4, 8, 8)]),
-    "dgrad_3x": (ops.Conv2d("dgrad", api=3), _dgrad, [(2, 8, 72, 64), (1, 5, 8, 8), (3, 21, 72, 200)]),
-    "wgrad_3x": (ops.Conv2d("wgrad", api=3), _wgrad, [(8, 14, 64, 32), (1, 2, 64, 8), (3, 30, 128, 72)]),
+    "dgrad_3x": (
+        configured(ops.Conv2d("dgrad", api=3, tile=_DOWN), width=96, swaps=True),
+        _dgrad,
+        [(2, 8, 72, 64), (1, 5, 8, 8), (3, 21, 72, 200)],
+    ),
+    "wgrad_3x": (
+        configured(ops.Conv2d("wgrad", api=3, tile=_DOWN), width=192, slices=3),
+        _wgrad,
+        [(8, 14, 64, 32), (1, 2, 64, 8), (3, 30, 128, 72)],
+    ),
     "stem": (
-        ops.Conv2d(),
+        ops.Conv2d(api=3, tile=_WHOLE),
         lambda new, n, side, k: _conv(new, n, side, 3, k, stride=2),
         [(2, 16, 64), (3, 5, 8), (5, 41, 72)],
     ),
     "stem_wgrad": (
-        ops.Conv2d("wgrad"),
+        ops.Conv2d("wgrad", api=3, tile=_WHOLE),
         lambda new, n, side, k: _wgrad(new, n, side, 3, k),
         [(8, 16, 32), (2, 2, 8), (3, 30, 72)],
     ),
@@ -248,7 +262,7 @@ CASES = {
     "steps": (
         block,
         lambda new, m, n, k: {"x": new(m, k), "gate": new(n, k), "up": new(n, k), "down": new(k, n)},
-        [(64, 128, 72), (72, 136, 128), (3, 16, 8)],
+        [(16, 112, 72), (72, 136, 128), (3, 16, 8)],
     ),
     "rope": (
         rotated,
@@ -265,8 +279,8 @@ SCHEDULES_AND_LOADS = (
     *("split", "odd_output"),
 )
 """With "gemm_3x", they have every schedule of the Hopper kernel, every kind of load and every way to multiply."""
-ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.config.api == 3} | {"conv_3x", "steps", "rope"}
-ON_HOPPER |= {"block_scaled", "four_bit", "stem", "stem_wgrad"}
+ON_HOPPER = {case for case, (plan, *_) in CASES.items() if plan._options.config.api == 3} | {"steps", "rope"}
+ON_HOPPER |= {"block_scaled", "four_bit"}
 
 
 def larger_sizes(case):

@@ -75,8 +75,9 @@ def _cheapest(family: Family[Any]) -> Choice | str:
             continue
         alternatives.append(family.kernel(config))
         estimate = family.cost(config, best.time if best else math.inf)
-        if best is None or estimate.time < best.time:
+        if estimate.time < (best.time if best else math.inf):
             best = estimate
+    reasons.append("its tiles are too many, or too short along K, for clusters to split them")
     return reasons[0] if best is None else Choice(family, best.config, best.time, alternatives)
 
 

@@ -114,7 +114,7 @@ class ConvProblem:
                 sizes[output],
                 sizes[image],
             )
-            for axis, (taps, output, image) in enumerate(("RPH", "SQW"))
+            for axis, (taps, output, image) in enumerate(zip("RS", "PQ", "HW", strict=True))
         ]
 
     @property

@@ -15,12 +15,10 @@ from cutlass_ops.epilogues.epilogue import PARTS
 from cutlass_ops.families.fusion import Branch, Fusion, storing_accumulator
 
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
-_SMS_IN_A_GPC = (16, 18)
-"""How many GPCs have each differs from card to card."""
 _USUAL_SM_COUNT = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}
 
-ANY_WIDTH = ANY_SPLITS = -1
-"""The cost model chooses."""
+ANY = -1
+"""As a config's width, splits or slices: the cost model chooses."""
 
 MIN_GROUP = 32
 """The shortest stretch of K that can have a scale of its own."""
@@ -49,8 +47,13 @@ class Gpu:
         return capability_of(self.arch)
 
     def resident_blocks(self, cluster: int) -> int:
-        """Of a Hopper kernel, which takes a whole SM. A cluster lies within one GPC."""
-        counts = (self.sm_count // size * (size // cluster) + self.sm_count % size // cluster for size in _SMS_IN_A_GPC)
+        """Of a Hopper kernel, which takes a whole SM.
+
+        A larger cluster lies within one GPC, and those differ from card to card. This is what fits both into GPCs of
+        18 SMs, and into GPCs of 16 that leave out every eleventh SM. An H200 has held only 39 clusters of three.
+        """
+        layouts = (self.sm_count, 18), (self.sm_count * 10 // 11, 16)
+        counts = (sms // size * (size // cluster) + sms % size // cluster for sms, size in layouts)
         return largest(self.sm_count // cluster if cluster <= 2 else smallest(*counts), 1) * cluster
 
     @property
@@ -77,7 +80,7 @@ class Config:
     order: tuple[int, int] | None = None
     """The swizzle and the raster order of whole 3.x tiles."""
     width: int = 0
-    """Unless it is 0, a whole 3.x tile is elastic, and is narrowed to this or, with `ANY_WIDTH`, as suits it."""
+    """Unless it is 0, a whole 3.x tile is elastic, and is narrowed to this or, with `ANY`, as suits it."""
     has_tail: bool | None = None
     """Whether an elastic launch ends in narrower tiles. No tuning record keeps this or the next."""
     parts: int = 1

@@ -29,7 +29,7 @@ from cutlass_ops.families.convolution import (
 )
 from cutlass_ops.families.depthwise import DepthwiseFamily, is_depthwise
 from cutlass_ops.families.fusion import Fusion, storing_accumulator
-from cutlass_ops.families.problem import Config, GemmProblem, Gpu
+from cutlass_ops.families.problem import ANY, Config, GemmProblem, Gpu
 from cutlass_ops.families.schedule import (
     MAX_GRID_BATCHES,
     SCRATCH,
@@ -96,7 +96,7 @@ def _add_conv(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu
         if problem.kind == "wgrad":
             config, is_split = replace(config, slices=DepthwiseFamily(batches[0], config, gpu).slices()), True
     elif problem.kind == "wgrad" and is_free:
-        config, is_split = _with_slices(_with_whole_lines(batches[0], config), config, gpu)
+        config, is_split = _with_slices(schedule, batches[0], config, gpu)
     # Several launches can share an epilogue only if each finishes a part of the result, and none is reduced.
     is_shared = len(pieces) > 1 and (problem.kind == "wgrad" or is_reduced)
     if is_split or is_shared or not fits_one_kernel(problem) or _with_whole_lines(problem, config) is not problem:
@@ -178,18 +178,27 @@ def _flattened(problem: ConvProblem, fusion: Fusion) -> Fusion | None:
     return fusion.with_views(lambda view: problem.as_matrices(view, 1) or view)
 
 
-def _with_slices(problem: ConvProblem, config: Config, gpu: Gpu) -> tuple[Config, bool]:
-    """wgrad's result is small and its sums are long, so slices of them are what fills the GPU.
+def _with_slices(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu) -> tuple[Config, bool]:
+    """wgrad's result is small and its sums are long, so slices of them are often what fills the GPU.
 
-    Whether it takes two steps depends on the filter alone, so that one kernel serves every batch.
+    Also whether it takes two steps. With a fixed tile only the filter decides, so one kernel serves every batch.
     """
-    storing = storing_accumulator(Schedule().reserve(SCRATCH, problem.accumulator, problem.shape))
-    gemm = implicit_gemm(replace(problem, fusion=storing), 1)
-    kernel = _chosen(gemm, config, gpu).kernel
-    resident = resident_blocks(kernel, gpu) if isinstance(kernel, Conv2x) else gpu.sm_count
-    room = example(resident // gemm.product.blocks(kernel.tile))
-    slices = parts_within(room, ceil_div(problem.product[2], _MIN_PIXELS))
-    return replace(config, slices=slices), room > 1
+    wide = _with_whole_lines(problem, config)
+    storing = storing_accumulator(Schedule().reserve(SCRATCH, problem.accumulator, wide.shape))
+    gemm = implicit_gemm(replace(wide, fusion=storing), 1)
+    sliced = _chosen(gemm, replace(config, slices=ANY), gpu)
+    if not sliced.config.width:
+        kernel = sliced.kernel
+        resident = resident_blocks(kernel, gpu) if isinstance(kernel, Conv2x) else gpu.sm_count
+        room = example(resident // gemm.product.blocks(kernel.tile))
+        return replace(config, slices=parts_within(room, ceil_div(problem.product[2], _MIN_PIXELS))), room > 1
+    if wide is not problem or not fits_one_kernel(problem):
+        schedule.alternatives += sliced.alternatives
+        return sliced.config, True
+    whole = _chosen(implicit_gemm(problem, 1), config, gpu)
+    schedule.alternatives += sliced.alternatives + whole.alternatives
+    is_dynamic = bool(gemm.product.example().dynamic)
+    return (sliced.config, True) if is_dynamic or sliced.time < whole.time else (config, False)
 
 
 def _add_in_two_steps(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu, add: Adding) -> None:

@@ -18,12 +18,11 @@ from cutlass_ops.emitter.kernels import HOPPER
 from cutlass_ops.epilogues.epilogue import PARTS
 from cutlass_ops.families.choosing import Choice, choose, choose_on_hopper, chosen, refusal
 from cutlass_ops.families.fusion import adding, main_output, storing_accumulator
-from cutlass_ops.families.problem import ANY_WIDTH, Config, GemmProblem, Gpu, branch, in_two, of_branch, unpaired
+from cutlass_ops.families.problem import ANY, Config, GemmProblem, Gpu, branch, in_two, of_branch, unpaired
 from cutlass_ops.families.schedule import Schedule
-from cutlass_ops.families.sm90.gemm import config_for_slices
+from cutlass_ops.families.sm90.gemm import may_slice
 from cutlass_ops.families.sm90.kernels import HopperGemm
 from cutlass_ops.families.sm90.rules import tma_objection
-from cutlass_ops.families.timing import reduce_time
 from cutlass_ops.lowering.elementwise import add_after_product, add_reduce, aligned_copy
 from cutlass_ops.lowering.layouts import (
     collapse,
@@ -35,14 +34,8 @@ from cutlass_ops.lowering.layouts import (
 )
 from cutlass_ops.lowering.quantized import can_pair, check_target, with_readable_codes
 
-_MIN_STEPS = 8
-"""Along K, in a slice that the library chooses."""
-_MIN_GAIN = 1.04
-"""For which a call becomes two kernels."""
 _MIN_USES, _MIN_PRODUCTS = 256, 2**29
 """The multiplications of each element that is copied to be aligned, and of all."""
-_FURTHER_LAUNCH = 2500
-"""In nanoseconds."""
 
 
 def schedule_gemm(problem: GemmProblem, asked: Config, gpu: Gpu) -> Schedule:
@@ -84,13 +77,15 @@ def add_product(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gp
     problem = with_readable_operands(schedule, problem, gpu)
     if asked.api == 3 and problem.a.dtype is TF32 and layout_of(problem.a) == layout_of(problem.b) == "column":
         problem = replace(problem, b=k_major_copy(schedule, problem.b, gpu))
-    if asked.api != 2 and _is_worth_aligning(problem.example(), gpu):
-        if has_dynamic_size:  # Other sizes go without the copy.
-            _add_alternatives(schedule, lambda other: _add_readable(other, problem, asked, gpu, True))
-        problem = replace(problem, a=k_major_copy(schedule, problem.a, gpu))
+    if asked.api != 2 and _is_worth_transposing(problem.example(), gpu):
+        copied = replace(problem, a=k_major_copy(schedule, problem.a, gpu))
     elif (asked.api == 3 or not (asked.api or asked.tile)) and not asked.is_stock:
-        problem = _with_aligned_operands(schedule, problem, gpu)
-    _add_readable(schedule, problem, asked, gpu, has_dynamic_size)
+        copied = _with_aligned_operands(schedule, problem, gpu)
+    else:
+        copied = problem
+    if has_dynamic_size and copied is not problem:  # Other sizes go without the copy.
+        _add_alternatives(schedule, lambda other: _add_readable(other, problem, asked, gpu, True))
+    _add_readable(schedule, copied, asked, gpu, has_dynamic_size)
 
 
 def _with_aligned_operands(schedule: Schedule, problem: GemmProblem, gpu: Gpu) -> GemmProblem:
@@ -98,15 +93,13 @@ def _with_aligned_operands(schedule: Schedule, problem: GemmProblem, gpu: Gpu) -
     if gpu.arch != HOPPER or not problem.a.dtype.bytes == problem.b.dtype.bytes == 2:
         return problem
     plain = problem.example()
-    is_odd = [bool(tma_objection(view, is_operand=True)) for view in (plain.a, plain.b)]
-    uses = min((extent for extent, copied in zip((plain.n, plain.m), is_odd, strict=True) if copied), default=0)
-    if uses < _MIN_USES or math.prod(plain.batch) * plain.m * plain.n * plain.k < _MIN_PRODUCTS:
+    copies_a, copies_b = (bool(tma_objection(view, is_operand=True)) for view in (plain.a, plain.b))
+    is_reused = (not copies_a or plain.may_be("n", _MIN_USES)) and (not copies_b or plain.may_be("m", _MIN_USES))
+    is_large = plain.dynamic or math.prod(plain.batch) * plain.m * plain.n * plain.k >= _MIN_PRODUCTS
+    if not ((copies_a or copies_b) and is_reused and is_large):
         return problem
-    a, b = (
-        aligned_copy(schedule, view, gpu) if copied else view
-        for view, copied in zip((problem.a, problem.b), is_odd, strict=True)
-    )
-    return replace(problem, a=a, b=b)
+    a = aligned_copy(schedule, problem.a, gpu) if copies_a else problem.a
+    return replace(problem, a=a, b=aligned_copy(schedule, problem.b, gpu) if copies_b else problem.b)
 
 
 def _add_alternatives(schedule: Schedule, add: Callable[[Schedule], None]) -> None:
@@ -116,7 +109,7 @@ def _add_alternatives(schedule: Schedule, add: Callable[[Schedule], None]) -> No
         schedule.alternatives += other.alternatives
 
 
-def _is_worth_aligning(problem: GemmProblem, gpu: Gpu) -> bool:
+def _is_worth_transposing(problem: GemmProblem, gpu: Gpu) -> bool:
     """Whether a small A should get a K-major copy, so that it does not slow down the reading of large weights."""
 
     def may(condition: bool, sizes: str) -> bool:
@@ -130,7 +123,7 @@ def _is_worth_aligning(problem: GemmProblem, gpu: Gpu) -> bool:
     else:  # Every block would load short or unaligned lines, at each step.
         is_ragged = layout_of(problem.a) == "column" and may(m % 64 != 0, "m")
         is_worth = is_ragged and may(16 * m <= n, "mn") and may(n * k >= 2**23, "nk") and may(k >= 1536, "k")
-    return is_worth and not tma_objection(problem.b) and not (main and tma_objection(main.view))
+    return is_worth and not tma_objection(problem.b, is_operand=True) and not (main and layout_of(main.view) is None)
 
 
 def _add_with_two_weights(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
@@ -188,17 +181,24 @@ def _add_readable(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: 
             raise refusal(found, asked)
         _add_gated_in_two(schedule, problem, asked, gpu)
         return
-    plain, plain_gpu = problem.example(), gpu.example()
-    slicings = _slicings(plain, asked, plain_gpu, has_dynamic_size) if found.family.api == 3 else []
-    if has_dynamic_size:
-        for config in slicings:
+    if found.family.api == 3 and (sliced := _sliced_choice(problem, asked, gpu)):
+        if has_dynamic_size:
+            config = replace(sliced.config, slices=max(sliced.config.slices, 2))
             _add_alternatives(schedule, functools.partial(_add_slices, problem=problem, asked=config, gpu=gpu))
-    elif slicings:
-        times = {config: _sliced_time(plain, config, plain_gpu) for config in slicings}
-        if times[best := min(times, key=times.__getitem__)] < found.time / _MIN_GAIN:
-            _add_slices(schedule, problem, best, gpu)
+        elif sliced.config.slices > 1 and sliced.time < found.time:
+            _add_slices(schedule, problem, sliced.config, gpu)
             return
     found.add_to(schedule)
+
+
+def _sliced_choice(problem: GemmProblem, asked: Config, gpu: Gpu) -> Choice | None:
+    """The library's own parallel split-K, with the time of both kernels."""
+    if not may_slice(plain := problem.example(), asked):
+        return None
+    sums = Schedule().reserve_matrices(plain.accumulator, (*plain.batch, plain.m, plain.n))
+    config = replace(asked, api=3, scheduler="data_parallel", slices=ANY)
+    found = choose(replace(plain, fusion=storing_accumulator(sums)), config, gpu.example())
+    return found if isinstance(found, Choice) else None
 
 
 def _add_gated_in_two(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
@@ -233,7 +233,8 @@ def _slice_length(k: int, slices: int) -> int:
 
 
 def _sliced(schedule: Schedule, problem: GemmProblem, config: Config) -> _Slices:
-    if config.tile and config.width and not config.splits_k and math.prod(problem.batch) == 1:
+    is_ours = config.api == 3 and config.scheduler == "data_parallel" and config.splits == 1 and not config.is_stock
+    if is_ours and config.tile and math.prod(problem.batch) == 1:
         length = round_up(ceil_div(problem.k, config.slices), config.tile.k)  # The kernel cuts the last one short.
         shape = (ceil_div(problem.k, length), *problem.batch)
         partials = schedule.reserve_matrices(problem.accumulator, (*shape, problem.m, problem.n))
@@ -257,25 +258,6 @@ def _sliced(schedule: Schedule, problem: GemmProblem, config: Config) -> _Slices
     return _Slices(product(0, count, length), last, has_rest, partials)
 
 
-def _slicings(problem: GemmProblem, asked: Config, gpu: Gpu, has_dynamic_size: bool) -> list[Config]:
-    """The library's own parallel split-K: as many slices as fill the GPU, and as many as also divide K."""
-    if (config := config_for_slices(problem, asked, gpu)) is None:
-        return []
-    assert config.tile is not None
-    seen = replace(problem, a=problem.b, b=problem.a) if config.swaps else problem
-    most = gpu.sm_count // (2 if has_dynamic_size else seen.blocks(config.tile))
-    most = min(most, max(problem.k // (_MIN_STEPS * config.tile.k), 2))
-    even = next((n for n in range(most, 1, -1) if problem.k == n * _slice_length(problem.k, n)), most)
-    return [replace(config, slices=n) for n in dict.fromkeys((even, most)) if n > 1]
-
-
-def _sliced_time(problem: GemmProblem, config: Config, gpu: Gpu) -> float:
-    product, _, has_rest, partials = _sliced(Schedule(), problem, config)
-    found = choose(product, config.for_slices(), gpu)
-    time = found.time if isinstance(found, Choice) else math.inf
-    return time + (has_rest * _FURTHER_LAUNCH + reduce_time(partials.size * partials.dtype.bytes, partials.shape[0]))
-
-
 def _add_slices(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gpu) -> None:
     """Equal slices of K are a batch of products, and one more takes any rest."""
     equal, rest, has_rest, partials = _sliced(schedule, problem, asked)
@@ -283,7 +265,7 @@ def _add_slices(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: Gp
     (found := chosen(collapse(equal, MAX_EXTENT), config, gpu)).add_to(schedule)
     if rest is not None:
         if isinstance(kernel := found.kernel, HopperGemm):  # The rest would get its own tile, and so another compile.
-            width = ANY_WIDTH if kernel.is_elastic else 0
+            width = ANY if kernel.is_elastic else 0
             config = replace(config, tile=kernel.tile, swaps=found.config.swaps, width=width)
         count = len(schedule.launches)
         chosen(collapse(rest, MAX_EXTENT), config, gpu).add_to(schedule)

@@ -9,11 +9,21 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.cutlass_structs import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.errors import UnsupportedError
-from cutlass_ops.emitter.kernels import GemmKernel, Tile
-from cutlass_ops.families.problem import Config
+from cutlass_ops.emitter.kernels import CLUSTER_PARTS, GemmKernel, Tile
+from cutlass_ops.families.problem import ANY, Config
 from cutlass_ops.families.schedule import Schedule
 from cutlass_ops.families.sm80.conv import Conv2x
 from cutlass_ops.families.sm80.grouped import Grouped2x
+from cutlass_ops.families.sm90.candidates import (
+    ACROSS,
+    ALONE,
+    COLUMN_MAJOR,
+    CONVOLUTIONS,
+    DOWN,
+    GATED,
+    ROW_MAJOR,
+    Candidate,
+)
 from cutlass_ops.families.sm90.conv import HopperConv
 from cutlass_ops.families.sm90.grouped import HopperGrouped
 from cutlass_ops.families.sm90.kernels import HopperGemm
@@ -29,13 +39,12 @@ _COOPERATIVE = ((128, 64), (128, 128), (128, 192), (128, 256), (256, 128))
 _SWAPPED = ((64, 16), (64, 32), (64, 64), (64, 96), (128, 64))
 _SCALED = (*itertools.product((128, 256), (16, 32, 64, 96, 128)), (128, 256))
 _ELASTIC = (
-    *((64, n, steps, (1, 1), "pingpong") for n, steps in ((64, 2), (96, 2), (128, 1))),
-    *((128, 192, 1, cluster, "pingpong") for cluster in ((2, 1), (1, 1))),
-    (128, 96, 1, (2, 1), "pingpong"),
-    (128, 128, 1, (1, 1), "cooperative"),
-    (128, 256, 1, (2, 1), "cooperative"),
+    *dict.fromkeys((*ROW_MAJOR, *COLUMN_MAJOR, *GATED, *itertools.chain(*CONVOLUTIONS.values()))),
+    *(Candidate(128, 192, "pingpong", cluster) for cluster in (ALONE, DOWN, ACROSS)),
+    *(Candidate(128, n, "cooperative", cluster) for n in (64, 128, 256) for cluster in (ALONE, DOWN, ACROSS)),
+    *(Candidate(128, n, "cooperative", is_split=True) for n in (128, 256)),
+    Candidate(64, 128, "pingpong", is_split=True),
 )
-"""The sides, the steps along K that a stage holds, the cluster and the schedule."""
 
 
 def _main_kernel(schedule: Schedule) -> GemmKernel | None:
@@ -46,19 +55,22 @@ def is_elastic(kernel: object) -> bool:
     return isinstance(kernel, HopperGemm) and kernel.is_elastic
 
 
-def _tiles(kernel: GemmKernel) -> Iterator[tuple[Tile, bool, int]]:
-    """With whether the product is transposed, and the width of an elastic one."""
+def _tiles(kernel: GemmKernel, asked: Config) -> Iterator[Config]:
     if kernel.api == 2:
         sides = itertools.product((128, 64, 256), repeat=2)
-        yield from ((Tile(m, n, k), False, 0) for m, n in sides for k in (kernel.tile.k, 2 * kernel.tile.k))
+        tiles = (Tile(m, n, k) for m, n in sides for k in (kernel.tile.k, 2 * kernel.tile.k))
+        yield from (replace(asked, tile=tile, swaps=False) for tile in tiles)
         return
-    step = 128 // max(kernel.a.dtype.bytes, kernel.b.dtype.bytes)
+    step = kernel.tile.k if isinstance(kernel, HopperConv) else 128 // max(kernel.a.dtype.bytes, kernel.b.dtype.bytes)
     for schedule, shapes in (("pingpong", _PINGPONG), ("cooperative", _COOPERATIVE)):
-        for (m, n), cluster in itertools.product(shapes, ((2, 1), (1, 1), (1, 2))):
-            yield Tile(m, n, step, None, cluster, schedule), False, 0
-    yield from ((Tile(m, n, step * (2 if m * n <= 64 * 64 else 1)), True, 0) for m, n in _SWAPPED)
-    for (m, n, steps, cluster, schedule), swaps in itertools.product(_ELASTIC, (True, False)):
-        yield from ((Tile(m, n, steps * step, None, cluster, schedule), swaps, w) for w in range(n, 0, -16))
+        for (m, n), cluster in itertools.product(shapes, (DOWN, ALONE, ACROSS)):
+            yield replace(asked, tile=Tile(m, n, step, None, cluster, schedule), swaps=False)
+    for m, n in _SWAPPED:
+        yield replace(asked, tile=Tile(m, n, step * (2 if m * n <= 64 * 64 else 1)), swaps=True)
+    if not (asked.splits_k or asked.is_stock or isinstance(kernel, HopperGrouped)):
+        for each, swaps in itertools.product(_ELASTIC, (True, False)):
+            if not each.is_split or (asked.scheduler == "auto" and asked.slices == 1):
+                yield each._replace(swaps=swaps).config(asked, step)
 
 
 def _scaled_configs(kernel: HopperGemm, asked: Config) -> Iterator[Config]:
@@ -79,12 +91,19 @@ def _configs(default: Schedule, asked: Config) -> Iterator[Config]:
         return
     is_free = asked.scheduler == "auto" and asked.splits == asked.slices == 1
     is_free &= not isinstance(kernel, Conv2x | HopperConv | Grouped2x | HopperGrouped)
-    for tile, swaps, width in [(asked.tile, False, 0), (asked.tile, True, 0)] if asked.tile else _tiles(kernel):
-        whole = replace(asked, api=kernel.api, tile=tile, swaps=swaps, width=width)
-        yield replace(whole, scheduler="data_parallel") if is_free else whole
-        if is_free and (width or tile.m * tile.n >= 64 * 128) and tile.cluster != (1, 2):
-            yield from [] if width else [replace(whole, scheduler="stream_k")]
-            yield from (replace(whole, slices=slices) for slices in (2, 4, 8))
+    asked = replace(asked, api=kernel.api)
+    for whole in [replace(asked, swaps=swaps) for swaps in (False, True)] if asked.tile else _tiles(kernel, asked):
+        plain, tile = replace(whole, scheduler="data_parallel"), whole.tile
+        yield plain if is_free else whole
+        if is_free and tile and whole.splits == 1 and tile.m * tile.n >= 64 * 128 and tile.cluster != ACROSS:
+            yield from [] if whole.width else [replace(whole, scheduler="stream_k")]
+            yield from (replace(plain, slices=slices) for slices in (2, 4, 8, 16))
+
+
+def _spelt_out(config: Config, schedule: Schedule) -> Config:
+    """With the width and the splits that the cost model chose, as a record keeps them."""
+    settings = next(each.arguments.settings for each in schedule.launches if isinstance(each.kernel, GemmKernel))
+    return replace(config, width=settings["width"], splits=settings.get(CLUSTER_PARTS, 1))
 
 
 def _planned(plan: Callable[[Config], Schedule], every: Iterable[Config]) -> dict[Config, Schedule]:
@@ -94,7 +113,8 @@ def _planned(plan: Callable[[Config], Schedule], every: Iterable[Config]) -> dic
         with contextlib.suppress(UnsupportedError):
             schedule = plan(config)
             if not config.width or is_elastic(_main_kernel(schedule)):
-                schedules[config] = schedule
+                config = _spelt_out(config, schedule) if config.width == ANY else config
+                schedules[config] = plan(config) if len(schedule.launches) > 1 else schedule
     return schedules
 
 
@@ -115,7 +135,7 @@ def shortlist(plan: Callable[[Config], Schedule], asked: Config) -> dict[Config,
 
 
 def variations(plan: Callable[[Config], Schedule], config: Config) -> dict[Config, Schedule]:
-    """The same kernels with their whole tiles in other orders and at the next widths, which compiles nothing."""
+    """The same kernels in other orders of their tiles, and at the next widths and splits. That compiles nothing."""
     launch = next((each for each in plan(config).launches if type(each.kernel) in (HopperGemm, Stock3x)), None)
     if launch is None:
         return {}
@@ -124,4 +144,7 @@ def variations(plan: Callable[[Config], Schedule], config: Config) -> dict[Confi
     if isinstance(launch.kernel, HopperGemm) and config.width:
         step = launch.kernel.widths.step
         others += [replace(config, width=w) for w in (config.width - step, config.width + step) if w > 0]
+        others += [
+            replace(config, splits=n) for n in (config.splits - 1, config.splits + 1) if min(n, config.splits) > 1
+        ]
     return _planned(plan, others)

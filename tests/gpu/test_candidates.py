@@ -1,4 +1,6 @@
-"""Each kernel that the library itself chooses for a layer on Hopper, at ragged sizes that select it."""
+"""Each kernel that the library itself chooses on Hopper, at ragged sizes."""
+
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,17 +8,14 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops.epilogues import column_index, row_index
+from cutlass_ops.families.sm90.candidates import COLUMN_MAJOR, CONVOLUTIONS, GATED, ROW_MAJOR
+from tests.convolutions import Geometry
+from tests.exports import swiglu
+from tests.gpu.conv_support import check_conv
 from tests.gpu.marks import sweep
 from tests.gpu.support import E4M3, check, check_epilogue, laid_out, normal, quarters, require_hopper, stock
 
 BF16 = torch.bfloat16
-SELECTING = {
-    "64x32x128_pingpong": (21, 2312, 1032),
-    "64x64x128_pingpong_elastic": (45, 6152, 1032),
-    "64x128x64_pingpong_elastic": (205, 2312, 1032),
-    "128x192x64_pingpong_elastic": (2711, 2312, 1032),
-    "128x128x64_cooperative_elastic": (365, 4104, 4104),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +32,31 @@ def assert_chosen(ending, plan, A, B, **operands):
     assert plan.lower(A, B, **operands).kernels[-1].name.endswith(ending)
 
 
-@pytest.mark.parametrize("kernel", SELECTING)
-def test_the_stock_formula(kernel):
-    m, n, k = SELECTING[kernel]
-    plan, A, B = ops.Gemm(), quarters(m, k, dtype=BF16), quarters(n, k, dtype=BF16).T
-    assert_chosen(kernel, plan, A, B)
-    check(plan, stock, A, B, kernels=[3], types={"D": BF16}, pad=8)
+def choosing(plan, candidate):
+    """The cost model still chooses its width, its order and how it is split."""
+    plan._options = replace(plan._options, config=candidate.config(replace(plan._options.config, api=3), 64))
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("layout", "candidate"), [*(("row", each) for each in ROW_MAJOR), *(sweep("column", each) for each in COLUMN_MAJOR)]
+)
+def test_the_stock_formula(layout, candidate):
+    for m, n, k in [(24, 520, 1032), (208, 392, 4104), *[(2712, 2312, 136)] * (not candidate.is_split)]:
+        A, B = laid_out(quarters(m, k, dtype=BF16), layout), quarters(n, k, dtype=BF16).T
+        check(choosing(ops.Gemm(), candidate), stock, A, B, kernels=[3], types={"D": BF16}, pad=8)
+
+
+@pytest.mark.parametrize("candidate", GATED)
+def test_a_gated_formula(candidate):
+    A, B = quarters(77, 2056) / 8, quarters(528, 2056).T
+    check(choosing(ops.Gemm(epilogue=swiglu), candidate), swiglu, A, B, kernels=[3], slack=1e-4)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("kind", "candidate"), [(kind, each) for kind in CONVOLUTIONS for each in CONVOLUTIONS[kind]])
+def test_a_convolution(kind, candidate):
+    assert "conv_3x" in check_conv(choosing(ops.Conv2d(kind), candidate), kind, Geometry(3, 136, 200, (13, 10)))
 
 
 @pytest.mark.parametrize(("m", "n"), [(453, 2312), (2711, 2312), (9001, 392)])
@@ -72,11 +90,10 @@ def test_a_batch_of_column_major_matrices():
     check(ops.Gemm(), stock, A, B, kernels=[3], types={"D": torch.float16})
 
 
-@pytest.mark.parametrize(("m", "k", "kernels"), [(5, 8192, 2), (70, 8192, 2), (45, 16376, 3)])
-def test_a_narrow_layer_with_a_long_k_is_sliced(m, k, kernels):
-    A, B, bias = quarters(m, k), quarters(392, k).T, normal(392)
-    assert_chosen("reduce_f32", ops.Gemm(), A, B, bias=bias)
-    check(ops.Gemm(), stock, A, B, kernels=[3] * (kernels - 1) + ["reduce"], types={"D": torch.float16}, bias=bias)
+@pytest.mark.parametrize(("m", "k"), [(256, 16384), (392, 24001)])
+def test_a_small_gradient_with_a_long_k_is_sliced(m, k):
+    A, B, bias = quarters(k, m).T, quarters(k, 392), normal(392)
+    check(ops.Gemm(), stock, A, B, kernels=[3, "reduce"], types={"D": torch.float16}, bias=bias)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(2, 1032, 520), (7, 1032, 520), (61, 1032, 520), (24, 4104, 2056)])

@@ -303,7 +303,7 @@ def test_it_takes_a_product_whose_k_is_split():
     layer = torch.nn.Linear(4096, 1024, device=DEVICE, dtype=BF16)
     with torch.no_grad():
         (verdict,) = ops.nn.explain(layer, normal(8, 4096))
-    assert [name.split("_")[2] for name in verdict.kernels] == ["gemm", "reduce"]
+    assert [name.split("_")[-1] for name in verdict.kernels] == ["split"]
 
 
 def test_explain_leaves_buffers_and_the_generator_as_they_were():

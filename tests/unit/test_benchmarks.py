@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import heuristics, layers
+from benchmarks import calibration, fitting, heuristics
 from benchmarks.measuring import own_tuning_records
 from benchmarks.results import Row
-from benchmarks.suites import SUITES
 from cutlass_ops.compiler.cache import Cache
+from cutlass_ops.families.timing import FITTED
 
 
 @pytest.mark.parametrize("name", command.SHAPED)
@@ -19,11 +19,17 @@ def test_every_shape_has_kernels(name):
     assert all(suite.plan.lower(**suite.specs(shape)).kernels for shape in suite.shapes)
 
 
-def test_the_unseen_shapes_are_of_other_layers_than_the_fitted_ones():
-    shapes = SUITES["unseen_tn"].shapes
-    assert len(set(shapes)) == 40 and shapes[0][0] == 1 and 8192 < shapes[-1][0] <= 16384
-    seen = {shape[1:] for name in ("fitted", "dense", "decode", "short_m") for shape in SUITES[name].shapes}
-    assert not {shape[1:] for shape in shapes} & (seen | set(layers.FITTED))
+def test_a_fit_finds_the_constants_that_made_the_times():
+    truth, cases = FITTED._replace(latency=1400, read_byte=5e-4), [("NT", (m, 1024, 2048)) for m in (16, 200, 900)]
+    every = []
+    for number, case in enumerate([*cases, ("TN", (256, 256, 16384)), ("wgrad", (8, 28, 96, 128, 3, 1, 1))]):
+        setups = [(calibration.setup_of(config), 1, 0) for config in calibration.candidates(case)]
+        measured = json.loads(json.dumps({"suite": case[0], "shape": case[1], "bandwidth": 3352, "setups": setups}))
+        every += fitting.samples(number, measured)
+    assert len(every) > 150 and any(sample.reduced[1] for sample in every)
+    times = fitting.Fit(every).predicted(truth)
+    fit = fitting.Fit([sample._replace(nanoseconds=time) for sample, time in zip(every, times, strict=True)])
+    assert abs(fit.errors(FITTED)).max() > 0.1 and abs(fit.errors(fit.solve())).max() < 0.02
 
 
 def test_a_seed_draws_its_own_shapes_of_every_kind():
@@ -49,7 +55,7 @@ def test_a_convolution_and_its_peer_compute_the_same(name, shape):
 
 def test_nvidias_heuristics_have_a_suggestion_that_we_can_build():
     pytest.importorskip("nvMatmulHeuristics")
-    suite = SUITES["unseen_nt"]
+    suite = command.SHAPED["drawn_nt"]
     for shape in suite.shapes:
         assert heuristics.advised(suite, shape).lower(**suite.specs(shape)).kernels[0].api == 3
 

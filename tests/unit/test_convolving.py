@@ -43,7 +43,7 @@ def test_every_geometry_has_kernels(kind, arch):
         dtype, split_k = rng.choice(["f16", "bf16", "f32"]), rng.choice([None, None, 3, ("parallel", 3)])
         specs = TensorSpec(a, dtype), TensorSpec(b, dtype)
         program = nhwc(kind, split_k=split_k, arch=arch).lower(*specs, output_shape=shape, **geometry.keywords)
-        assert any(name.startswith(("conv_", "gemm_")) for name in names(program))
+        assert any(name.startswith(("conv_", "gemm_", "depthwise_")) for name in names(program))
 
 
 @pytest.mark.parametrize(
@@ -54,13 +54,37 @@ def test_every_geometry_has_kernels(kind, arch):
         (X.shape, (96, 1, 1, 64), {"stride": 2}, "conv_3x"),
         (X.shape, (96, 3, 3, 32), {"groups": 2}, "conv_2x.*optimized"),
         (X.shape, W.shape, {"stride": 9}, "conv_2x.*optimized"),
-        ((8, 14, 12, 3), (64, 7, 7, 3), {}, "conv_2x.*fewchannels"),
+        ((8, 14, 12, 3), (64, 7, 7, 3), {"stride": 2}, "fold fold conv_3x"),
+        ((8, 14, 12, 3), (64, 3, 3, 3), {"dilation": 2}, "conv_2x.*fewchannels"),
+        ((8, 14, 12, 96), (64, 3, 3, 96), {}, r"conv_3x_f16_\d+x\d+x32_"),
+        (X.shape, (64, 7, 7, 1), {"groups": 64}, "depthwise"),
+        (X.shape, (128, 3, 3, 1), {"groups": 64}, "conv_2x"),
         ((8, 14, 12, 33), (64, 3, 3, 33), {}, "conv_2x.*analytic"),
     ],
 )
 def test_which_kernel_runs(x, w, keywords, expected):
-    (name,) = names(nhwc(arch="sm_90a").lower(TensorSpec(x, "f16"), TensorSpec(w, "f16"), **keywords))
-    assert re.match(expected, name)
+    found = names(nhwc(arch="sm_90a").lower(TensorSpec(x, "f16"), TensorSpec(w, "f16"), **keywords))
+    assert re.fullmatch(f"{expected}[^ ]*", " ".join(found))
+
+
+def test_the_phases_of_a_strided_gradient_share_the_gpu():
+    gradient, weight = TensorSpec((128, 14, 14, 256), "f16"), TensorSpec((256, 3, 3, 128), "f16")
+    program = nhwc("dgrad").lower(gradient, weight, stride=2, padding=1, output_shape=(128, 28, 28, 128))
+    phases = [launch.arguments.settings for launch in program._spec.schedule().launches]
+    assert [each["is_beside"] for each in phases] == [False, True, True, True]
+    assert 110 < sum(each["blocks"] for each in phases) <= 132 and phases[0]["blocks"] > 2 * phases[-1]["blocks"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("channels", "stride"), [(3, 2), (48, 1), (256, 1), (256, 2)])
+def test_a_dynamic_batch_lists_every_kernel_that_it_can_select(kind, channels, stride):
+    def sources(images):
+        x, y = (TensorSpec((images, side, side, c), "f16") for side, c in ((28, channels), (28 // stride, 256)))
+        w = TensorSpec((256, 3, 3, channels), "f16")
+        A, B, D = {"fprop": (x, w, y), "dgrad": (y, w, x), "wgrad": (y, x, w)}[kind]
+        return {kernel.source for kernel in nhwc(kind).lower(A, B, D=D, stride=stride, padding=1).kernels}
+
+    assert all(sources(images) <= sources("N") for images in (1, 4, 64, 512))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +132,7 @@ def test_unknown_options(options):
         (lambda: nhwc().lower(X, TensorSpec(W.shape, "bf16")), "two of one type"),
         (lambda: nhwc("dgrad").lower(*(TensorSpec(s.shape, "int8") for s in (Y, W)), output_shape=X.shape), "float16"),
         (lambda: nhwc(api=3).lower(X, TensorSpec((96, 3, 3, 32), "f16"), groups=2), "no groups"),
-        (lambda: nhwc(api=3, tile=Tile(128, 128, 32)).lower(X, W), "k of 64"),
+        (lambda: nhwc(api=3, tile=Tile(128, 128, 128)).lower(X, W), "k of 64"),
         (lambda: nhwc().lower(TensorSpec((1, 5000, 5000, 64), "f16"), W), "crops"),
     ],
 )

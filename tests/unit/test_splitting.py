@@ -29,8 +29,6 @@ def test_the_scheduler_that_is_asked_for(api):
 @pytest.mark.parametrize(
     ("options", "m", "n"),
     [
-        ({"epilogue": lambda accum: accum[:, ::2] * accum[:, 1::2], "api": 3}, 512, 512),
-        ({"api": 3}, 512, 512),
         ({"arch": "sm_80"}, 256, 256),
         ({"tile": Tile(128, 256, 64)}, 2176, 2048),
     ],
@@ -42,8 +40,19 @@ def test_auto_streams_where_the_last_wave_is_mostly_empty_and_k_is_long(options,
 
 
 def test_auto_takes_parallel_slices_for_a_few_tiles_of_a_very_long_k():
-    product, reduction = launches(ops.Gemm(), **dict(zip("AB", linear(256, 256, 32768), strict=True)))
-    assert product.arguments.settings["batches"] == reduction.arguments.settings["parts"] >= 16
+    """A weight's gradient. The last slice is shorter, and still of the same launch."""
+    A, B = TensorSpec((512, 24001), "bf16", (1, 512)), TensorSpec((24001, 512), "bf16")
+    product, reduction = (launch.arguments.settings for launch in launches(ops.Gemm(), A=A, B=B))
+    assert product["batches"] == reduction["parts"] == -(-24001 // product["slice"]) >= 8
+
+
+@pytest.mark.parametrize("shape", [(8, 1024, 8192), (128, 4096, 14336), (288, 1536, 8960)])
+def test_auto_splits_a_long_k_in_clusters_that_all_fit_at_once(shape):
+    operands = dict(zip("AB", linear(*shape), strict=True))
+    (launch,) = launches(ops.Gemm(), **operands)
+    settings = launch.arguments.settings
+    assert launch.kernel.is_split and 40 < settings["blocks"] <= (132 if settings["cluster_parts"] == 2 else 116)
+    assert not launches(ops.Gemm(scheduler="data_parallel"), **operands)[0].kernel.is_split
 
 
 @pytest.mark.parametrize("shape", [("M", 4096, 14336), ("M", 1024, 8200), (128, "N", 16384), (64, 512, "K")], ids=str)

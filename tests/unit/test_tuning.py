@@ -128,7 +128,7 @@ def listed(program):
     return shortlist(lambda config: binding.schedule(program._spec.gpu, config), binding.config), binding.config
 
 
-@pytest.mark.parametrize("case", ["gemm_3x", "gemm_2x", "gated", "fp8", "offsets", "conv_3x", "dgrad", "stream_k_3x"])
+@pytest.mark.parametrize("case", ["gemm_3x", "gemm_2x", "gated", "fp8", "offsets", "dgrad", "stream_k_3x"])
 def test_a_short_list_starts_with_the_default_and_keeps_what_was_asked(case):
     plan, operands, (sizes, *_) = CASES[case]
     schedules, asked = listed(plan.lower(**operands(on_host, *sizes)))
@@ -136,6 +136,17 @@ def test_a_short_list_starts_with_the_default_and_keeps_what_was_asked(case):
     for schedule in schedules.values():
         kernel = schedule.launches[-1].kernel
         assert asked.api in (None, kernel.api) and ("stream_k" in kernel.name or asked.scheduler != "stream_k")
+
+
+@pytest.mark.parametrize("case", ["conv_3x", "dgrad_3x", "wgrad_3x", "stem", "split"])
+def test_a_record_can_keep_every_setup_of_a_short_list(case):
+    plan, operands, (sizes, *_) = CASES[case]
+    free = ops.Gemm() if case == "split" else ops.Conv2d(plan._kind)
+    schedules, asked = listed(free.lower(**operands(on_host, *sizes)))
+    assert len(schedules) > 2 and any(config.width for config in schedules)
+    for config in schedules:
+        record = {"version": 1, "problem": {}, "setup": records._setup(config)}
+        assert records._decoded(json.dumps(record).encode(), "{}", asked) == config
 
 
 def test_a_given_tile_stays():

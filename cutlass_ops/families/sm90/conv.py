@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from ctypes import c_bool
 from dataclasses import dataclass, replace
 
@@ -33,9 +32,9 @@ from cutlass_ops.arguments.sources import (
     TensorMap,
 )
 from cutlass_ops.arguments.symbolic import ceil_div, example, largest, round_up
-from cutlass_ops.arguments.views import MAX_ALIGNMENT
+from cutlass_ops.arguments.views import MAX_ALIGNMENT, View
 from cutlass_ops.emitter.cpp import boolean
-from cutlass_ops.emitter.kernels import HOPPER, Tile
+from cutlass_ops.emitter.kernels import HOPPER
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.families.convolution import (
     PIXELS,
@@ -47,6 +46,7 @@ from cutlass_ops.families.convolution import (
 from cutlass_ops.families.family import Estimate, Family
 from cutlass_ops.families.problem import Config, GemmProblem, Gpu
 from cutlass_ops.families.schedule import Schedule
+from cutlass_ops.families.sm90.candidates import CONVOLUTIONS
 from cutlass_ops.families.sm90.cost import Model, Source
 from cutlass_ops.families.sm90.kernels import HopperGemm, Side
 from cutlass_ops.families.sm90.rules import k_step, tma_visitor, wgmma_kernel, wgmma_objection
@@ -193,6 +193,13 @@ def _window_settings(problem: ConvProblem) -> dict[str, int]:
     return settings
 
 
+def _source(view: View, is_gathered: bool) -> Source:
+    """The windows of a folded image overlap."""
+    (low, high), size = view.byte_range(), view.dtype.bytes
+    pitch = math.gcd(*(stride for stride, extent in zip(view.strides[:3], view.shape, strict=False) if extent > 1))
+    return Source(min(view.size * size, high - low), pitch * size, is_gathered)
+
+
 class HopperConvFamily(Family[ImplicitGemm]):
     api = 3
 
@@ -210,12 +217,9 @@ class HopperConvFamily(Family[ImplicitGemm]):
         assert config.tile is not None
         conv, product, step = self.problem.conv, self.problem.product, config.tile.k
         if (key := (bool(config.swaps), step)) not in self._sides:
-            length = round_up(ceil_div(conv.product[2], self.asked.slices), step) if conv.kind == "wgrad" else 0
-            k = (
-                length * self.asked.slices
-                if conv.kind == "wgrad"
-                else conv.sizes["R"] * conv.sizes["S"] * self._channels(step)
-            )
+            slices = product.batch[0]
+            length = round_up(ceil_div(conv.product[2], slices), step) if conv.kind == "wgrad" else 0
+            k = length * slices if conv.kind == "wgrad" else conv.sizes["R"] * conv.sizes["S"] * self._channels(step)
             a, b = (
                 view.narrowed(-2, 0, rows).narrowed(-1, 0, k)
                 for view, rows in zip((product.a, product.b), conv.product, strict=False)
@@ -232,26 +236,18 @@ class HopperConvFamily(Family[ImplicitGemm]):
         operands = self.problem.fitted(tma_visitor(self.problem.product.fusion, stores_lines=True)).operands
         return all(operand.kind == "tma_store" for operand in operands if operand.name in self.problem.uneven)
 
-    def _tiles(self) -> Iterator[tuple[Tile, bool]]:
-        """With whether the product is transposed. WGMMA is fastest on a wide tile, so few channels make its rows."""
-        k, channels, is_wgrad = k_step(self.problem.product), self.problem.product.n, self.problem.conv.kind == "wgrad"
-        can_swap = not is_wgrad and self._can_swap()
-        if tile := self.asked.tile:
-            yield tile, can_swap and (tile.cluster == (1, 2) or channels <= tile.m < tile.n)
-        elif is_wgrad:
-            yield from ((Tile(m, n, k, schedule="pingpong"), False) for m, n in ((64, 192), (128, 128), (128, 192)))
-        elif channels <= 64:
-            yield Tile(64, 256, k, schedule="pingpong") if can_swap else Tile(128, 64, k, schedule="pingpong"), can_swap
-        else:
-            yield Tile(64, 128, k, schedule="pingpong"), False
-            yield Tile(128, 128, k, cluster=(2, 1)), False
-            if can_swap:
-                yield Tile(128, 192, k, schedule="pingpong"), True
-
     def configs(self) -> list[Config]:
-        if self.asked.tile and self.asked.width:
-            return [replace(self.asked, swaps=bool(self.asked.swaps) and self._can_swap())]
-        return [replace(self.asked, tile=tile, swaps=swaps) for tile, swaps in self._tiles()]
+        conv, asked, step, can_swap = self.problem.conv, self.asked, k_step(self.problem.product), self._can_swap()
+        if (tile := asked.tile) and asked.width:
+            return [replace(asked, swaps=bool(asked.swaps) and can_swap)]
+        if tile:  # WGMMA is fastest on a wide tile, so few channels make its rows.
+            swaps = conv.kind != "wgrad" and (tile.cluster == (1, 2) or self.problem.product.n <= tile.m < tile.n)
+            return [replace(asked, swaps=swaps and can_swap)]
+        if conv.kind != "wgrad" and 0 < conv.a.shape[3] % step <= step // 2:
+            step //= 2
+        may_split = asked.scheduler == "auto" and asked.slices == 1
+        allowed = (each for each in CONVOLUTIONS[conv.kind] if may_split or not each.is_split)
+        return [each._replace(swaps=each.swaps and can_swap).config(asked, step) for each in allowed]
 
     def kernel(self, config: Config) -> HopperConv:
         (seen, visitor), kind = self._seen(config), self.problem.conv.kind
@@ -288,15 +284,8 @@ class HopperConvFamily(Family[ImplicitGemm]):
 
     def cost(self, config: Config, limit: float) -> Estimate:
         kernel, conv = self.kernel(config), self.problem.conv
-        sources = []
-        for view, is_image in zip((conv.a, conv.b), (conv.kind != "wgrad", conv.kind == "wgrad"), strict=True):
-            low, high = view.byte_range()
-            size, channels = view.dtype.bytes, view.shape[3]
-            pitch = math.gcd(
-                *(stride for stride, extent in zip(view.strides[:3], view.shape, strict=False) if extent > 1)
-            )
-            sources.append(Source(min(view.size * size, high - low), channels * size, pitch * size, is_image))
-        model = Model(kernel, self._seen(config)[0], self.gpu, (*sources[:: -1 if config.swaps else 1],))
+        sources = _source(conv.a, conv.kind != "wgrad"), _source(conv.b, conv.kind == "wgrad")
+        model = Model(kernel, self._seen(config)[0], self.gpu, sources[::-1] if config.swaps else sources)
         order = 1, RASTER_ALONG_M if kernel.gathers_b else RASTER_ALONG_N  # Consecutive blocks take the same pixels.
         return model.fastest(replace(config, has_tail=False, order=config.order or order), limit)
 

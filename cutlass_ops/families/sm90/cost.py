@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass_ops.arguments.cutlass_structs import RASTER_ALONG_M, RASTER_ALONG_N
 from cutlass_ops.arguments.dtypes import E4M3, I8, U4
@@ -15,7 +16,7 @@ from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.kernels import HOPPER
 from cutlass_ops.families import timing
 from cutlass_ops.families.family import Estimate
-from cutlass_ops.families.problem import Config, GemmProblem, Gpu
+from cutlass_ops.families.problem import ANY, Config, GemmProblem, Gpu
 from cutlass_ops.families.sm90.kernels import MAX_PARTS, HopperGemm, Side
 from cutlass_ops.families.sm90.tiling import Order, may_have_tail, owners_of, split_objection, useful_widths, with_tail
 from cutlass_ops.families.stream_k import Sharing
@@ -23,16 +24,16 @@ from cutlass_ops.families.timing import FITTED, Step, Tiles, Usage
 
 _DECODING = {U4: 40, I8: 64, E4M3: 64}
 """What a quantised operand takes to be decoded, in columns of a tile."""
-_STORING = {"line_store": 1, "store": 4}
-"""What the threads take to store an output themselves, against the first way."""
 _STREAM_K_START, _HANDOVER_RATE = 4600, 48
 """Clearing and waiting for barriers, and the bytes of sums that one block hands to the next in a nanosecond."""
 _RESIDENT_BYTES = 24 * 2**20
 """What stays in L2 while the other operand streams past."""
 _STRIPE = 8
 """Clusters across. A wave is then nearly square, which reads the least from device memory."""
-_MIN_STEPS = 2
-"""Along K, for each block of a cluster that splits it."""
+_MIN_STEPS, _MIN_SLICE_STEPS = 2, 4
+"""Along K, for each block of a cluster that splits it, and for a slice."""
+_MAX_NARROWING = 48
+"""A tail fills the last wave at any width, so only the widest are tried with one."""
 _MEASURED_SMS = Gpu.typical(HOPPER).sm_count
 
 
@@ -41,18 +42,14 @@ class Source(NamedTuple):
 
     bytes: float
     """Of all batches."""
-    length: int
     pitch: int
     """Of its contiguous lines, in bytes."""
     is_gathered: bool = False
 
     @staticmethod
     def of(view: View, side: Side, batches: float) -> Source:
-        along, across = (-1, -2) if side.is_k_major else (-2, -1)
         size, (*_, rows, columns) = view.dtype.bytes, view.shape
-        return Source(
-            batches * side.branches * rows * columns * size, view.shape[along] * size, view.strides[across] * size
-        )
+        return Source(batches * side.branches * rows * columns * size, view.strides[-1 - side.is_k_major] * size)
 
 
 class Trial(NamedTuple):
@@ -63,14 +60,15 @@ class Trial(NamedTuple):
     splits: int
     has_tail: bool = False
     parts: int = 1
+    slices: int = 1
 
 
 def decoding_columns(kernel: HopperGemm) -> int:
     return _DECODING[kernel.a.dtype] if kernel.scaling and kernel.b.dtype.bytes == 2 else 0
 
 
-def _loads(side: Side, source: Source, extent: int, width: int) -> tuple[float, float, float, float]:
-    """The lines that arrive for one step, and the shares of them that are gathered, straddle, or are cut short."""
+def _loads(side: Side, source: Source, extent: int, width: int) -> tuple[float, float, float]:
+    """The lines that arrive for one step, and the shares of them that are gathered, and that start unaligned."""
     line = side.line * side.matrix.dtype.bytes
     alignment = math.gcd(source.pitch, line)
     if side.is_k_major:
@@ -78,12 +76,7 @@ def _loads(side: Side, source: Source, extent: int, width: int) -> tuple[float, 
     else:
         lines = ceil_div(min(width, extent), side.line) * side.branches * side.depth
         alignment = math.gcd(alignment, width * side.matrix.dtype.bytes * (extent > width))
-    return (
-        lines,
-        source.is_gathered,
-        1 - alignment / line,
-        (source.length % line > 0) / ceil_div(source.length or 1, line),
-    )
+    return lines, source.is_gathered, 1 - alignment / line
 
 
 class Model:
@@ -103,25 +96,29 @@ class Model:
         self._a_loads = _loads(sides[0], self._a, ceil_div(self.m, sides[0].branches), sides[0].rows)
         self._depth, self._scale = ceil_div(self.k, self.tile.k), _MEASURED_SMS / gpu.sm_count
         self._branches, self._threads = 2 if kernel.pairs else 1, kernel.team_threads
+        self._subtile = self._threads // 2 * kernel.subtile_n
         self._least = decoding_columns(kernel)
         staged = [operand for operand in kernel.visitor.operands if operand.kind in STAGED_KINDS]
         self._written = self.batches * self.m * self.n / self._branches * sum([each.dtype.bytes for each in staged])
+        self._columns = self.blocks(1) / self.tile.cluster[1] * self.n / gpu.sm_count
+        self._memory_time = self._scale * (
+            (self._a.bytes + self._b.bytes) * FITTED.read_byte + self._written * FITTED.written_byte
+        )
         self._traits = (
             kernel.visitor.formula.cost + len(kernel.visitor.operands),
             self.tile.schedule == "pingpong",
-            sum([_STORING.get(operand.kind, 0) for operand in kernel.visitor.outputs]),
-            any(operand.layout == "row" and operand.kind != "line_store" for operand in staged),
+            any(operand.kind == "line_store" for operand in staged),
+            sum([operand.kind in ("load", "store") for operand in kernel.visitor.operands]),
             kernel.is_elastic,
             kernel.is_split,
+            kernel.cluster_size >= 4,
         )
 
-    def _tiles(self, count: int, width: int, splits: int = 1, owners: int = 1) -> tuple[Tiles, float, float]:
+    def _tiles(self, waves: int, width: int, splits: int = 1, owners: int = 1) -> tuple[Tiles, float, float]:
         """With the bytes that each takes from L2, and that each receives."""
         tile, (a, b), size = self.tile, self._sides, self.kernel.b.dtype.bytes
-        a_lines, a_gathered, a_straddling, a_filled = self._a_loads
-        b_lines, b_gathered, b_straddling, b_filled = _loads(
-            b, self._b, ceil_div(self.n, b.branches), width // b.branches
-        )
+        a_lines, a_gathered, a_straddling = self._a_loads
+        b_lines, b_gathered, b_straddling = _loads(b, self._b, ceil_div(self.n, b.branches), width // b.branches)
         a_bytes, b_bytes = a_lines * a.line * a.matrix.dtype.bytes, b_lines * b.line * size
         a_lines, b_lines, depth = a_lines / a.sharing, b_lines / b.sharing, tile.k * size
         step = Step(
@@ -131,13 +128,16 @@ class Model:
             a_lines + b_lines,
             a_lines * a_gathered + b_lines * b_gathered,
             a_lines * a_straddling + b_lines * b_straddling,
-            a_lines * a_filled + b_lines * b_filled,
             tile.stages or 1,
-            tile.cluster != (1, 1),
+            self.kernel.cluster_size.bit_length() - 1,
         )
-        steps, elements = ceil_div(self._depth, splits), tile.m * width / owners / self._branches / self._threads
+        steps, elements = ceil_div(self._depth, splits), tile.m * width / owners / self._branches
         fetched, received = a_bytes / a.sharing + b_bytes / b.sharing, a_bytes + b_bytes
-        return Tiles(count, steps, elements, step), self._depth * fetched, self._depth * received
+        return (
+            Tiles(waves, steps, elements / self._subtile, elements / 128, step),
+            self._depth * fetched,
+            self._depth * received,
+        )
 
     def blocks(self, columns: int) -> int:
         """For so many columns of tiles."""
@@ -155,15 +155,15 @@ class Model:
         first, blocks, owners = self.blocks(columns), self.blocks(columns + tail), owners_of(kernel, width, splits)
         waves, every = ceil_div(first, places), ceil_div(blocks, places)
         wide, *wide_bytes = self._tiles(waves, width, splits, owners)
-        last, *last_bytes = self._tiles(every - waves, tail_width) if tail else (wide._replace(count=0), 0, 0)
+        last, *last_bytes = self._tiles(every - waves, tail_width) if tail else (wide._replace(waves=0), 0, 0)
         l2, received = (
             first * one + (blocks - first) * other for one, other in zip(wide_bytes, last_bytes, strict=True)
         )
         a, b = self._a.bytes, self._b.bytes
-        reread = l2 * min(min(a, b) / self.batches / _RESIDENT_BYTES, 1)
+        reread = a * math.log2(ceil_div(columns + tail, self.tile.cluster[1])) + b * math.log2(self._down)
         sent = (splits - 1) * self.tile.m * width // owners * kernel.accumulator.bytes
-        read = a + b + a * (tail > 0 and a > _RESIDENT_BYTES)  # A tail reads all of the first operand.
-        memory = (self._scale * each for each in (read, self._written, reread, l2, received))
+        again = a * (tail > 0 and a > _RESIDENT_BYTES)  # A tail reads all of the first operand.
+        memory = (self._scale * each for each in (a + b, again, self._written, reread, l2, received))
         return Usage(wide, last, every - blocks * splits / self.gpu.sm_count, *self._traits, sent, *memory)
 
     def order(self, width: int) -> Order:
@@ -178,26 +178,44 @@ class Model:
         return 1 if 2 * walked <= _RESIDENT_BYTES else _STRIPE, RASTER_ALONG_M if is_along_m else RASTER_ALONG_N
 
     def _splits(self, width: int, config: Config) -> Iterator[int]:
-        """As many as leave one wave, and the next fewer."""
+        """The few largest that leave one wave."""
         if not self.kernel.is_split or config.splits > 1:
             counts = [config.splits if self.kernel.is_split else 1]
         else:
-            blocks, most = self.blocks(ceil_div(self.n, width)), min(MAX_PARTS, self._depth // _MIN_STEPS)
+            blocks = self.blocks(ceil_div(self.n, width))
+            most = min(MAX_PARTS, self._depth // _MIN_STEPS, self.gpu.sm_count // blocks)
             counts = [n for n in range(most, 1, -1) if blocks * n <= self.gpu.resident_blocks(n)][:3]
         return (count for count in counts if count == 1 or not split_objection(self.kernel, width, count))
 
-    def whole_tiles(self, width: int, config: Config) -> Iterator[Trial]:
-        may_end = config.has_tail is not False and may_have_tail(self.kernel, self.batches)
-        for splits in self._splits(width, config):
-            usage = self.usage(width, splits)
-            assert usage is not None
-            ending = self.usage(width, has_tail=True) if may_end and usage.wide.count > 1 else None
-            if not (ending and config.has_tail):
+    def whole_tiles(self, width: int, config: Config, limit: float) -> Iterator[Trial]:
+        waves = self._waves(width)
+        is_wide = config.width > 0 or width > self.tile.n - _MAX_NARROWING
+        may_end = config.has_tail is not False and waves > 1 and is_wide and may_have_tail(self.kernel, self.batches)
+        if may_end and (ending := self.usage(width, has_tail=True)):
+            yield Trial(timing.time_of(ending), width, 1, has_tail=True)
+            if config.has_tail:
+                return
+        if self.kernel.is_split or self._min_time(width, math.ceil(waves)) < limit:
+            for splits in self._splits(width, config):
+                usage = self.usage(width, splits)
+                assert usage is not None
                 yield Trial(timing.time_of(usage), width, splits)
-            if ending:
-                yield Trial(timing.time_of(ending), width, splits, has_tail=True)
 
-    def shared_tiles(self, width: int, config: Config) -> Iterator[Trial]:
+    def sliced_tiles(self, width: int, config: Config, limit: float) -> Iterator[Trial]:
+        """With the kernel that adds the slices, which are as many as fill one wave or two."""
+        places, blocks = self.gpu.resident_blocks(self.kernel.cluster_size), self.blocks(ceil_div(self.n, width))
+        for count in {max(min(waves * places // blocks, self._depth // _MIN_SLICE_STEPS), 1) for waves in (1, 2)}:
+            part = copy.copy(self)
+            part._depth = ceil_div(self._depth, count)
+            part.batches = ceil_div(self._depth, part._depth)
+            part._written *= part.batches
+            usage = part.usage(width)
+            assert usage is not None
+            yield Trial(
+                timing.time_of(usage) + timing.reduce_time(part._written, part.batches), width, 1, slices=part.batches
+            )
+
+    def shared_tiles(self, width: int, config: Config, limit: float) -> Iterator[Trial]:
         kernel, depth, usage = self.kernel, self._depth, self.usage(width)
         assert usage is not None
         step, epilogue = timing.mainloop_time(usage.wide) / depth, timing.epilogue_time(usage, usage.wide)
@@ -211,30 +229,45 @@ class Model:
                 steps, parts = float(ceil_div(tiles * splits, sharing.wave) * ceil_div(depth, splits)), splits
             else:
                 steps, parts = tiles * depth / sharing.wave, 2 if tiles >= sharing.wave else 3
-            time = timing.launch_time(usage, steps * step + (usage.wide.count - 1) * epilogue, epilogue)
+            busy = (steps * step + (usage.wide.waves - 1) * epilogue) * (
+                1 + FITTED.droop * tiles * depth / steps / sharing.wave
+            )
+            time = timing.launch_time(usage, busy, epilogue)
             yield Trial(
                 (time + _STREAM_K_START + (parts - 1) * handover) * slowdown, width, config.splits, parts=wanted
             )
 
-    def _min_time(self, width: int) -> float:
-        """With tiles of this width or of a smaller one."""
-        tile, depth = self.tile, self.tile.k * self.kernel.b.dtype.bytes
-        waves = self.blocks(1) / tile.cluster[1] * self.n / width / self.gpu.sm_count
-        step = max(tile.m * width * depth * FITTED.product, FITTED.latency / (tile.stages or 1))
-        return FITTED.start + FITTED.epilogue + waves * self._depth * step
+    def _min_time(self, width: int, waves: float) -> float:
+        """Of so many waves of tiles. It leaves out what takes long to work out."""
+        tile, depth, c = self.tile, self.tile.k * self.kernel.b.dtype.bytes, FITTED
+        step = timing.slowest(c.step_power, tile.m * width * depth * c.product, c.latency / (tile.stages or 1))
+        busy = waves * self._depth * step * (1 + c.droop * min(self._waves(width) / waves, 1))
+        return c.start + c.epilogue + timing.slowest(c.power, busy, self._memory_time)
+
+    def _waves(self, width: int) -> float:
+        """If they were all full."""
+        return self._columns / width
 
     def fastest(self, config: Config, limit: float) -> Estimate:
         """With the width, the order and the split of K that the config leaves open."""
         kernel, best = self.kernel, None
         widths = [config.width] if config.width > 0 else useful_widths(kernel, self.n)
+        trials = (
+            self.shared_tiles
+            if kernel.shares_tiles
+            else self.sliced_tiles
+            if config.slices == ANY
+            else self.whole_tiles
+        )
         for width in widths if kernel.is_elastic else [kernel.tile.n]:  # The widest first
-            if self._min_time(width) >= limit:
+            if self._min_time(width, self._waves(width)) >= limit:  # And so is any narrower one.
                 break
-            for trial in (self.shared_tiles if kernel.shares_tiles else self.whole_tiles)(width, config):
+            for trial in trials(width, config, limit):
                 if trial.time < limit:
                     best, limit = trial, trial.time
         if best is None:
             return Estimate(math.inf, config)
         order = (1, RASTER_ALONG_M) if kernel.shares_tiles else config.order or self.order(best.width)
-        chosen = {"splits": best.splits, "has_tail": best.has_tail, "parts": best.parts}
+        chosen: dict[str, Any] = {"splits": best.splits, "has_tail": best.has_tail, "parts": best.parts}
+        chosen["slices"] = best.slices if config.slices == ANY else config.slices
         return Estimate(best.time, replace(config, width=best.width * kernel.is_elastic, order=order, **chosen))

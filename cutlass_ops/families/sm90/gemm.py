@@ -1,13 +1,8 @@
-"""The family of Hopper GEMMs.
-
-Each kernel takes a second or two to compile, so a layer has five at most, whatever its M. Which five depends on its N
-and K. The cost model then chooses among them for each M.
-"""
+"""The family of Hopper GEMMs. The cost model chooses among a few tiles for each kind of mainloop and of epilogue."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,8 +14,9 @@ from cutlass_ops.arguments.views import layout_of
 from cutlass_ops.emitter.kernels import BLOCKS, Tile
 from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.families.family import Estimate, Family
-from cutlass_ops.families.problem import ANY_WIDTH, Config, GemmProblem, Gpu
+from cutlass_ops.families.problem import ANY, Config, GemmProblem, Gpu
 from cutlass_ops.families.schedule import Schedule, add_gemm_launches
+from cutlass_ops.families.sm90.candidates import COLUMN_MAJOR, GATED, ROW_MAJOR, SLICED
 from cutlass_ops.families.sm90.cost import Model
 from cutlass_ops.families.sm90.kernels import EVICT_FIRST, EVICT_NORMAL, HopperGemm, HopperStreamK
 from cutlass_ops.families.sm90.rules import (
@@ -47,11 +43,8 @@ from cutlass_ops.families.stream_k import counting_objection, sharing_of, worksp
 _MIN_ROWS = 64
 """Of a WGMMA instruction. Its columns go down to 8, so a short M belongs there."""
 
-_MAX_KERNELS = 5
-_STEPS_TO_SWAP, _STEPS_TO_PAIR, _STEPS_TO_SLICE, _STEPS_TO_STREAM = 8, 32, 64, 96
+_STEPS_TO_SWAP, _STEPS_TO_SPLIT, _STEPS_TO_PAIR, _STEPS_TO_SLICE, _STEPS_TO_STREAM = 8, 24, 32, 64, 96
 """Along K. In a shorter product these gain too little to be worth another compile."""
-_STEPS_TO_COOPERATE = 192
-"""From here on an exposed epilogue costs less than the widest tile saves in loads."""
 _NARROW, _WIDE = 2048, 8192
 """Of N. With a short M, a narrow layer needs parallel slices to fill the GPU, and a wide one needs no split."""
 
@@ -77,31 +70,11 @@ def _has_steps(problem: GemmProblem, steps: int) -> bool:
     return problem.may_be("k", steps * k_step(problem))
 
 
-def _large_tile(problem: GemmProblem, cluster: tuple[int, int]) -> Tile:
-    """The widest suits a long product whose epilogue leaves shared memory for four stages."""
-    is_long = "k" not in problem.dynamic and _has_steps(problem, _STEPS_TO_COOPERATE)
-    if cluster != (1, 1) and is_long and sum(all(view.strides[-2:]) for view in problem.fusion.views) <= 1:
-        return _tile(128, 256, k_step(problem), None, cluster, "cooperative")
-    return _tile(128, 192, k_step(problem), None, cluster, "pingpong")
-
-
-def _may_slice(problem: GemmProblem, asked: Config) -> bool:
+def may_slice(problem: GemmProblem, asked: Config) -> bool:
     """Whether the library may take parallel split-K, which adds two kernels."""
-    is_free = (
-        not (problem.second_b or problem.addend)
-        and asked.scheduler == "auto"
-        and not (asked.api or asked.tile or asked.splits_k)
-    )
-    return is_free and _has_steps(problem, _STEPS_TO_SLICE) and problem.may_be("n", most=_NARROW)
-
-
-def config_for_slices(problem: GemmProblem, asked: Config, gpu: Gpu) -> Config | None:
-    """The one kernel of the library's own parallel slices, if it may have any. It serves any epilogue."""
-    if not _may_slice(problem, asked) or operands_objection(problem, gpu, takes_odd_sizes=True):
-        return None
-    is_elastic = not uses_registers(problem) and _has_plain_mainloop(problem, asked)
-    tile = _tile(64, 128, k_step(problem), schedule="pingpong")
-    return replace(asked, api=3, tile=tile, swaps=is_elastic, width=ANY_WIDTH if is_elastic else 0)
+    is_free = asked.scheduler == "auto" and not (asked.api or asked.tile or asked.splits_k or asked.is_stock)
+    is_single = math.prod(problem.batch) == 1 and not (problem.second_b or problem.addend)
+    return is_free and is_single and _has_steps(problem, _STEPS_TO_SLICE) and problem.may_be("n", most=_NARROW)
 
 
 class HopperGemmFamily(Family[GemmProblem]):
@@ -126,39 +99,30 @@ class HopperGemmFamily(Family[GemmProblem]):
     def _fixed(self, tile: Tile, swaps: bool = False) -> Config:
         return replace(self.asked, tile=tile, swaps=swaps, width=0)
 
-    def _elastic(self, tile: Tile, swaps: bool = True) -> Config:
-        return replace(self.asked, tile=tile, swaps=swaps, width=self.asked.width or ANY_WIDTH)
-
     def _elastic_configs(self) -> Iterator[Config]:
-        """M becomes the side whose width each launch chooses. The most useful come first."""
-        problem, k = self.problem, k_step(self.problem)
-        # A cluster would pad an odd count of few tiles, but it halves the slow loads of a column-major A.
-        is_column_major = layout_of(problem.a) == "column"
-        clusters = [(1, 1)] * (problem.may_be("n", most=_NARROW - 1) and not is_column_major)
-        clusters += [(2, 1)] * (problem.may_be("n", _NARROW) or is_column_major)
-        tiles = [
-            *(_large_tile(problem, cluster) for cluster in clusters),  # For many waves
-            _tile(128, 128, k, schedule="cooperative"),  # For one
-            _tile(64, 128, k, schedule="pingpong"),
-            _short_tile(problem, 64),
-        ]
-        yield self._fixed(_short_tile(problem, 32), swaps=True)
+        """Most are swapped, so that M becomes the side whose width each launch chooses."""
+        problem, asked, k = self.problem, self.asked, k_step(self.problem)
+        table = GATED if problem.fusion.pairing else COLUMN_MAJOR if layout_of(problem.a) == "column" else ROW_MAJOR
+        may_split = asked.scheduler == "auto" and _has_steps(problem, _STEPS_TO_SPLIT)
         # Row sums are cheapest along a thread's own columns, and a large tile fills its waves either way round.
         reduced = {output.reduced[1:] for output in problem.fusion.outputs if output.reduction}
-        sums_rows = reduced - {(True, True)} == {(False, True)}
-        yield from (self._elastic(tile, swaps=not (sums_rows and tile.n > 128)) for tile in tiles)
+        sums_rows = reduced - {(True, True)} == {(False, True)} and not problem.fusion.pairing
+        for each in table:
+            if (may_split or not each.is_split) and problem.may_be("n", *each.layers):
+                steps = 1 if problem.a.dtype.bytes == 1 else each.steps
+                yield each._replace(swaps=each.swaps and not (sums_rows and each.n > 128), steps=steps).config(asked, k)
+        if problem.fusion.pairing:  # Smaller tiles pair their columns instead.
+            yield self._fixed(_tile(64, 128, k, schedule="pingpong"))
+            if _has_steps(problem, _STEPS_TO_PAIR):
+                yield self._fixed(_tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
 
-    def _gated_configs(self) -> Iterator[Config]:
-        """Swapped, the branches are a warpgroup's two blocks of rows. Smaller tiles pair their columns instead."""
-        k, cluster = k_step(self.problem), (2, 1)
-        yield self._elastic(_tile(128, 192, k, None, cluster, "pingpong"))
-        yield self._elastic(_tile(128, 64, k, schedule="pingpong"))
-        yield self._fixed(_tile(64, 128, k, schedule="pingpong"))
-        if _has_steps(self.problem, _STEPS_TO_PAIR):
-            yield self._fixed(_tile(64, 128, k, cluster=cluster, schedule="pingpong"))
+    def _config_for_slices(self, is_elastic: bool) -> Config:
+        """One kernel, which serves any epilogue."""
+        k = k_step(self.problem)
+        return SLICED.config(self.asked, k) if is_elastic else self._fixed(_tile(64, 128, k, schedule="pingpong"))
 
     def _fixed_configs(self, can_swap: bool) -> Iterator[Config]:
-        """The most useful come first. Ping-pong hides an epilogue behind the next tile."""
+        """Ping-pong hides an epilogue behind the next tile."""
         problem, k = self.problem, k_step(self.problem)
         yield self._fixed(_tile(64, 128, k, schedule="pingpong"))
         if not problem.fusion.pairing and _has_steps(problem, _STEPS_TO_SWAP):
@@ -192,13 +156,13 @@ class HopperGemmFamily(Family[GemmProblem]):
         yield self._fixed(_tile(128, 256 if is_gated else 128, k, None, (2, 1), schedule))
 
     def _may_stream(self, is_elastic: bool) -> bool:
-        """Elastic tiles fill the waves without it, unless the layer is narrow and may not be sliced."""
+        """Elastic tiles fill the waves without it, and their clusters split K."""
         problem, asked = self.problem, self.asked
         if asked.scheduler != "auto" or problem.addend or not _has_steps(problem, _STEPS_TO_STREAM):
             return False
-        if asked.tile or (asked.api and problem.may_be("n", most=_NARROW)):
-            return True
-        return problem.may_be("n", _NARROW + 1, _WIDE) and not is_elastic
+        if asked.tile or is_elastic:
+            return bool(asked.tile)
+        return problem.may_be("n", 0 if asked.api else _NARROW + 1, _WIDE)
 
     def _swaps_asked_tile(self) -> bool:
         asked, tile, seen = self.asked, self.asked.tile, oriented(self.problem)
@@ -222,11 +186,10 @@ class HopperGemmFamily(Family[GemmProblem]):
         may_stream = self._may_stream(is_elastic)
         if asked.tile and not asked.splits_k:
             yield replace(asked, swaps=swaps)
+        elif asked.slices == ANY:
+            yield self._config_for_slices(is_elastic)
         elif not asked.splits_k:
-            elastic = self._gated_configs() if problem.fusion.pairing else self._elastic_configs()
-            is_one_layer = "n" not in problem.dynamic and "k" not in problem.dynamic
-            count = _MAX_KERNELS - 2 * _may_slice(problem, asked) - may_stream if is_one_layer else None
-            yield from itertools.islice(elastic if is_elastic else self._fixed_configs(can_swap), count)
+            yield from self._elastic_configs() if is_elastic else self._fixed_configs(can_swap)
         if asked.splits_k or may_stream:
             tile = asked.tile or _tile(128, 128, k_step(problem), cluster=(1, 2))
             yield replace(asked, tile=tile, swaps=swaps, width=0, scheduler="stream_k")

@@ -159,9 +159,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     @property
     def macros(self) -> tuple[str, ...]:
-        return macros_for([self._chunk] if self.scaling else self.widths) + ("NOCLEAR",) * (
-            "NOCLEAR" in __import__("os").environ
-        )
+        return macros_for([self._chunk] if self.scaling else self.widths)
 
     @property
     def cluster_size(self) -> int:
@@ -215,7 +213,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
             return range(self.tile.n, self.tile.n + 1)
         return range(max(self.tile.n // 4 // self._granule, 1) * self._granule, self.tile.n + 1, self._granule)
 
-    @property
+    @cached_property
     def sides(self) -> tuple[Side, Side]:
         tile, a_branches, b_branches = self.tile, 1 + (self.pairs == "rows"), 1 + (self.pairs == "columns")
         depth = tile.k // 2 if self.a.dtype is U4 else tile.k

@@ -69,6 +69,8 @@ class HopperScaledFamily(HopperGemmFamily):
             tiles = short_tiles(problem)[:: 2 if can_swap else 1]
             tiles = [tile for tile in tiles if tile is tiles[-1] or problem.may_be("m", most=tile.n)]
             yield from (replace(self._fixed(tile, can_swap), splits=self._parts(tile)) for tile in tiles)
+            if not problem.may_be("m", tiles[-1].n + 1):
+                return
         for tile in large_tiles(problem):
             yield self._fixed(tile if asked.splits == 1 else replace(tile, cluster=(1, 1)))
 

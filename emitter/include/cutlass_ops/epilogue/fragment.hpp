@@ -103,6 +103,7 @@ template <class Map, class Arguments_, class Storage_ = Nothing> struct Node {
   using Storage = Storage_;  // in shared memory
   static constexpr bool kLoadsFromGlobal = false;  // so it pays to call load() early
   static constexpr bool kIsStaged = false;         // whether TMA moves its matrix
+  static constexpr bool kEndsWithStores = false;   // so that end() needs the accumulators' registers
 
   CUTLASS_DEVICE Node(Arguments const& arguments, Storage* storage, Site site)
       : arguments(arguments), storage(storage), site(site) {}

@@ -114,10 +114,8 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     int count = __shfl_sync(~0u, subtiles(schedule, work), 0);
     if (count > 0) epilogue.begin(operands...);
     typename Mainloop::Sums sums;
-    // The first instruction ignores what they hold, but ptxas would keep that all through the epilogue before.
-#ifndef NOCLEAR
-    Mainloop::clear(sums);
-#endif
+    // The first instruction ignores what they hold, but unless they are set, ptxas keeps them to the epilogue's end.
+    if constexpr ((Operands::kEndsWithStores || ...)) Mainloop::clear(sums);
     Multiplying::wait(team);
     mainloop.template start<Schedule::kMayBeEmpty>(sums, work.width, work.steps);
     Multiplying::pass(team);

@@ -18,6 +18,7 @@ template <class Map, class Element, bool kByRows, int kLength = kByRows ? Map::k
 struct LineStore : Base {
   using Base::Base;
   using Value = ValueType<Element>;
+  static constexpr bool kEndsWithStores = true;
   static constexpr int kPerWord = 16 / sizeof(Element), kWords = kLength / kPerWord;
   static constexpr int kLanes = kWords <= 8 ? 8 : kWords <= 16 ? 16 : kWords <= 32 ? 32 : 64, kAtOnce = Map::kThreads / kLanes;
   static constexpr int kEnds = (2 * kPerWord + kLanes - 1) / kLanes, kApart = kAtOnce > kPerWord ? kAtOnce : kPerWord;

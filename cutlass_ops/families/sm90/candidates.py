@@ -1,0 +1,98 @@
+"""The elastic tiles among which the cost model chooses.
+
+Each costs a compile, so a table has only those that made its shapes faster as a whole. `benchmarks/calibration.py`
+measures them and their rivals.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from cutlass_ops.emitter.kernels import Tile
+from cutlass_ops.families.problem import ANY, Config
+
+ALONE, DOWN, ACROSS = (1, 1), (2, 1), (1, 2)
+
+
+class Candidate(NamedTuple):
+    m: int
+    n: int
+    schedule: str
+    cluster: tuple[int, int] = ALONE
+    swaps: bool = True
+    is_split: bool = False
+    steps: int = 1
+    """Along K, that a stage holds. Longer ones make up for a small tile."""
+    layers: tuple[float, float] = (0, math.inf)
+    """The least and the most N for which it is worth a compile."""
+
+    def config(self, asked: Config, step: int) -> Config:
+        tile = _tile(self.m, self.n, self.steps * step, None, self.cluster, self.schedule)
+        return replace(asked, tile=tile, swaps=self.swaps, width=asked.width or ANY, splits=ANY if self.is_split else 1)
+
+
+_tile = functools.cache(Tile)
+"""A tile checks its numbers, which a new size need not wait for."""
+
+
+_pingpong = functools.partial(Candidate, schedule="pingpong")
+_cooperative = functools.partial(Candidate, schedule="cooperative")
+
+_SHORT = (_pingpong(64, 32, steps=2), _pingpong(64, 64, steps=2))
+_SMALL = (
+    _cooperative(128, 64, swaps=False, layers=(0, 767)),
+    _cooperative(128, 64, cluster=DOWN, swaps=False, layers=(768, 2048)),
+)
+ROW_MAJOR = (
+    _pingpong(128, 192, cluster=DOWN, layers=(2048, math.inf)),  # For many waves
+    _pingpong(128, 192),
+    _cooperative(128, 256),  # For one
+    _cooperative(128, 256, swaps=False, layers=(6145, math.inf)),
+    _cooperative(128, 128),
+    _cooperative(128, 128, cluster=ACROSS, layers=(2049, 6144)),
+    _pingpong(64, 128),
+    _pingpong(64, 128, cluster=(4, 1), layers=(0, 2048)),
+    *_SMALL,
+    *_SHORT,  # For decoding
+    _pingpong(64, 64, steps=2, is_split=True, layers=(0, 2048)),
+    _pingpong(64, 128, is_split=True, layers=(2049, 6144)),
+    _cooperative(128, 256, is_split=True, layers=(0, 6144)),
+)
+"""For an A whose rows are contiguous. The likely winners come first, so that the others are soon ruled out."""
+COLUMN_MAJOR = (
+    _pingpong(128, 192, cluster=DOWN, swaps=False),
+    _pingpong(128, 192),
+    _cooperative(128, 256, cluster=DOWN, swaps=False),
+    _cooperative(128, 256),
+    _cooperative(128, 160, cluster=DOWN, swaps=False),  # Its lines are half as long, and so aligned at more widths.
+    _cooperative(128, 128, swaps=False),
+    _pingpong(64, 128, cluster=(4, 1), swaps=False, layers=(0, 2048)),
+    *_SMALL,
+    *_SHORT,
+)
+GATED = (_pingpong(128, 192, cluster=DOWN), _pingpong(128, 128), _pingpong(128, 64, is_split=True))
+"""Swapped, the branches are a warpgroup's two blocks of rows."""
+SLICED = _cooperative(128, 128)
+
+_GATHERING = (
+    _pingpong(128, 192),
+    _pingpong(128, 192, cluster=DOWN, swaps=False),
+    _pingpong(64, 256),
+    _pingpong(64, 128),
+    _cooperative(256, 128, cluster=DOWN, swaps=False),
+    _cooperative(128, 256, cluster=ACROSS),
+    _cooperative(128, 256, swaps=False, is_split=True),
+    _cooperative(128, 256, is_split=True),
+)
+_WGRAD = (
+    _pingpong(128, 192, swaps=False),
+    _pingpong(128, 192, cluster=DOWN),
+    _pingpong(64, 256, swaps=False),
+    _cooperative(128, 128),
+    _cooperative(128, 256, swaps=False),
+    _cooperative(128, 256, is_split=True),
+)
+CONVOLUTIONS = {"fprop": _GATHERING, "dgrad": _GATHERING, "wgrad": _WGRAD}
