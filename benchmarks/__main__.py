@@ -23,6 +23,7 @@ from benchmarks import (
     measuring,
     memory,
     models,
+    ourselves,
     quantized,
     results,
     training,
@@ -53,8 +54,9 @@ OTHERS: dict[str, Callable[[], Iterable[results.Row]]] = {
     **{"int4_decode": quantized.decode, "moe": functools.partial(experts.layers, "MoE forward", False)},
     **{"moe_training": functools.partial(experts.layers, "MoE training", True), "moe_decode": experts.decode},
     **{"training_host": training.host_time, "host": host.rows, "compile": compiling.rows},
+    "odd_vocabulary": ourselves.odd_vocabulary,
 }
-EVERY = (*SHAPED, *OTHERS)
+EVERY = (*SHAPED, *OTHERS, "tuned")
 
 
 def _run(chosen: Sequence[str], file: Path, seed: int) -> None:
@@ -64,9 +66,10 @@ def _run(chosen: Sequence[str], file: Path, seed: int) -> None:
     torch.manual_seed(seed)
     torch.backends.cudnn.benchmark = True
     rows: list[results.Row] = []
+    others = OTHERS | {"tuned": lambda: ourselves.tuned(drawn_suites(seed), seed)}
     for name in chosen:
         with measuring.own_tuning_records():
-            for row in measuring.rows(name, shaped[name]) if name in shaped else OTHERS[name]():
+            for row in measuring.rows(name, shaped[name]) if name in shaped else others[name]():
                 if not rows or rows[-1][:2] != row[:2]:
                     print(f"\n{row.suite}, against {row.peer_name}")
                 print(row, flush=True)

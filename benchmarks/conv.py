@@ -70,7 +70,6 @@ _FORWARD = ops.Conv2d(activation="relu")
 
 CONV_SUITES = {
     "conv": ConvSuite(_SHAPES, _FORWARD, "cuDNN's fused conv + bias + ReLU", _fused, _eager),
-    "conv_eager": ConvSuite(_SHAPES, _FORWARD, "eager PyTorch", _eager, _eager),
     "dgrad": ConvSuite(_SHAPES, ops.Conv2d("dgrad"), "cuDNN", _dgrad, _dgrad, kind="dgrad"),
     "wgrad": ConvSuite(_SHAPES, ops.Conv2d("wgrad"), "cuDNN", _wgrad, _wgrad, kind="wgrad"),
 }

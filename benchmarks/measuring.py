@@ -37,7 +37,7 @@ def own_tuning_records() -> Iterator[None]:
                     usual.place(usual.folder / path.name, path.read_bytes())
 
 
-def _check(suite: Suite, operands: Operands) -> None:
+def check(suite: Suite, operands: Operands) -> None:
     suite.plan.run(**operands)
     expected = suite.exact(**operands)
     error = ((operands["D"] - expected).norm() / expected.norm()).item()
@@ -54,9 +54,7 @@ def _describe(program: ops.Program) -> str:
 
 def measured(name: str, suite: Suite, shape: Shape) -> Row:
     calls = rotating(lambda: suite.operands(shape))
-    if suite.is_tuned:
-        suite.plan.lower(**calls[0]).tune()
-    _check(suite, calls[0])
+    check(suite, calls[0])
     times = microseconds({"ours": suite.plan.run, "peer": suite.peer}, calls)
     case, kernels = "x".join(map(str, shape)), _describe(suite.plan.lower(**calls[0]))
     return Row(name, suite.peer_name, case, times["ours"], times["peer"], note=kernels)

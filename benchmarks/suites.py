@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,7 +27,6 @@ class Suite:
     columns_per_output: int = 1
     layout: str = "NT"
     """Of A and B. N is row-major, and T column-major."""
-    is_tuned: bool = False
 
     def specs(self, shape: Shape) -> dict[str, ops.TensorSpec]:
         m, n, k = shape
@@ -105,7 +104,6 @@ _DENSE = (
 
 SUITES = {
     "dense": _plain_suite(*_DENSE),
-    "dense_tuned": replace(_plain_suite(*_DENSE), is_tuned=True),
     "decode": _plain_suite((8, 4096, 4096), (16, 6144, 4096), (16, 4096, 14336), (16, 28672, 4096), (128, 4096, 14336)),
     "short_m": _plain_suite(
         *((2**i, n, k) for n, k in ((4096, 4096), (4096, 14336), (14336, 4096)) for i in range(10))

@@ -11,7 +11,7 @@ from cutlass_ops.arguments.dtypes import F32, DType
 from cutlass_ops.arguments.mirror import Struct, struct
 from cutlass_ops.arguments.operands import divisor, divisor_settings, setting
 from cutlass_ops.arguments.sources import LaunchArguments
-from cutlass_ops.arguments.symbolic import ceil_div, example, largest, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, example, is_dynamic, largest, smallest
 from cutlass_ops.emitter.cpp import template
 from cutlass_ops.emitter.kernels import BLOCKS, DirectKernel
 from cutlass_ops.emitter.visitor import Visitor
@@ -152,10 +152,12 @@ def is_depthwise(problem: ConvProblem) -> bool:
     """Whether these kernels take it, with its epilogue or before one."""
     sizes, window = problem.sizes, problem.window
     is_float = problem.a.dtype.kind == "float" and problem.accumulator is F32
-    if not (is_float and problem.groups > 1 and problem.a.size and problem.b.size and sizes["C"] == sizes["K"] == 1):
+    if not (is_float and problem.groups > 1 and problem.a.size and problem.b.size):
         return False
-    reach = (sizes["S"] - 1) * window.dilation[1] + 1
-    return sizes["R"] * sizes["S"] <= _MAX_TAPS and max(reach, (sizes["R"] - 1) * window.dilation[0] + 1) <= _MAX_REACH
+    if any(is_dynamic(sizes[name]) for name in "RS") or not sizes["C"] == sizes["K"] == 1:
+        return False
+    reaches = ((example(sizes[name]) - 1) * step + 1 for name, step in zip("RS", window.dilation, strict=True))
+    return example(sizes["R"] * sizes["S"]) <= _MAX_TAPS and max(reaches) <= _MAX_REACH
 
 
 class DepthwiseFamily(Family[ConvProblem]):

@@ -209,7 +209,7 @@ class GemmProblem:
         if all(view.example() is view for view in self.views):
             return self
         dynamic = "".join(name for name in "mnk" if is_dynamic(getattr(self, name)))
-        return replace(self.with_views(View.example), dynamic=dynamic)
+        return replace(self.with_views(View.example), slice=example(self.slice), dynamic=dynamic)
 
     def may_be(self, size: str, least: float = 0, most: float = math.inf) -> bool:
         """Whether an example's "m", "n" or "k" lies in this range, or is dynamic."""

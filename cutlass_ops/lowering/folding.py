@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from cutlass_ops.arguments.dtypes import F32
 from cutlass_ops.arguments.geometry import Window
-from cutlass_ops.arguments.symbolic import round_up
+from cutlass_ops.arguments.symbolic import is_dynamic, round_up
 from cutlass_ops.arguments.views import MAX_ALIGNMENT, View
 from cutlass_ops.families.choosing import chosen
 from cutlass_ops.families.convolution import ConvProblem, Sweep, turned
@@ -42,6 +42,8 @@ def _width(problem: ConvProblem) -> int:
 
 
 def is_worth_folding(problem: ConvProblem) -> bool:
+    if any(is_dynamic(problem.sizes[name]) for name in "RSC"):  # The kernel that folds is compiled for them.
+        return False
     problem = problem.example()
     channels, window = problem.sizes["C"] * problem.a.dtype.bytes, problem.window
     if window.dilation[1] > 1 or channels >= MIN_CHANNEL_BYTES or problem.accumulator is not F32:

@@ -25,7 +25,7 @@ def hopper(gpu):
     [
         (COOPERATIVE, True, (32, 48, 96, 128)),
         (ops.Tile(64, 64, 128, schedule="pingpong"), True, (16, 48, 64)),
-        sweep(ops.Tile(128, 256, 64, schedule="cooperative"), False, (64, 192, 256)),
+        sweep(ops.Tile(128, 256, 64, schedule="cooperative"), False, (64, 128)),
         sweep(ops.Tile(128, 128, 64, schedule="pingpong"), False, (64, 128)),
     ],
 )

@@ -17,8 +17,8 @@ def hopper(gpu):
 
 
 def assert_swapped(plan, A, B, **operands):
-    (kernel,) = plan.lower(A, B, **operands).kernels
-    assert kernel.tile.n < kernel.tile.m
+    (launch,) = plan.lower(A, B, **operands)._spec.schedule().launches
+    assert launch.arguments.settings["m"] > launch.arguments.settings["n"] == len(A)
 
 
 @pytest.mark.parametrize("m", [1, 2, 7, 16, 17, 32])

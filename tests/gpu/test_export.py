@@ -17,6 +17,7 @@ from tests.gpu.marks import only, sweep
 pytestmark = needs_nvcc
 ONE_OF_EVERY_PLAN = (
     "elastic",
+    "split",
     "fp8",
     "batch",
     "gated",

@@ -65,8 +65,7 @@ def test_gate_and_up_are_not_swapped_at_any_width(d):
     require_hopper()
     A = ones(16, 8, dtype=BF16) / 8
     B = torch.tensor([3.0] * d + [-5.0] * d, device=DEVICE, dtype=BF16)[:, None].expand(-1, 8).contiguous().T
-    kernels = [2, 2] if d == 7 else [3]  # TMA cannot address rows of 7 floats.
-    D = check_epilogue(swiglu, None, A, B, kernels=kernels)["D"]
+    D = check_epilogue(swiglu, None, A, B, kernels=[3])["D"]
     assert D.shape == (16, d)
     assert ((D + 14.2886).abs() < 1e-4).all()
 

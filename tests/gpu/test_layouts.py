@@ -80,7 +80,7 @@ def test_more_column_tiles_than_a_grid_has():
 
 @pytest.mark.parametrize(
     ("m", "n", "k", "offset"),
-    [(16, 16, 32, 1), (16, 16, 33, 0), (13, 1, 32, 0), (70, 50, 34, 0), (70, 52, 36, 4)],
+    [(16, 16, 32, 1), (16, 16, 33, 0), (13, 1, 33, 0), (70, 50, 34, 0), (70, 52, 36, 4)],
 )
 @pytest.mark.parametrize("layout", ["row", "column"])
 def test_what_tma_cannot_address_runs_on_a_narrower_kernel(m, n, k, offset, layout):

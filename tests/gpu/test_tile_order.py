@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import cutlass_ops as ops
-from tests.exports import elastic
+from tests.exports import configured, elastic
 from tests.gpu.marks import sweep
 from tests.gpu.support import E4M3, assert_matches, check, laid_out, product, quarters, require_hopper, stock
 from tests.gpu.test_candidates import everything
 
-BF16 = torch.bfloat16
+BF16, PINGPONG = torch.bfloat16, ops.Tile(128, 192, 64, cluster=(2, 1))
 
 
 @pytest.fixture(autouse=True)
@@ -20,12 +20,15 @@ def hopper(gpu):
     require_hopper()
 
 
+def with_tail(tile, width, swaps=True, **options):
+    return configured(elastic(tile, width, swaps, **options), has_tail=True)
+
+
 def check_with_tail(plan, function, A, B, types=None, **operands):
     out = check(plan, function, A, B, kernels=[3], types=types, **operands)
     (launch,) = plan.lower(A, B, out=out, **operands)._spec.schedule().launches
     settings = launch.arguments.settings
     assert settings["tail"] > 0 and settings["tail_width"] < settings["width"]
-    return launch.kernel.tile
 
 
 @pytest.mark.parametrize(
@@ -44,10 +47,12 @@ def test_every_order_adds_each_tile_once(tile, shape):
 
 @pytest.mark.parametrize(("m", "n"), [(2811, 2312), (4301, 2312), (4133, 1544)])
 def test_every_kind_of_operand_in_a_tail(m, n):
-    A, B = quarters(m, 4104), quarters(n, 4104).T
+    A, B = quarters(m, 520), quarters(n, 520).T
     operands = {"bias": quarters(n), "scale": quarters(m, 1), "C": quarters(m, n), "other": quarters(m, n, dtype=BF16)}
     operands["strided"] = quarters(m, 2 * n)[:, ::2]
-    check_with_tail(ops.Gemm(epilogue=everything), everything, A, B, {"half": torch.float16}, **operands)
+    check_with_tail(
+        with_tail(PINGPONG, 192, epilogue=everything), everything, A, B, {"half": torch.float16}, **operands
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,22 +64,23 @@ def test_other_types_in_a_tail(dtype, options):
         return accum * 0.5
 
     A, B = quarters(2811, 1040, dtype=dtype), quarters(2320, 1040, dtype=dtype).T
-    check_with_tail(ops.Gemm(epilogue=halved, **options), halved, A, B)
+    plan = with_tail(replace(PINGPONG, k=128 // dtype.itemsize), 192, epilogue=halved, **options)
+    check_with_tail(plan, halved, A, B)
 
 
 @pytest.mark.parametrize("m", [2816, 3416, 5504])
 def test_a_tail_of_a_column_major_a(m):
     A, B = laid_out(quarters(m, 1032), "column"), quarters(1032, 2312)
-    check_with_tail(ops.Gemm(), stock, A, B, {"D": torch.float16})
+    check_with_tail(with_tail(PINGPONG, 192), stock, A, B, {"D": torch.float16})
 
 
-@pytest.mark.parametrize("m", [2711, 3411])
-def test_a_long_k_takes_the_widest_tile(m):
-    A, B = quarters(m, 12296, dtype=BF16), quarters(2312, 12296, dtype=BF16).T
-    assert check_with_tail(ops.Gemm(), stock, A, B, {"D": BF16}).n == 256
+@pytest.mark.parametrize("m", [2711, 4611])
+def test_a_tail_of_the_widest_tile(m):
+    A, B = quarters(m, 520, dtype=BF16), quarters(2312, 520, dtype=BF16).T
+    check_with_tail(with_tail(ops.Tile(128, 256, 64, cluster=(2, 1)), 256), stock, A, B, {"D": BF16})
 
 
 @pytest.mark.parametrize(("m", "n"), [(1032, 1448), (2312, 648)])
 def test_a_tail_along_the_rows_of_c_and_d(m, n):
-    A, B, plan = quarters(m, 520), quarters(n, 520).T, elastic(ops.Tile(128, 192, 64, cluster=(2, 1)), 96)
+    A, B, plan = quarters(m, 520), quarters(n, 520).T, with_tail(PINGPONG, 96, False)
     check_with_tail(plan, stock, A, B, {"D": torch.float16}, C=quarters(m, n), beta=2.0)

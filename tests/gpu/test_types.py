@@ -150,7 +150,10 @@ def test_fp8_with_scales_and_amax(api, dtype_a, dtype_b, fast_accum):
 @pytest.mark.parametrize(("k", "a", "copies"), [(36, "row", 0), (33, "row", 2), (48, "column", 1)])
 def test_fp8_in_awkward_layouts(k, a, copies):
     A, B = operands(E4M3, E4M3, a, shape=(50, 37, k), make=quarters)
-    check(ops.Gemm(), stock, A, B, kernels=[2] + ["copy"] * copies)
+    check(ops.Gemm(api=2), stock, A, B, kernels=[2] + ["copy"] * copies)
+    if copies:  # They are aligned, and the output need not be.
+        require_hopper()
+        check(ops.Gemm(), stock, A, B, kernels=[3] + ["copy"] * copies)
 
 
 def test_fp8_for_a_gpu_without_it_goes_through_f16():
@@ -170,7 +173,7 @@ def test_int8_weights_against_16_bit_activations(api, dtype, shape):
 @pytest.mark.parametrize(("k", "copies"), [(36, 0), (35, 2)])
 def test_mixed_types_unaligned_and_in_either_order(k, copies):
     for types in ((torch.float16, torch.int8), (torch.int8, torch.float16)):
-        check(ops.Gemm(), stock, *operands(*types, shape=(21, 37, k)), kernels=[2] + ["copy"] * copies)
+        check(ops.Gemm(api=2), stock, *operands(*types, shape=(21, 37, k)), kernels=[2] + ["copy"] * copies)
 
 
 def test_f16_accumulator(api):

@@ -96,7 +96,7 @@ def _convolution_objection(product: Node) -> str | None:
     if value_of(x).ndim != 4 or is_transposed or groups != 1:
         return "it is not a plain convolution of images"
     if any(fixed(size) is None or size % _CHANNELS for size in value_of(weight).shape[:2]):
-        return f"cuDNN is faster on channels that are no multiple of {_CHANNELS}"
+        return f"its channels are no multiple of {_CHANNELS}"
     is_dynamic = any(isinstance(each, Node) for sizes in product.args[3:6] for each in sizes)
     if is_dynamic or (
         not is_channels_last(product) and product.graph.find_nodes(op="call_function", target=_AS_STRIDED)
