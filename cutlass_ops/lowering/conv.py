@@ -67,7 +67,7 @@ def schedule_conv(problem: ConvProblem, config: Config, gpu: Gpu) -> Schedule:
     may_rewrite = gpu.arch == HOPPER and config.api != 2 and problem.groups == 1 and problem.a.dtype.bytes == 2
     if may_rewrite and problem.a.size and problem.b.size and (add := _rewrite(problem)):
         with contextlib.suppress(UnsupportedError):
-            add(schedule := Schedule(), problem, replace(config, api=3), gpu)
+            add(schedule := Schedule(), problem, config, gpu)
             return schedule
     _add_conv(schedule := Schedule(), problem, config, gpu)
     return schedule
@@ -75,17 +75,19 @@ def schedule_conv(problem: ConvProblem, config: Config, gpu: Gpu) -> Schedule:
 
 def _rewrite(problem: ConvProblem) -> Adding | None:
     """What may get a convolution onto the Hopper kernel, whose channels keep it from there or make it slow."""
+    add = functools.partial(_add_conv, needs_hopper=True)
     if is_worth_folding(problem):
-        return functools.partial(add_folded, add_conv=_add_conv)
-    return _add_conv if problem.kind == "wgrad" and example(problem.shape[3]) % WGRAD_CHANNELS else None
+        return functools.partial(add_folded, add_conv=add)
+    return add if problem.kind == "wgrad" and example(problem.shape[3]) % WGRAD_CHANNELS else None
 
 
-def _add_conv(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu) -> None:
+def _add_conv(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gpu, needs_hopper: bool = False) -> None:
     problem = replace(problem, a=_channels_last(schedule, problem.a, gpu), b=_channels_last(schedule, problem.b, gpu))
     if product := _as_product(problem):
-        add_product(schedule, product, config, gpu)
+        add_product(schedule, product, config, gpu)  # With an `api`, it would not be cut into slices.
         return
 
+    config = replace(config, api=3) if needs_hopper else config
     batches, fusion = _batch_slices(problem), problem.fusion
     pieces = [piece for images in batches for piece in _phases(images)]
     is_split, is_reduced = config.slices > 1, any(output.reduction for output in fusion.outputs)

@@ -139,3 +139,10 @@ def test_unknown_options(options):
 def test_what_cannot_be_built(call, message):
     with pytest.raises(ops.UnsupportedError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("channels", "side"), [(3, 4), (96, 1)])
+def test_a_wgrad_that_is_a_product_has_its_long_sums_cut_into_slices(channels, side):
+    dy, x = TensorSpec((32, 56, 56, 128), "f16"), TensorSpec((32, 56 * side, 56 * side, channels), "f16")
+    program = nhwc("wgrad", arch="sm_90a").lower(dy, x, output_shape=(128, side, side, channels), stride=side)
+    assert "reduce_f32" in names(program)
