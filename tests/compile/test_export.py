@@ -44,9 +44,10 @@ def test_a_moved_hopper_export_builds_and_checks_shapes(tmp_path):
     for sizes in CASES["gemm_3x"][2]:
         assert library.create(operands(on_host, *sizes))[0] == READY, library.text("last_error")
     given = operands(on_host, 64, 32, 16)
+    assert library.create(given | {"A": given["A"][:, :12], "B": given["B"][:12]})[0] == READY
     for changes, status, reason in [
         ({"B": on_host(32, 24).T}, building.SHAPE, "A.shape[1] == B.shape[0]"),
-        (operands(on_host, 64, 32, 12), building.SHAPE, "A.shape[1] % 8 == 0"),
+        (operands(on_host, 64, 32, 12), building.STRIDES, "strides[0] % 8 == 0"),
         ({"A": on_host(16, 64).T}, building.STRIDES, "A.strides[1] == 1"),
         ({"A": on_host(64, 20)[:, :16]}, building.STRIDES, "A.strides[0] % 8 == 0"),
         ({"D": on_host(1, 32).expand(64, 32)}, building.STRIDES, "D.strides[0]"),

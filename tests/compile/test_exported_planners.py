@@ -12,7 +12,7 @@ from cutlass_ops import epilogues
 from cutlass_ops.arguments.expressions import MATH_FUNCTIONS
 from cutlass_ops.arguments.mirror import ctype_of, placed_fields
 from cutlass_ops.compiler.toolchain import library_headers
-from cutlass_ops.emitter.kernels import BLOCKS, DirectKernel
+from cutlass_ops.emitter.kernels import BLOCKS, CLUSTER_PARTS, DirectKernel
 from cutlass_ops.export.exporting import describe
 from cutlass_ops.families.schedule import SCRATCH, ZEROED
 from tests import building, stand_in
@@ -36,12 +36,12 @@ class Recorded(Exported):
         run("g++", *flags, *includes, source, "-o", folder / "build" / f"lib{name}.so")
         super().__init__(folder, name)
 
-        def note(number, arguments, blocks):
-            self.launches.append((self.kernels[number], ctypes.string_at(arguments, sizes[number]), blocks))
+        def note(number, arguments, *grid):
+            self.launches.append((self.kernels[number], ctypes.string_at(arguments, sizes[number]), *grid))
 
         self._callbacks = {
             "entry_point": CFUNCTYPE(c_void_p, c_char_p)(lambda name: self.driver.address(name.decode())),
-            "on_launch": CFUNCTYPE(None, c_int, c_void_p, c_uint)(note),
+            "on_launch": CFUNCTYPE(None, c_int, c_void_p, c_uint, c_uint)(note),
         }
         for name, callback in self._callbacks.items():
             c_void_p.in_dll(self._library, name).value = ctypes.cast(callback, c_void_p).value
@@ -65,11 +65,12 @@ def assert_launches_as_run_does(library, schedule, objects):
     assert schedule.workspace[ZEROED] <= zeroed
     assert zeroed + schedule.workspace[SCRATCH] <= library.planned(as_members(objects))[1]
     values |= {ZEROED: WORKSPACE, SCRATCH: WORKSPACE + zeroed}
-    for (kernel, arguments, blocks), launch in zip(library.launches, schedule.launches, strict=True):
+    for (kernel, arguments, blocks, parts), launch in zip(library.launches, schedule.launches, strict=True):
         with stand_in.installed():
             expected = stand_in.packed(launch, values)
         assert kernel == launch.kernel
         assert not isinstance(kernel, DirectKernel) or blocks == launch.arguments.settings[BLOCKS]
+        assert parts == launch.arguments.settings.get(CLUSTER_PARTS, 1)
         assert without_heuristics(kernel, arguments) == without_heuristics(kernel, expected), kernel.name
 
 

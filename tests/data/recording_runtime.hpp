@@ -5,7 +5,7 @@
 
 extern "C" {
 void* (*entry_point)(char const* name);
-void (*on_launch)(int kernel, void* arguments, unsigned blocks);
+void (*on_launch)(int kernel, void* arguments, unsigned blocks, unsigned parts);
 
 cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) { return *value = 132, cudaSuccess; }
@@ -20,10 +20,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(char const* name, void** function, 
 }
 }
 
-#define RECORDED_KERNEL(number, bytes)                                                                   \
-  namespace kernel_##number {                                                                            \
-  extern cutlass_ops::exported::Kernel const kernel = {                                                  \
-      nullptr, 0, bytes, [](cutlass_ops::Target const&, void* arguments, unsigned blocks, CUstream) { \
-        return on_launch(number, arguments, blocks), 0;                                                  \
-      }};                                                                                                \
+#define RECORDED_KERNEL(number, bytes)                                                                                \
+  namespace kernel_##number {                                                                                         \
+  extern cutlass_ops::exported::Kernel const kernel = {                                                               \
+      nullptr, 0, bytes, [](cutlass_ops::Target const&, void* arguments, unsigned blocks, unsigned parts, CUstream) { \
+        return on_launch(number, arguments, blocks, parts), 0;                                                        \
+      }};                                                                                                             \
   }
