@@ -117,7 +117,10 @@ class Usage(NamedTuple):
 
 def slowest(power: float, *limits: float) -> float:
     """Limits that are close to each other slow each other down."""
-    return sum([limit**power for limit in limits]) ** (1 / power)
+    total = 0.0
+    for limit in limits:  # Twice as quick as `sum`, and a new size comes here some hundred times.
+        total = total + limit**power
+    return total ** (1 / power)
 
 
 def mainloop_time(tiles: Tiles, c: Constants = FITTED) -> float:
@@ -134,16 +137,15 @@ def epilogue_time(usage: Usage, tiles: Tiles, c: Constants = FITTED) -> float:
     return c.epilogue + tiles.subtiles * c.subtile + tiles.elements * each
 
 
+def receiving_time(size: float, has_four: float, c: Constants = FITTED) -> float:
+    return size * c.received_byte * (1 - has_four * c.quartering)
+
+
 def launch_time(usage: Usage, busy: float, last: float, c: Constants = FITTED) -> float:
     """If the busiest SM takes so long before its last epilogue, and so long for that."""
     start = c.start + usage.wide.step.doublings * c.cluster_start + usage.is_elastic * c.elastic_start
     memory = usage.read_bytes * c.read_byte + usage.written_bytes * c.written_byte + usage.reread_bytes * c.reread_byte
-    middle = slowest(
-        c.power,
-        busy,
-        memory,
-        usage.received_bytes * c.received_byte * (1 - usage.has_four * c.quartering),
-    )
+    middle = slowest(c.power, busy, memory, receiving_time(usage.received_bytes, usage.has_four, c))
     middle += usage.l2_bytes * _HEAT * middle / (middle + _HEATING)
     return start + middle + usage.is_split * c.split_start + usage.sent_bytes * c.sent_byte + last
 

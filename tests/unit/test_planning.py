@@ -9,9 +9,11 @@ import pytest
 import torch.nn.functional as F
 
 import cutlass_ops as ops
+from benchmarks.__main__ import drawn_suites
 from cutlass_ops import TensorSpec, Tile
 from cutlass_ops.arguments.symbolic import ceil_div
 from cutlass_ops.emitter.source import host_source
+from cutlass_ops.families.sm90.cost import Model
 from cutlass_ops.families.sm90.tiling import Columns, with_tail
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
@@ -165,6 +167,18 @@ def test_a_tail_covers_the_rest_in_legal_tiles_and_adds_no_wave(sm_count):
         assert 0 <= cut.wide * width + cut.tail * cut.tail_width - n < (cut.tail_width if cut.tail else width)
         waves = [ceil_div(down * columns, sm_count // 2) for columns in (cut.wide + cut.tail, ceil_div(n, width))]
         assert waves[0] <= waves[1]
+
+
+@pytest.mark.parametrize("name", drawn_suites(0))
+def test_the_cost_models_lower_bound_hides_no_faster_kernel(name, monkeypatch):
+    suite = drawn_suites(3)[name]
+
+    def times():
+        return [suite.plan.lower(**suite.specs(shape))._spec.schedule().time for shape in suite.shapes]
+
+    pruned = times()
+    monkeypatch.setattr(Model, "_min_time", lambda *_: 0)
+    assert times() == pruned
 
 
 def test_batches_have_no_tail():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -67,77 +68,102 @@ def decoding_columns(kernel: HopperGemm) -> int:
     return _DECODING[kernel.a.dtype] if kernel.scaling and kernel.b.dtype.bytes == 2 else 0
 
 
-def _loads(side: Side, source: Source, extent: int, width: int) -> tuple[float, float, float]:
-    """The lines that arrive for one step, and the shares of them that are gathered, and that start unaligned."""
-    line = side.line * side.matrix.dtype.bytes
+class _Traits(NamedTuple):
+    """What a kernel uses at any size."""
+
+    outputs: float
+    """For each column of a tile."""
+    subtile: int
+    written: float
+    """The bytes for each element of the product."""
+    ends: float
+    """The least time that a launch takes to start and to finish."""
+    usage: tuple[float, float, float, float, float, float, float]
+    """From `Usage.operations` on."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _traits(kernel: HopperGemm) -> _Traits:
+    operands, branches, c = kernel.visitor.operands, 2 if kernel.pairs else 1, FITTED
+    staged = [operand for operand in operands if operand.kind in STAGED_KINDS]
+    outputs, subtile = kernel.tile.m / branches, kernel.team_threads // 2 * kernel.subtile_n
+    fewest = outputs * kernel.widths.start / (MAX_PARTS if kernel.is_split else 1)
+    start = c.start + kernel.is_elastic * c.elastic_start + kernel.is_split * c.split_start
+    usage = (
+        kernel.visitor.formula.cost + len(operands),
+        kernel.tile.schedule == "pingpong",
+        any(operand.kind == "line_store" for operand in staged),
+        sum(operand.kind in ("load", "store") for operand in operands),
+        kernel.is_elastic,
+        kernel.is_split,
+        kernel.cluster_size >= 4,
+    )
+    written = sum(operand.dtype.bytes for operand in staged) / branches
+    return _Traits(
+        outputs, subtile, written, start + c.epilogue + fewest * (c.subtile / subtile + c.element / 128), usage
+    )
+
+
+def _loads(side: Side, source: Source, extent: int, width: int) -> tuple[float, float, float, float]:
+    """For one step: the bytes that arrive, the lines that a block asks for, and those gathered, and unaligned."""
+    size, elements = side.matrix.dtype.bytes, side.line
+    line = elements * size
     alignment = math.gcd(source.pitch, line)
     if side.is_k_major:
-        lines = min(width, extent) * side.branches * side.depth / side.line
+        lines = min(width, extent) * side.branches * side.depth / elements
     else:
-        lines = ceil_div(min(width, extent), side.line) * side.branches * side.depth
-        alignment = math.gcd(alignment, width * side.matrix.dtype.bytes * (extent > width))
-    return lines, source.is_gathered, 1 - alignment / line
+        lines = ceil_div(min(width, extent), elements) * side.branches * side.depth
+        alignment = math.gcd(alignment, width * size * (extent > width))
+    own = lines / side.sharing
+    return lines * line, own, own * source.is_gathered, own * (1 - alignment / line)
 
 
 class Model:
     """A kernel on a whole product. A convolution's `sources` are not those of the product's views."""
 
     def __init__(self, kernel: HopperGemm, problem: GemmProblem, gpu: Gpu, sources: tuple[Source, ...] = ()) -> None:
-        self.kernel, self.gpu, self.tile = kernel, gpu, kernel.tile
-        self.batches, self.m, self.n, self.k = (
-            math.prod(problem.batch),
-            problem.m,
-            problem.n,
-            problem.slice or problem.k,
+        self.kernel, self.gpu, self.tile, self._traits = kernel, gpu, kernel.tile, _traits(kernel)
+        self.batches, self.m, self.n = math.prod(problem.batch), problem.m, problem.n
+        self.k, (a, b), distinct = problem.slice or problem.k, kernel.sides, 1 if problem.slice else self.batches
+        self._a, self._b = sources or (Source.of(problem.a, a, distinct), Source.of(problem.b, b, distinct))
+        self._down, self._depth = ceil_div(self.m, self.tile.m * self.tile.cluster[0]), ceil_div(self.k, self.tile.k)
+        self._a_loads, self._scale = (
+            _loads(a, self._a, ceil_div(self.m, a.branches), a.rows),
+            _MEASURED_SMS / gpu.sm_count,
         )
-        sides, distinct = kernel.sides, 1 if problem.slice else self.batches
-        self._a, self._b = sources or map(Source.of, (problem.a, problem.b), sides, (distinct, distinct))
-        self._sides, self._down = sides, ceil_div(self.m, self.tile.m * self.tile.cluster[0])
-        self._a_loads = _loads(sides[0], self._a, ceil_div(self.m, sides[0].branches), sides[0].rows)
-        self._depth, self._scale = ceil_div(self.k, self.tile.k), _MEASURED_SMS / gpu.sm_count
-        self._branches, self._threads = 2 if kernel.pairs else 1, kernel.team_threads
-        self._subtile = self._threads // 2 * kernel.subtile_n
-        self._least = decoding_columns(kernel)
-        staged = [operand for operand in kernel.visitor.operands if operand.kind in STAGED_KINDS]
-        self._written = self.batches * self.m * self.n / self._branches * sum([each.dtype.bytes for each in staged])
+        self._written = self.batches * self.m * self.n * self._traits.written
         self._columns = self.blocks(1) / self.tile.cluster[1] * self.n / gpu.sm_count
         self._memory_time = self._scale * (
             (self._a.bytes + self._b.bytes) * FITTED.read_byte + self._written * FITTED.written_byte
         )
-        self._traits = (
-            kernel.visitor.formula.cost + len(kernel.visitor.operands),
-            self.tile.schedule == "pingpong",
-            any(operand.kind == "line_store" for operand in staged),
-            sum([operand.kind in ("load", "store") for operand in kernel.visitor.operands]),
-            kernel.is_elastic,
-            kernel.is_split,
-            kernel.cluster_size >= 4,
-        )
+        each = self._scale * self.batches * self._depth * timing.receiving_time(1, kernel.cluster_size >= 4)
+        self._a_time = each * a.depth * a.matrix.dtype.bytes * self.m
+        self._b_time = each * b.depth * b.matrix.dtype.bytes * self.n * ceil_div(self.m, self.tile.m)
 
     def _tiles(self, waves: int, width: int, splits: int = 1, owners: int = 1) -> tuple[Tiles, float, float]:
         """With the bytes that each takes from L2, and that each receives."""
-        tile, (a, b), size = self.tile, self._sides, self.kernel.b.dtype.bytes
-        a_lines, a_gathered, a_straddling = self._a_loads
-        b_lines, b_gathered, b_straddling = _loads(b, self._b, ceil_div(self.n, b.branches), width // b.branches)
-        a_bytes, b_bytes = a_lines * a.line * a.matrix.dtype.bytes, b_lines * b.line * size
-        a_lines, b_lines, depth = a_lines / a.sharing, b_lines / b.sharing, tile.k * size
+        kernel, tile, (a, b) = self.kernel, self.tile, self.kernel.sides
+        a_bytes, a_lines, a_gathered, a_straddling = self._a_loads
+        b_bytes, b_lines, b_gathered, b_straddling = _loads(
+            b, self._b, ceil_div(self.n, b.branches), width // b.branches
+        )
+        depth, received, elements = (
+            tile.k * kernel.b.dtype.bytes,
+            a_bytes + b_bytes,
+            self._traits.outputs * width / owners,
+        )
         step = Step(
-            tile.m * max(width, self._least) * depth,
-            depth // 32 * tile.m * 2 // self._threads,
-            a_bytes + b_bytes + tile.m // 64 * (64 + width) * depth,
+            tile.m * max(width, decoding_columns(kernel)) * depth,
+            depth // 32 * tile.m * 2 // kernel.team_threads,
+            received + tile.m // 64 * (64 + width) * depth,
             a_lines + b_lines,
-            a_lines * a_gathered + b_lines * b_gathered,
-            a_lines * a_straddling + b_lines * b_straddling,
+            a_gathered + b_gathered,
+            a_straddling + b_straddling,
             tile.stages or 1,
-            self.kernel.cluster_size.bit_length() - 1,
+            kernel.cluster_size.bit_length() - 1,
         )
-        steps, elements = ceil_div(self._depth, splits), tile.m * width / owners / self._branches
-        fetched, received = a_bytes / a.sharing + b_bytes / b.sharing, a_bytes + b_bytes
-        return (
-            Tiles(waves, steps, elements / self._subtile, elements / 128, step),
-            self._depth * fetched,
-            self._depth * received,
-        )
+        tiles = Tiles(waves, ceil_div(self._depth, splits), elements / self._traits.subtile, elements / 128, step)
+        return tiles, self._depth * (a_bytes / a.sharing + b_bytes / b.sharing), self._depth * received
 
     def blocks(self, columns: int) -> int:
         """For so many columns of tiles."""
@@ -154,17 +180,15 @@ class Model:
         places = self.gpu.resident_blocks(kernel.cluster_size * splits) // splits
         first, blocks, owners = self.blocks(columns), self.blocks(columns + tail), owners_of(kernel, width, splits)
         waves, every = ceil_div(first, places), ceil_div(blocks, places)
-        wide, *wide_bytes = self._tiles(waves, width, splits, owners)
-        last, *last_bytes = self._tiles(every - waves, tail_width) if tail else (wide._replace(waves=0), 0, 0)
-        l2, received = (
-            first * one + (blocks - first) * other for one, other in zip(wide_bytes, last_bytes, strict=True)
-        )
+        wide, wide_l2, wide_in = self._tiles(waves, width, splits, owners)
+        last, last_l2, last_in = self._tiles(every - waves, tail_width) if tail else (Tiles(0, *wide[1:]), 0, 0)
+        l2, received = first * wide_l2 + (blocks - first) * last_l2, first * wide_in + (blocks - first) * last_in
         a, b = self._a.bytes, self._b.bytes
         reread = a * math.log2(ceil_div(columns + tail, self.tile.cluster[1])) + b * math.log2(self._down)
         sent = (splits - 1) * self.tile.m * width // owners * kernel.accumulator.bytes
         again = a * (tail > 0 and a > _RESIDENT_BYTES)  # A tail reads all of the first operand.
-        memory = (self._scale * each for each in (a + b, again, self._written, reread, l2, received))
-        return Usage(wide, last, every - blocks * splits / self.gpu.sm_count, *self._traits, sent, *memory)
+        memory = [self._scale * each for each in (a + b, again, self._written, reread, l2, received)]
+        return Usage(wide, last, every - blocks * splits / self.gpu.sm_count, *self._traits.usage, sent, *memory)
 
     def order(self, width: int) -> Order:
         """Consecutive blocks walk along one operand, which is read again for each stripe of the other."""
@@ -242,7 +266,8 @@ class Model:
         tile, depth, c = self.tile, self.tile.k * self.kernel.b.dtype.bytes, FITTED
         step = timing.slowest(c.step_power, tile.m * width * depth * c.product, c.latency / (tile.stages or 1))
         busy = waves * self._depth * step * (1 + c.droop * min(self._waves(width) / waves, 1))
-        return c.start + c.epilogue + timing.slowest(c.power, busy, self._memory_time)
+        receiving = self._a_time * max(self.n / width, 1) + self._b_time  # Each column of tiles receives all of A.
+        return self._traits.ends + timing.slowest(c.power, busy, self._memory_time, receiving)
 
     def _waves(self, width: int) -> float:
         """If they were all full."""
@@ -261,6 +286,8 @@ class Model:
         )
         for width in widths if kernel.is_elastic else [kernel.tile.n]:  # The widest first
             if self._min_time(width, self._waves(width)) >= limit:  # And so is any narrower one.
+                break
+            if config.splits == ANY and 2 * self._waves(width) > 1:  # No SMs are left for the parts.
                 break
             for trial in trials(width, config, limit):
                 if trial.time < limit:
