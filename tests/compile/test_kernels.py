@@ -85,9 +85,14 @@ def family(name, arch):
     if name == "offsets":
         experts, ends = TensorSpec((5, 64, 256), "bf16"), TensorSpec((5,), "int32")
         return ops.GroupedGemm(**options).lower(linear()[0], experts, offsets=ends)
-    x, w, y = (64, 28, 28, 128), (128, 3, 3, 128), (64, 26, 26, 128)
-    a, b, result = {"fprop": (x, w, y), "dgrad": (y, w, x), "wgrad": (y, x, w)}[name]
-    return ops.Conv2d(name, "NHWC", **options).lower(TensorSpec(a, "f16"), TensorSpec(b, "f16"), output_shape=result)
+    return convolution(name, 128, 1, **options)
+
+
+def convolution(kind, channels, groups, **options):
+    x, w, y = (64, 28, 28, channels), (128, 3, 3, channels // groups), (64, 26, 26, 128)
+    a, b, result = {"fprop": (x, w, y), "dgrad": (y, w, x), "wgrad": (y, x, w)}[kind]
+    plan = ops.Conv2d(kind, "NHWC", **options)
+    return plan.lower(TensorSpec(a, "f16"), TensorSpec(b, "f16"), output_shape=result, groups=groups)
 
 
 @pytest.fixture
@@ -104,6 +109,17 @@ SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_100": 227, "sm_120": 9
 @pytest.mark.parametrize("name", FAMILIES)
 def test_no_family_needs_a_host_compiler_on_hopper(name, no_host_compiler):
     assert_builds(family(name, "sm_90a"))
+
+
+@pytest.mark.parametrize("kind", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    ("word", "channels", "groups", "arch"),
+    [("fold", 3, 1, "sm_90a"), *(("depthwise", 128, 128, arch) for arch in ("sm_80", "sm_90a", "sm_120"))],
+)
+def test_stems_and_depthwise_layers_need_no_host_compiler(kind, word, channels, groups, arch, no_host_compiler):
+    program = convolution(kind, channels, groups, arch=arch, activation="relu")
+    assert any(word in kernel.name for kernel in program.kernels)
+    assert_builds(program)
 
 
 @pytest.mark.parametrize(
