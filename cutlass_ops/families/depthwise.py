@@ -11,7 +11,8 @@ from cutlass_ops.arguments.dtypes import F32, DType
 from cutlass_ops.arguments.mirror import Struct, struct
 from cutlass_ops.arguments.operands import divisor, divisor_settings, setting
 from cutlass_ops.arguments.sources import LaunchArguments
-from cutlass_ops.arguments.symbolic import ceil_div, example, is_dynamic, largest, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, example, is_dynamic, largest, select, smallest
+from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.cpp import template
 from cutlass_ops.emitter.kernels import BLOCKS, DirectKernel
 from cutlass_ops.emitter.visitor import Visitor
@@ -160,6 +161,12 @@ def is_depthwise(problem: ConvProblem) -> bool:
     return example(sizes["R"] * sizes["S"]) <= _MAX_TAPS and max(reaches) <= _MAX_REACH
 
 
+def _with_short_stride(view: View) -> View:
+    """The kernel steps along a line in 32 bits. Only a line of one pixel can have a longer stride, and needs none."""
+    images, lines, pixels, channels = view.strides
+    return replace(view, strides=(images, lines, select(view.shape[2] > 1, pixels, 0), channels))
+
+
 class DepthwiseFamily(Family[ConvProblem]):
     """A dgrad has a stride of 1. The one output of a wgrad has `slices` times the filters."""
 
@@ -218,7 +225,7 @@ class DepthwiseFamily(Family[ConvProblem]):
         for axis, sweep, count in zip("hw", self._sweeps, patches[1:], strict=True):
             settings |= {f"{axis}.first": sweep.first, f"{axis}.pixels": sweep.pixels}
             settings |= {f"{axis}.outputs": sweep.positions, **divisor_settings(f"{axis}.patches", count)}
-        views = {"image": self._image, "other": self._other}
+        views = {"image": _with_short_stride(self._image), "other": _with_short_stride(self._other)}
         if self._is_wgrad:
             target, filters = problem.fusion.outputs[0].view, problem.groups
             shape, strides = (config.slices, filters, *target.shape[1:3]), target.strides[:3]

@@ -67,6 +67,15 @@ def test_which_kernel_runs(x, w, keywords, expected):
     assert re.fullmatch(f"{expected}[^ ]*", " ".join(found))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_depthwise_kernel_never_gets_the_huge_stride_of_a_single_column(kind):
+    column, weight = TensorSpec((2, 5, 1, 8), "f16", (40, 8, 2**31 + 8, 1)), TensorSpec((8, 3, 3, 1), "f16")
+    other, shape = (column, weight.shape) if kind == "wgrad" else (weight, column.shape)
+    program = nhwc(kind).lower(column, other, padding=1, groups=8, output_shape=shape)
+    views = program._spec.schedule().launches[0].arguments.views
+    assert views["image"].strides == (40, 8, 0, 1) and abs(views["other"].strides[2]) <= 1
+
+
 def test_the_phases_of_a_strided_gradient_share_the_gpu():
     gradient, weight = TensorSpec((128, 14, 14, 256), "f16"), TensorSpec((256, 3, 3, 128), "f16")
     program = nhwc("dgrad").lower(gradient, weight, stride=2, padding=1, output_shape=(128, 28, 28, 128))
