@@ -66,6 +66,7 @@ def test_the_default_dtype_is_watched():
         (lambda x, s: x.long() ** -1, "negative power"),
         (lambda x, s: x.half().masked_fill(x > 0, -1e9), "does not fit in float16"),
         (lambda x, s: x.char().clamp(max=s + 300), "does not fit in int8"),
+        (lambda x, s: x.char().sub(1, alpha=-128), "does not fit in int8"),
         (lambda x, s: x.expand(2, 2).add_(s), "expanded from 1 to 2"),
         (lambda x, s: x * (1 / (s - 2)), "division by zero"),
         (lambda x, s: x * s.exp(), "no attribute 'exp'"),
@@ -180,6 +181,12 @@ def test_a_function_sees_the_dtypes_of_the_library_that_it_is_written_for():
     assert ops.jit(lambda x: x * np.finfo(x.dtype).max).reference(x)[0] == 65504
     assert ops.jit(lambda x: x * torch.finfo(x.dtype).max).reference(x)[0] == 65504
     assert "65504" in ops.jit(lambda x: x * np.finfo(x.dtype).max).lower(TensorSpec((2,), "f16")).source
+
+
+@pytest.mark.parametrize("function", [lambda x, s: x.sub(x, alpha=s), lambda x, s: torch.rsub(x, x, alpha=128)])
+def test_a_subtraction_takes_a_factor_whose_opposite_its_integers_hold(function):
+    x = torch.tensor([1, -2, 101], dtype=torch.int8)
+    assert ops.jit(function).reference(x, 128).tolist() == function(x, 128).tolist() == [-127, -2, -27]
 
 
 def test_addcmul_wraps_a_factor_that_its_integers_cannot_hold():
