@@ -39,7 +39,7 @@ _COOPERATIVE = ((128, 64), (128, 128), (128, 192), (128, 256), (256, 128))
 _SWAPPED = ((64, 16), (64, 32), (64, 64), (64, 96), (128, 64))
 _SCALED = (*itertools.product((128, 256), (16, 32, 64, 96, 128)), (128, 256))
 _ELASTIC = (
-    *dict.fromkeys((*ROW_MAJOR, *COLUMN_MAJOR, *GATED, *itertools.chain(*CONVOLUTIONS.values()))),
+    *itertools.chain(ROW_MAJOR, COLUMN_MAJOR, GATED, *CONVOLUTIONS.values()),
     *(Candidate(128, 192, "pingpong", cluster) for cluster in (ALONE, DOWN, ACROSS)),
     *(Candidate(128, n, "cooperative", cluster) for n in (64, 128, 256) for cluster in (ALONE, DOWN, ACROSS)),
     *(Candidate(128, n, "cooperative", is_split=True) for n in (128, 256)),
@@ -109,7 +109,7 @@ def _spelt_out(config: Config, schedule: Schedule) -> Config:
 def _planned(plan: Callable[[Config], Schedule], every: Iterable[Config]) -> dict[Config, Schedule]:
     """The legal ones. A family without elastic tiles ignores a width, and such a setup is left out too."""
     schedules = {}
-    for config in every:
+    for config in dict.fromkeys(every):  # The tables of tiles overlap.
         with contextlib.suppress(UnsupportedError):
             schedule = plan(config)
             if not config.width or is_elastic(_main_kernel(schedule)):
