@@ -33,6 +33,7 @@ from cutlass_ops.compiler.jobs import Job
 from cutlass_ops.compiler.pool import run_jobs
 from cutlass_ops.families.problem import ANY, Config
 from cutlass_ops.families.schedule import Launch, Schedule
+from cutlass_ops.families.sm90.candidates import ACROSS, ALONE, DOWN
 from cutlass_ops.families.sm90.kernels import HopperGemm
 from cutlass_ops.runtime import driver
 
@@ -43,21 +44,20 @@ MEASURED: dict[str, Suite] = {
     **{name: SUITES[name] for name in ("gelu_tanh", "fp8", "swiglu")},
     **{name: CONV_SUITES[name] for name in ("conv", "dgrad", "wgrad")},
 }
-_ALONE, _DOWN, _ACROSS = (1, 1), (2, 1), (1, 2)
 _WHOLE = (
-    *((64, n, steps, _ALONE, "pingpong") for n, steps in ((32, 2), (64, 2), (128, 1), (256, 1))),
-    *((64, 128, 1, cluster, "pingpong") for cluster in (_DOWN, _ACROSS, (4, 1))),
-    (128, 128, 1, _ALONE, "pingpong"),
-    *((128, 192, 1, cluster, "pingpong") for cluster in (_ALONE, _DOWN, _ACROSS)),
-    *((128, 64, 1, cluster, "cooperative") for cluster in (_ALONE, _DOWN)),
-    *((128, n, 1, cluster, "cooperative") for n in (128, 256) for cluster in (_ALONE, _DOWN, _ACROSS)),
+    *((64, n, steps, ALONE, "pingpong") for n, steps in ((32, 2), (64, 2), (128, 1), (256, 1))),
+    *((64, 128, 1, cluster, "pingpong") for cluster in (DOWN, ACROSS, (4, 1))),
+    (128, 128, 1, ALONE, "pingpong"),
+    *((128, 192, 1, cluster, "pingpong") for cluster in (ALONE, DOWN, ACROSS)),
+    *((128, 64, 1, cluster, "cooperative") for cluster in (ALONE, DOWN)),
+    *((128, n, 1, cluster, "cooperative") for n in (128, 256) for cluster in (ALONE, DOWN, ACROSS)),
     (128, 128, 1, (1, 4), "cooperative"),
-    (128, 160, 1, _DOWN, "cooperative"),
-    (256, 128, 1, _DOWN, "cooperative"),
+    (128, 160, 1, DOWN, "cooperative"),
+    (256, 128, 1, DOWN, "cooperative"),
 )
 _SPLIT = (
-    *((64, n, steps, _ALONE, "pingpong") for n, steps in ((32, 2), (64, 2), (128, 1))),
-    *((128, n, 1, _ALONE, "cooperative") for n in (128, 256)),
+    *((64, n, steps, ALONE, "pingpong") for n, steps in ((32, 2), (64, 2), (128, 1))),
+    *((128, n, 1, ALONE, "cooperative") for n in (128, 256)),
 )
 """The sides, the steps along K that a stage holds, the cluster and the schedule."""
 _MAX_CONFIGS, _WORST_ESTIMATE, _MAX_NANOSECONDS = 45, 1.5, 8e5
@@ -117,7 +117,7 @@ def _variations(case: Case, plan: Callable[[Config], Schedule], generator: rando
             configs, room = [whole], 132 // (settings["count"] * math.prod(cluster))
             if (m, n, steps, cluster, schedule) in _SPLIT:
                 configs += [replace(whole, splits=splits) for splits in (2, 3, 4, 6, 8) if splits <= max(room, 2)]
-            if name == "wgrad" or (room > 3 and n >= 128 and cluster == _ALONE and name in ("NT", "NN", "TN")):
+            if name == "wgrad" or (room > 3 and n >= 128 and cluster == ALONE and name in ("NT", "NN", "TN")):
                 counts = {room, room // 2, 264 // (settings["count"] * math.prod(cluster)), room + 2}
                 configs += [replace(whole, slices=slices) for slices in sorted(counts) if slices > 1]
             for config in configs:

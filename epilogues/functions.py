@@ -107,10 +107,11 @@ def _with_scaled(name: str, x: Any, other: Any, factor: Any) -> Any:
     x, other = promoted(x, other)
     if _is_whole(other) and other.element is not BOOL and kind_of(as_scalar(factor)) == "float":
         raise EpilogueError(f"The factor is a float, but the tensors are {other.element}. Convert them to floats.")
-    if _is_whole(other) and name == "sub" and (scalar := as_scalar(factor)) is not None:
-        check_fits(-scalar, other.element)  # PyTorch adds with the opposite factor.
+    if _is_whole(other):
+        if (scalar := as_scalar(factor)) is not None:  # To subtract, PyTorch adds with the opposite factor.
+            check_fits(-scalar if name == "sub" else scalar, other.element)
         factor = converted(other.recording, factor, other.element)
-    return apply(name, x, apply("mul", filler(other, factor) if _is_whole(other) else factor, other))
+    return apply(name, x, apply("mul", factor, other))
 
 
 def add(x: Any, other: Any, *, alpha: Any = None) -> Any:

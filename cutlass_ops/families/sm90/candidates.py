@@ -30,11 +30,11 @@ class Candidate(NamedTuple):
     """The least and the most N for which it is worth a compile."""
 
     def config(self, asked: Config, step: int) -> Config:
-        tile = _tile(self.m, self.n, self.steps * step, None, self.cluster, self.schedule)
+        tile = cached_tile(self.m, self.n, self.steps * step, None, self.cluster, self.schedule)
         return replace(asked, tile=tile, swaps=self.swaps, width=asked.width or ANY, splits=ANY if self.is_split else 1)
 
 
-_tile = functools.cache(Tile)
+cached_tile = functools.cache(Tile)
 """A tile checks its numbers, which a new size need not wait for."""
 
 

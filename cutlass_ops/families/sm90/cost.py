@@ -99,9 +99,8 @@ def _traits(kernel: HopperGemm) -> _Traits:
         kernel.cluster_size >= 4,
     )
     written = sum(operand.dtype.bytes for operand in staged) / branches
-    return _Traits(
-        outputs, subtile, written, start + c.epilogue + fewest * (c.subtile / subtile + c.element / 128), usage
-    )
+    ends = start + c.epilogue + fewest * (c.subtile / subtile + c.element / 128)
+    return _Traits(outputs, subtile, written, ends, usage)
 
 
 def _loads(side: Side, source: Source, extent: int, width: int) -> tuple[float, float, float, float]:
@@ -127,10 +126,8 @@ class Model:
         self.k, (a, b), distinct = problem.slice or problem.k, kernel.sides, 1 if problem.slice else self.batches
         self._a, self._b = sources or (Source.of(problem.a, a, distinct), Source.of(problem.b, b, distinct))
         self._down, self._depth = ceil_div(self.m, self.tile.m * self.tile.cluster[0]), ceil_div(self.k, self.tile.k)
-        self._a_loads, self._scale = (
-            _loads(a, self._a, ceil_div(self.m, a.branches), a.rows),
-            _MEASURED_SMS / gpu.sm_count,
-        )
+        self._a_loads = _loads(a, self._a, ceil_div(self.m, a.branches), a.rows)
+        self._scale = _MEASURED_SMS / gpu.sm_count
         self._written = self.batches * self.m * self.n * self._traits.written
         self._columns = self.blocks(1) / self.tile.cluster[1] * self.n / gpu.sm_count
         self._memory_time = self._scale * (
@@ -147,11 +144,8 @@ class Model:
         b_bytes, b_lines, b_gathered, b_straddling = _loads(
             b, self._b, ceil_div(self.n, b.branches), width // b.branches
         )
-        depth, received, elements = (
-            tile.k * kernel.b.dtype.bytes,
-            a_bytes + b_bytes,
-            self._traits.outputs * width / owners,
-        )
+        depth, received = tile.k * kernel.b.dtype.bytes, a_bytes + b_bytes
+        elements = self._traits.outputs * width / owners
         step = Step(
             tile.m * max(width, decoding_columns(kernel)) * depth,
             depth // 32 * tile.m * 2 // kernel.team_threads,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +15,7 @@ from cutlass_ops.emitter.visitor import Visitor
 from cutlass_ops.families.family import Estimate, Family
 from cutlass_ops.families.problem import ANY, Config, GemmProblem, Gpu
 from cutlass_ops.families.schedule import Schedule, add_gemm_launches
-from cutlass_ops.families.sm90.candidates import COLUMN_MAJOR, GATED, ROW_MAJOR, SLICED
+from cutlass_ops.families.sm90.candidates import COLUMN_MAJOR, GATED, ROW_MAJOR, SLICED, cached_tile
 from cutlass_ops.families.sm90.cost import Model
 from cutlass_ops.families.sm90.kernels import EVICT_FIRST, EVICT_NORMAL, HopperGemm, HopperStreamK
 from cutlass_ops.families.sm90.rules import (
@@ -49,9 +48,6 @@ _NARROW, _WIDE = 2048, 8192
 """Of N. With a short M, a narrow layer needs parallel slices to fill the GPU, and a wide one needs no split."""
 
 
-_tile = functools.cache(Tile)
-"""A tile checks its numbers, which a new size need not wait for."""
-
 _MAX_BATCHES = 2**20
 """In one launch."""
 
@@ -60,10 +56,10 @@ def _has_plain_mainloop(problem: GemmProblem, config: Config) -> bool:
     return not problem.is_mixed and (config.fast_accum or problem.a.dtype not in FP8)
 
 
-def _short_tile(problem: GemmProblem, n: int) -> Tile:
+def _short_tile(problem: GemmProblem) -> Tile:
     """Longer steps make up for its small stages. Exact fp8 cannot take them."""
     k = k_step(problem)
-    return _tile(64, n, k if problem.a.dtype.bytes == problem.b.dtype.bytes == 1 else 2 * k, schedule="pingpong")
+    return cached_tile(64, 32, k if problem.a.dtype.bytes == problem.b.dtype.bytes == 1 else 2 * k, schedule="pingpong")
 
 
 def _has_steps(problem: GemmProblem, steps: int) -> bool:
@@ -112,28 +108,30 @@ class HopperGemmFamily(Family[GemmProblem]):
                 steps = 1 if problem.a.dtype.bytes == 1 else each.steps
                 yield each._replace(swaps=each.swaps and not (sums_rows and each.n > 128), steps=steps).config(asked, k)
         if problem.fusion.pairing:  # Smaller tiles pair their columns instead.
-            yield self._fixed(_tile(64, 128, k, schedule="pingpong"))
+            yield self._fixed(cached_tile(64, 128, k, schedule="pingpong"))
             if _has_steps(problem, _STEPS_TO_PAIR):
-                yield self._fixed(_tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
+                yield self._fixed(cached_tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
 
     def _config_for_slices(self, is_elastic: bool) -> Config:
         """One kernel, which serves any epilogue."""
         k = k_step(self.problem)
-        return SLICED.config(self.asked, k) if is_elastic else self._fixed(_tile(64, 128, k, schedule="pingpong"))
+        return SLICED.config(self.asked, k) if is_elastic else self._fixed(cached_tile(64, 128, k, schedule="pingpong"))
 
     def _fixed_configs(self, can_swap: bool) -> Iterator[Config]:
         """Ping-pong hides an epilogue behind the next tile."""
         problem, k = self.problem, k_step(self.problem)
-        yield self._fixed(_tile(64, 128, k, schedule="pingpong"))
+        yield self._fixed(cached_tile(64, 128, k, schedule="pingpong"))
         if not problem.fusion.pairing and _has_steps(problem, _STEPS_TO_SWAP):
-            yield self._fixed(_short_tile(problem, 32), swaps=can_swap)  # Narrow weights go first in any case.
+            yield self._fixed(_short_tile(problem), swaps=can_swap)  # Narrow weights go first in any case.
         if uses_registers(problem):
-            yield self._fixed(_tile(128, 128, k, cluster=(2, 1), schedule="cooperative"))
+            yield self._fixed(cached_tile(128, 128, k, cluster=(2, 1), schedule="cooperative"))
             return
-        yield self._fixed(_tile(128, 128, k, cluster=(2, 1)))  # Cooperative where ping-pong has too few registers.
-        yield self._fixed(_tile(128, 192, k, None, (2, 1), "pingpong"))
+        yield self._fixed(
+            cached_tile(128, 128, k, cluster=(2, 1))
+        )  # Cooperative where ping-pong has too few registers.
+        yield self._fixed(cached_tile(128, 192, k, None, (2, 1), "pingpong"))
         if problem.fusion.pairing and _has_steps(problem, _STEPS_TO_PAIR):
-            yield self._fixed(_tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
+            yield self._fixed(cached_tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
 
     def _configs_to_move_columns(self) -> Iterator[Config]:
         """A thread has whole rows of an unswapped tile, as far as the columns of its quad go."""
@@ -142,18 +140,18 @@ class HopperGemmFamily(Family[GemmProblem]):
         widths = [n for n in (128, 96, 160, 192, 256, 112, 144, 176, 208, 224, 240) if group and n % group == 0] or [
             128
         ]
-        large = _tile(128, widths[0], k, None, (2, 1), "pingpong" if widths[0] <= 128 else "cooperative")
-        yield from map(self._fixed, (large, _tile(64, widths[0], k, schedule="pingpong")))
+        large = cached_tile(128, widths[0], k, None, (2, 1), "pingpong" if widths[0] <= 128 else "cooperative")
+        yield from map(self._fixed, (large, cached_tile(64, widths[0], k, schedule="pingpong")))
 
     def _configs_to_quantize(self) -> Iterator[Config]:
         """A block of results lies along a row of one tile, or down a column of a swapped one."""
         k, is_gated = k_step(self.problem), self.problem.fusion.pairing
         can_swap = pairs_of(oriented(self.problem)) != "interleaved" and not uses_registers(self.problem)
-        yield self._fixed(_tile(256 if is_gated else 128, 32, k, schedule="cooperative"), swaps=can_swap)
+        yield self._fixed(cached_tile(256 if is_gated else 128, 32, k, schedule="cooperative"), swaps=can_swap)
         if not uses_registers(self.problem):
-            yield self._fixed(_tile(64, 256 if is_gated else 128, k, schedule="pingpong"))
+            yield self._fixed(cached_tile(64, 256 if is_gated else 128, k, schedule="pingpong"))
         schedule = "cooperative" if is_gated or uses_registers(self.problem) else None
-        yield self._fixed(_tile(128, 256 if is_gated else 128, k, None, (2, 1), schedule))
+        yield self._fixed(cached_tile(128, 256 if is_gated else 128, k, None, (2, 1), schedule))
 
     def _may_stream(self, is_elastic: bool) -> bool:
         """Elastic tiles fill the waves without it, and their clusters split K."""
@@ -177,7 +175,7 @@ class HopperGemmFamily(Family[GemmProblem]):
         if problem.fusion.moves_columns or problem.fusion.quantizes:
             is_given = asked.tile or asked.splits_k
             usual = self._configs_to_move_columns if problem.fusion.moves_columns else self._configs_to_quantize
-            tile = asked.tile or _tile(128, 128, k_step(problem), cluster=(1, 2))
+            tile = asked.tile or cached_tile(128, 128, k_step(problem), cluster=(1, 2))
             yield from [self._fixed(tile)] if is_given else usual()
             return
         can_swap = pairs_of(oriented(problem)) != "interleaved" and not uses_registers(problem)
@@ -191,7 +189,7 @@ class HopperGemmFamily(Family[GemmProblem]):
         elif not asked.splits_k:
             yield from self._elastic_configs() if is_elastic else self._fixed_configs(can_swap)
         if asked.splits_k or may_stream:
-            tile = asked.tile or _tile(128, 128, k_step(problem), cluster=(1, 2))
+            tile = asked.tile or cached_tile(128, 128, k_step(problem), cluster=(1, 2))
             yield replace(asked, tile=tile, swaps=swaps, width=0, scheduler="stream_k")
 
     def kernel(self, config: Config) -> HopperGemm:
