@@ -78,7 +78,7 @@ class Fit:
         _, self._cases = np.unique(cases, return_inverse=True)
         self._groups = [np.flatnonzero(self._cases == case) for case in range(self._cases.max() + 1)]
         self._best = np.array([self.measured[group].min() for group in self._groups])
-        self._weights = (self._best[self._cases] / self.measured) ** 3  # Only a fast kernel can be chosen.
+        self._weights = (self._best[self._cases] / self.measured) ** 6  # Only a fast kernel can be chosen.
         self._weights /= 1 + self._best[self._cases] / _THROTTLING
 
     def predicted(self, constants: Constants) -> Any:

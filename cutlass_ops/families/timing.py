@@ -11,52 +11,58 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # A step along K
-    product: float = 0.000127
+    product: float = 0.000138
     """For each multiply-add, times the bytes of an element."""
-    instruction: float = 17.3
+    instruction: float = 17.4
     """Each WGMMA of a warpgroup waits for the one before."""
-    shared_byte: float = 0.00237
-    line: float = 0.517
-    gathering: float = 0.265
-    straddling: float = 1.66
+    shared_byte: float = 0.00242
+    line: float = 0.561
+    gathering: float = 0.245
+    straddling: float = 1.62
     """What a line adds if it is an image's, or starts unaligned."""
-    latency: float = 875
-    cluster_latency: float = 84.3
+    latency: float = 827
+    cluster_latency: float = 71.9
     """Of a stage's load. The stages hide it between them."""
-    step_power: float = 6.05
+    queueing: float = 1.57
+    """It grows by so many times what device memory takes for a step of all SMs."""
+    step_power: float = 6.57
     # An epilogue
-    epilogue: float = 135
-    subtile: float = 81.7
-    element: float = 1.27
-    operation: float = 0.311
+    epilogue: float = 174
+    subtile: float = 68.7
+    element: float = 1.63
+    operation: float = 0.35
     """For each element that a lane has."""
-    flushing: float = 8
+    flushing: float = 4.71
     scattering: float = 30
-    epilogue_power: float = 1.97
-    exposed: float = 1.08
+    epilogue_power: float = 1.96
+    exposed: float = 1.07
     """The share of a cooperative epilogue that the next tile's loads do not hide."""
     # The whole launch
-    start: float = 1770
-    cluster_start: float = 74.6
+    start: float = 1680
+    crowding: float = 286
+    """With more than half of the SMs, a launch cannot set itself up beside one of its size."""
+    cluster_start: float = 37.1
     elastic_start: float = 113
-    split_start: float = 466
-    sent_byte: float = 0.0457
-    tail: float = 311
+    split_start: float = 433
+    sent_byte: float = 0.0305
+    tail: float = 328
     read_byte: float = 0.000341
-    written_byte: float = 0.000366
-    reread_byte: float = 2.9e-5
+    written_byte: float = 0.000395
+    reread_byte: float = 4.58e-5
     """For each doubling of the clusters that read it."""
-    received_byte: float = 6.63e-5
+    split_reread_byte: float = 4.44e-5
+    """What that adds if clusters split K, so that no two neighbouring SMs read the same bytes."""
+    received_byte: float = 6.31e-5
     """Into any SM. A cluster of two saves none of it."""
-    quartering: float = 0.492
+    quartering: float = 0.349
     """The share of that which a cluster of four saves."""
-    droop: float = 0.223
+    droop: float = 0.134
     """How much longer a mainloop takes if all SMs are busy."""
-    power: float = 3.93
+    power: float = 4.78
     # Parallel split-K's second kernel
-    reduce_start: float = 1500
-    reduce_byte: float = 0.000319
-    reduce_part: float = 64.1
+    reduce_start: float = 1220
+    reduce_byte: float = 0.000486
+    reduce_part: float = 51.8
 
 
 FITTED = Constants()
@@ -123,10 +129,11 @@ def slowest(power: float, *limits: float) -> float:
     return total ** (1 / power)
 
 
-def mainloop_time(tiles: Tiles, c: Constants = FITTED) -> float:
+def mainloop_time(usage: Usage, tiles: Tiles, c: Constants = FITTED) -> float:
     products, instructions, shared_bytes, lines, gathered, straddling, stages, doublings = tiles.step
     loading = lines * c.line + gathered * c.gathering + straddling * c.straddling
-    waiting = (c.latency + doublings * c.cluster_latency) / stages
+    fetching = usage.read_bytes * c.read_byte / (tiles.steps * (usage.wide.waves + usage.tail.waves))
+    waiting = (c.latency + doublings * c.cluster_latency + fetching * c.queueing) / stages
     limits = products * c.product, instructions * c.instruction, shared_bytes * c.shared_byte, loading, waiting
     return tiles.steps * slowest(c.step_power, *limits)
 
@@ -144,17 +151,19 @@ def receiving_time(size: float, has_four: float, c: Constants = FITTED) -> float
 def launch_time(usage: Usage, busy: float, last: float, c: Constants = FITTED) -> float:
     """If the busiest SM takes so long before its last epilogue, and so long for that."""
     start = c.start + usage.wide.step.doublings * c.cluster_start + usage.is_elastic * c.elastic_start
+    start += (usage.wide.waves + usage.tail.waves - usage.idle > 0.5) * c.crowding
     memory = usage.read_bytes * c.read_byte + usage.written_bytes * c.written_byte + usage.reread_bytes * c.reread_byte
     middle = slowest(c.power, busy, memory, receiving_time(usage.received_bytes, usage.has_four, c))
     middle += usage.l2_bytes * _HEAT * middle / (middle + _HEATING)
-    return start + middle + usage.is_split * c.split_start + usage.sent_bytes * c.sent_byte + last
+    splitting = c.split_start + usage.reread_bytes * c.split_reread_byte + usage.sent_bytes * c.sent_byte
+    return start + middle + usage.is_split * splitting + last
 
 
 def time_of(usage: Usage, c: Constants = FITTED) -> float:
     """With whole tiles."""
 
     def times(tiles: Tiles) -> tuple[float, float, float]:
-        mainloop, epilogue = mainloop_time(tiles, c), epilogue_time(usage, tiles, c)
+        mainloop, epilogue = mainloop_time(usage, tiles, c), epilogue_time(usage, tiles, c)
         hidden, exposed = slowest(c.epilogue_power, mainloop, epilogue), mainloop + c.exposed * epilogue
         return mainloop, epilogue, exposed + usage.is_pingpong * (hidden - exposed)
 

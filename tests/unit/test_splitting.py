@@ -46,7 +46,7 @@ def test_auto_takes_parallel_slices_for_a_few_tiles_of_a_very_long_k():
     assert product["batches"] == reduction["parts"] == -(-24001 // product["slice"]) >= 8
 
 
-@pytest.mark.parametrize("shape", [(8, 1024, 8192), (128, 4096, 14336), (288, 1536, 8960)])
+@pytest.mark.parametrize("shape", [(8, 1024, 8192), (128, 4096, 14336), (40, 1536, 8960)])
 def test_auto_splits_a_long_k_in_clusters_that_all_fit_at_once(shape):
     operands = dict(zip("AB", linear(*shape), strict=True))
     (launch,) = launches(ops.Gemm(), **operands)

@@ -50,16 +50,18 @@ ROW_MAJOR = (
     _pingpong(128, 192, cluster=DOWN, layers=(2048, math.inf)),  # For many waves
     _pingpong(128, 192),
     _cooperative(128, 256),  # For one
-    _cooperative(128, 256, swaps=False, layers=(6145, math.inf)),
-    _cooperative(128, 128),
+    _cooperative(128, 256, swaps=False, layers=(2049, math.inf)),
+    _cooperative(128, 128, layers=(0, 6144)),
+    _cooperative(128, 128, swaps=False, layers=(6145, math.inf)),
     _cooperative(128, 128, cluster=ACROSS, layers=(2049, 6144)),
-    _pingpong(64, 128),
-    _pingpong(64, 128, cluster=(4, 1), layers=(0, 2048)),
+    _pingpong(64, 128, layers=(0, 767)),
+    _pingpong(64, 128, cluster=ACROSS, layers=(768, 6144)),
+    _pingpong(64, 128, layers=(6145, math.inf)),
     *_SMALL,
     *_SHORT,  # For decoding
-    _pingpong(64, 64, steps=2, is_split=True, layers=(0, 2048)),
+    *(each._replace(is_split=True, layers=(0, 2048)) for each in _SHORT),
     _pingpong(64, 128, is_split=True, layers=(2049, 6144)),
-    _cooperative(128, 256, is_split=True, layers=(0, 6144)),
+    _cooperative(128, 256, is_split=True, layers=(0, 2048)),
 )
 """For an A whose rows are contiguous. The likely winners come first, so that the others are soon ruled out."""
 COLUMN_MAJOR = (
@@ -68,8 +70,9 @@ COLUMN_MAJOR = (
     _cooperative(128, 256, cluster=DOWN, swaps=False),
     _cooperative(128, 256),
     _cooperative(128, 160, cluster=DOWN, swaps=False),  # Its lines are half as long, and so aligned at more widths.
-    _cooperative(128, 128, swaps=False),
-    _pingpong(64, 128, cluster=(4, 1), swaps=False, layers=(0, 2048)),
+    _cooperative(128, 128, swaps=False, layers=(0, 2048)),
+    _pingpong(128, 128, swaps=False, layers=(2049, math.inf)),
+    _pingpong(64, 128, cluster=ACROSS, layers=(0, 2048)),
     *_SMALL,
     *_SHORT,
 )

@@ -128,7 +128,8 @@ class Model:
         self._down, self._depth = ceil_div(self.m, self.tile.m * self.tile.cluster[0]), ceil_div(self.k, self.tile.k)
         self._a_loads = _loads(a, self._a, ceil_div(self.m, a.branches), a.rows)
         self._scale = _MEASURED_SMS / gpu.sm_count
-        self._written = self.batches * self.m * self.n * self._traits.written
+        are_partials = self.batches > distinct  # They stay in L2 for the kernel that adds them.
+        self._written = 0 if are_partials else self.batches * self.m * self.n * self._traits.written
         self._columns = self.blocks(1) / self.tile.cluster[1] * self.n / gpu.sm_count
         self._memory_time = self._scale * (
             (self._a.bytes + self._b.bytes) * FITTED.read_byte + self._written * FITTED.written_byte
@@ -226,17 +227,16 @@ class Model:
             part = copy.copy(self)
             part._depth = ceil_div(self._depth, count)
             part.batches = ceil_div(self._depth, part._depth)
-            part._written *= part.batches
+            part._written *= part.batches == 1
             usage = part.usage(width)
             assert usage is not None
-            yield Trial(
-                timing.time_of(usage) + timing.reduce_time(part._written, part.batches), width, 1, slices=part.batches
-            )
+            adding = timing.reduce_time(self._written * part.batches, part.batches)
+            yield Trial(timing.time_of(usage) + adding, width, 1, slices=part.batches)
 
     def shared_tiles(self, width: int, config: Config, limit: float) -> Iterator[Trial]:
         kernel, depth, usage = self.kernel, self._depth, self.usage(width)
         assert usage is not None
-        step, epilogue = timing.mainloop_time(usage.wide) / depth, timing.epilogue_time(usage, usage.wide)
+        step, epilogue = timing.mainloop_time(usage, usage.wide) / depth, timing.epilogue_time(usage, usage.wide)
         handover = self.tile.m * width * kernel.accumulator.bytes / _HANDOVER_RATE
         # Blocks at different K share less in L2, and none of these kernels is swizzled.
         slowdown = 1.03 if min(self.m, self.n) * self.k * kernel.b.dtype.bytes > _RESIDENT_BYTES else 1
