@@ -52,7 +52,7 @@ _WHOLE = (
     *((128, 64, 1, cluster, "cooperative") for cluster in (ALONE, DOWN)),
     *((128, n, 1, cluster, "cooperative") for n in (128, 256) for cluster in (ALONE, DOWN, ACROSS)),
     (128, 128, 1, (1, 4), "cooperative"),
-    (128, 160, 1, DOWN, "cooperative"),
+    *((128, 160, 1, cluster, "cooperative") for cluster in (ALONE, DOWN)),
     (256, 128, 1, DOWN, "cooperative"),
 )
 _SPLIT = (
@@ -61,6 +61,8 @@ _SPLIT = (
 )
 """The sides, the steps along K that a stage holds, the cluster and the schedule."""
 _MAX_CONFIGS, _WORST_ESTIMATE, _MAX_NANOSECONDS = 45, 1.5, 8e5
+_LONG_K = 2048
+"""From which a product is also sliced."""
 _ROUNDS, _GRAPH_NANOSECONDS = 3, 3e5
 _MAX_SPREAD = 1.05
 """Past it a round was disturbed, as by another process that loaded a kernel."""
@@ -114,11 +116,12 @@ def _variations(case: Case, plan: Callable[[Config], Schedule], generator: rando
         whole = replace(asked, api=3, scheduler="data_parallel", tile=tile, swaps=swaps, width=ANY)
         with contextlib.suppress(ops.UnsupportedError):
             settings = _main_launch(plan(replace(whole, width=n, has_tail=False))).arguments.settings
-            configs, room = [whole], 132 // (settings["count"] * math.prod(cluster))
+            blocks = settings["count"] * math.prod(cluster)
+            configs, room = [whole], 132 // blocks
             if (m, n, steps, cluster, schedule) in _SPLIT:
                 configs += [replace(whole, splits=splits) for splits in (2, 3, 4, 6, 8) if splits <= max(room, 2)]
-            if name == "wgrad" or (room > 3 and n >= 128 and cluster == ALONE and name in ("NT", "NN", "TN")):
-                counts = {room, room // 2, 264 // (settings["count"] * math.prod(cluster)), room + 2}
+            if name == "wgrad" or (room > 0 and n >= 128 and name in ("NT", "NN", "TN") and case[1][2] >= _LONG_K):
+                counts = {room // 2, *(132 * waves // blocks for waves in (1, 2, 3, 4))}
                 configs += [replace(whole, slices=slices) for slices in sorted(counts) if slices > 1]
             for config in configs:
                 with contextlib.suppress(ops.UnsupportedError, StopIteration):

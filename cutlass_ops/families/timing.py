@@ -11,58 +11,58 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # A step along K
-    product: float = 0.000138
+    product: float = 0.000136
     """For each multiply-add, times the bytes of an element."""
     instruction: float = 17.4
     """Each WGMMA of a warpgroup waits for the one before."""
-    shared_byte: float = 0.00242
-    line: float = 0.561
-    gathering: float = 0.245
-    straddling: float = 1.62
+    shared_byte: float = 0.0023
+    line: float = 0.623
+    gathering: float = 0.207
+    straddling: float = 1.44
     """What a line adds if it is an image's, or starts unaligned."""
-    latency: float = 827
-    cluster_latency: float = 71.9
+    latency: float = 838
+    cluster_latency: float = 69.7
     """Of a stage's load. The stages hide it between them."""
-    queueing: float = 1.57
+    queueing: float = 1.54
     """It grows by so many times what device memory takes for a step of all SMs."""
-    step_power: float = 6.57
+    step_power: float = 7
     # An epilogue
-    epilogue: float = 174
-    subtile: float = 68.7
-    element: float = 1.63
-    operation: float = 0.35
+    epilogue: float = 188
+    subtile: float = 63.7
+    element: float = 2.41
+    operation: float = 0.287
     """For each element that a lane has."""
-    flushing: float = 4.71
+    flushing: float = 4.5
     scattering: float = 30
-    epilogue_power: float = 1.96
-    exposed: float = 1.07
+    epilogue_power: float = 2.17
+    exposed: float = 1
     """The share of a cooperative epilogue that the next tile's loads do not hide."""
     # The whole launch
-    start: float = 1680
-    crowding: float = 286
+    start: float = 1720
+    crowding: float = 288
     """With more than half of the SMs, a launch cannot set itself up beside one of its size."""
-    cluster_start: float = 37.1
+    cluster_start: float = 58.1
     elastic_start: float = 113
-    split_start: float = 433
-    sent_byte: float = 0.0305
-    tail: float = 328
-    read_byte: float = 0.000341
-    written_byte: float = 0.000395
-    reread_byte: float = 4.58e-5
+    split_start: float = 437
+    sent_byte: float = 0.0325
+    tail: float = 310
+    read_byte: float = 0.000339
+    written_byte: float = 0.000388
+    reread_byte: float = 5.28e-5
     """For each doubling of the clusters that read it."""
-    split_reread_byte: float = 4.44e-5
+    split_reread_byte: float = 4.23e-5
     """What that adds if clusters split K, so that no two neighbouring SMs read the same bytes."""
-    received_byte: float = 6.31e-5
+    received_byte: float = 6.21e-5
     """Into any SM. A cluster of two saves none of it."""
-    quartering: float = 0.349
+    quartering: float = 0.317
     """The share of that which a cluster of four saves."""
-    droop: float = 0.134
+    droop: float = 0.138
     """How much longer a mainloop takes if all SMs are busy."""
-    power: float = 4.78
+    power: float = 4.74
     # Parallel split-K's second kernel
-    reduce_start: float = 1220
-    reduce_byte: float = 0.000486
-    reduce_part: float = 51.8
+    reduce_start: float = 1400
+    reduce_byte: float = 0.000539
+    reduce_part: float = 28.2
 
 
 FITTED = Constants()

@@ -183,8 +183,8 @@ def _add_readable(schedule: Schedule, problem: GemmProblem, asked: Config, gpu: 
         return
     if found.family.api == 3 and (sliced := _sliced_choice(problem, asked, gpu)):
         if has_dynamic_size:
-            config = replace(sliced.config, slices=max(sliced.config.slices, 2))
-            _add_alternatives(schedule, functools.partial(_add_slices, problem=problem, asked=config, gpu=gpu))
+            for config in (replace(each, slices=2) for each in sliced.family.configs()):
+                _add_alternatives(schedule, functools.partial(_add_slices, problem=problem, asked=config, gpu=gpu))
         elif sliced.config.slices > 1 and sliced.time < found.time:
             _add_slices(schedule, problem, sliced.config, gpu)
             return

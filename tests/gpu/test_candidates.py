@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops.epilogues import column_index, row_index
-from cutlass_ops.families.sm90.candidates import COLUMN_MAJOR, CONVOLUTIONS, GATED, ROW_MAJOR
+from cutlass_ops.families.sm90.candidates import COLUMN_MAJOR, CONVOLUTIONS, GATED, ROW_MAJOR, SLICED
 from tests.convolutions import Geometry
 from tests.exports import swiglu
 from tests.gpu.conv_support import check_conv
@@ -32,9 +32,10 @@ def assert_chosen(ending, plan, A, B, **operands):
     assert plan.lower(A, B, **operands).kernels[-1].name.endswith(ending)
 
 
-def choosing(plan, candidate):
+def choosing(plan, candidate, **asked):
     """The cost model still chooses its width, its order and how it is split."""
-    plan._options = replace(plan._options, config=candidate.config(replace(plan._options.config, api=3), 64))
+    config = replace(plan._options.config, api=3, **asked)
+    plan._options = replace(plan._options, config=candidate.config(config, 64))
     return plan
 
 
@@ -45,6 +46,14 @@ def test_the_stock_formula(layout, candidate):
     for m, n, k in [(24, 520, 1032), (208, 392, 4104), *[(2712, 2312, 136)] * (not candidate.is_split)]:
         A, B = laid_out(quarters(m, k, dtype=BF16), layout), quarters(n, k, dtype=BF16).T
         check(choosing(ops.Gemm(), candidate), stock, A, B, kernels=[3], types={"D": BF16}, pad=8)
+
+
+@pytest.mark.parametrize(("layout", "candidate"), [(layout, each) for layout in SLICED for each in SLICED[layout]])
+def test_slices(layout, candidate):
+    for m, n in [(200, 328), (648, 136)]:
+        A, B = laid_out(quarters(m, 4104, dtype=BF16), layout), quarters(4104, n, dtype=BF16)
+        plan = choosing(ops.Gemm(scheduler="data_parallel"), candidate, slices=5)
+        check(plan, stock, A, B, kernels=[3, "reduce"], types={"D": BF16}, pad=8)
 
 
 @pytest.mark.parametrize("candidate", GATED)
@@ -90,9 +99,9 @@ def test_a_batch_of_column_major_matrices():
     check(ops.Gemm(), stock, A, B, kernels=[3], types={"D": torch.float16})
 
 
-@pytest.mark.parametrize(("m", "k"), [(256, 16384), (392, 24001)])
-def test_a_small_gradient_with_a_long_k_is_sliced(m, k):
-    A, B, bias = quarters(k, m).T, quarters(k, 392), normal(392)
+@pytest.mark.parametrize(("m", "n", "k"), [(256, 392, 16384), (392, 392, 24001), (136, 2312, 24001)])
+def test_a_small_gradient_with_a_long_k_is_sliced(m, n, k):
+    A, B, bias = quarters(k, m).T, quarters(k, n), normal(n)
     check(ops.Gemm(), stock, A, B, kernels=[3, "reduce"], types={"D": torch.float16}, bias=bias)
 
 

@@ -64,6 +64,16 @@ def test_a_dynamic_size_lists_the_kernels_that_split_too(shape):
         assert {kernel.source for kernel in plan.lower(*linear(*sizes)).kernels} <= listed
 
 
+@pytest.mark.parametrize("n", [320, 1280, 2560])
+def test_a_gradient_over_any_number_of_tokens_lists_all_its_sliced_kernels(n):
+    def kernels(m, k):
+        A, B = TensorSpec((m, k), "bf16", (1, m)), TensorSpec((k, n), "bf16")
+        return {kernel.source for kernel in ops.Gemm().lower(A, B).kernels}
+
+    for m in (128, 320, 640, 1536):
+        assert set().union(*(kernels(m, k) for k in (512, 4096, 24000, 131072))) <= kernels(m, "K")
+
+
 def test_parallel_slices_are_a_batch_and_share_a_kernel_among_epilogues():
     A, B = linear(64, 64, 4096)
     product, reduction = launches(ops.Gemm(split_k=("parallel", 4)), A=A, B=B)

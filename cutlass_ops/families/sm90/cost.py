@@ -221,9 +221,9 @@ class Model:
                 yield Trial(timing.time_of(usage), width, splits)
 
     def sliced_tiles(self, width: int, config: Config, limit: float) -> Iterator[Trial]:
-        """With the kernel that adds the slices, which are as many as fill one wave or two."""
+        """With the kernel that adds the slices, which are as many as fill up to three waves."""
         places, blocks = self.gpu.resident_blocks(self.kernel.cluster_size), self.blocks(ceil_div(self.n, width))
-        for count in {max(min(waves * places // blocks, self._depth // _MIN_SLICE_STEPS), 1) for waves in (1, 2)}:
+        for count in {max(min(waves * places // blocks, self._depth // _MIN_SLICE_STEPS), 1) for waves in (1, 2, 3)}:
             part = copy.copy(self)
             part._depth = ceil_div(self._depth, count)
             part.batches = ceil_div(self._depth, part._depth)

@@ -70,7 +70,9 @@ def may_slice(problem: GemmProblem, asked: Config) -> bool:
     """Whether the library may take parallel split-K, which adds two kernels."""
     is_free = asked.scheduler == "auto" and not (asked.api or asked.tile or asked.splits_k or asked.is_stock)
     is_single = math.prod(problem.batch) == 1 and not (problem.second_b or problem.addend)
-    return is_free and is_single and _has_steps(problem, _STEPS_TO_SLICE) and problem.may_be("n", most=_NARROW)
+    sides = "mn" if layout_of(problem.a) == "column" else "n"  # Either side of a weight's gradient may be narrow.
+    is_narrow = any(problem.may_be(side, most=_NARROW) for side in sides)
+    return is_free and is_single and _has_steps(problem, _STEPS_TO_SLICE) and is_narrow
 
 
 class HopperGemmFamily(Family[GemmProblem]):
@@ -112,10 +114,12 @@ class HopperGemmFamily(Family[GemmProblem]):
             if _has_steps(problem, _STEPS_TO_PAIR):
                 yield self._fixed(cached_tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
 
-    def _config_for_slices(self, is_elastic: bool) -> Config:
-        """One kernel, which serves any epilogue."""
-        k = k_step(self.problem)
-        return SLICED.config(self.asked, k) if is_elastic else self._fixed(cached_tile(64, 128, k, schedule="pingpong"))
+    def _configs_for_slices(self, is_elastic: bool) -> list[Config]:
+        problem, k = self.problem, k_step(self.problem)
+        if not is_elastic:
+            return [self._fixed(cached_tile(64, 128, k, schedule="pingpong"))]
+        table = SLICED["column" if layout_of(problem.a) == "column" else "row"]
+        return [each.config(self.asked, k) for each in table if problem.may_be("n", *each.layers)]
 
     def _fixed_configs(self, can_swap: bool) -> Iterator[Config]:
         """Ping-pong hides an epilogue behind the next tile."""
@@ -185,7 +189,7 @@ class HopperGemmFamily(Family[GemmProblem]):
         if asked.tile and not asked.splits_k:
             yield replace(asked, swaps=swaps)
         elif asked.slices == ANY:
-            yield self._config_for_slices(is_elastic)
+            yield from self._configs_for_slices(is_elastic)
         elif not asked.splits_k:
             yield from self._elastic_configs() if is_elastic else self._fixed_configs(can_swap)
         if asked.splits_k or may_stream:
