@@ -28,7 +28,7 @@ def draw(results: Path, picture: Path) -> None:
     axes.set_yticks(range(len(suites)), labels)
     axes.axvline(1, color="#222222", linewidth=0.8)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_locator(FixedLocator((0.25, 0.5, 0.8, 1, 1.25, 1.5, 2, 3, 4, 6, 8)))
+    axes.xaxis.set_major_locator(FixedLocator((0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 8, 16)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("Peer time / our time")
     figure.suptitle(f"{machine['card'] or 'No GPU'}, PyTorch {machine['PyTorch']}")
