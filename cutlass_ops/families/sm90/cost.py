@@ -128,8 +128,7 @@ class Model:
         self._down, self._depth = ceil_div(self.m, self.tile.m * self.tile.cluster[0]), ceil_div(self.k, self.tile.k)
         self._a_loads = _loads(a, self._a, ceil_div(self.m, a.branches), a.rows)
         self._scale = _MEASURED_SMS / gpu.sm_count
-        are_partials = self.batches > distinct  # They stay in L2 for the kernel that adds them.
-        self._written = 0 if are_partials else self.batches * self.m * self.n * self._traits.written
+        self._products, self._results = distinct, distinct * self.m * self.n * self._traits.written
         self._columns = self.blocks(1) / self.tile.cluster[1] * self.n / gpu.sm_count
         self._memory_time = self._scale * (
             (self._a.bytes + self._b.bytes) * FITTED.read_byte + self._written * FITTED.written_byte
@@ -137,6 +136,11 @@ class Model:
         each = self._scale * self.batches * self._depth * timing.receiving_time(1, kernel.cluster_size >= 4)
         self._a_time = each * a.depth * a.matrix.dtype.bytes * self.m
         self._b_time = each * b.depth * b.matrix.dtype.bytes * self.n * ceil_div(self.m, self.tile.m)
+
+    @property
+    def _written(self) -> float:
+        """To device memory. The sums of slices stay in L2 for the kernel that adds them."""
+        return 0 if self.batches > self._products else self._results
 
     def _tiles(self, waves: int, width: int, splits: int = 1, owners: int = 1) -> tuple[Tiles, float, float]:
         """With the bytes that each takes from L2, and that each receives."""
@@ -227,10 +231,9 @@ class Model:
             part = copy.copy(self)
             part._depth = ceil_div(self._depth, count)
             part.batches = ceil_div(self._depth, part._depth)
-            part._written *= part.batches == 1
             usage = part.usage(width)
             assert usage is not None
-            adding = timing.reduce_time(self._written * part.batches, part.batches)
+            adding = timing.reduce_time(self._results * part.batches, part.batches)
             yield Trial(timing.time_of(usage) + adding, width, 1, slices=part.batches)
 
     def shared_tiles(self, width: int, config: Config, limit: float) -> Iterator[Trial]:

@@ -130,9 +130,8 @@ class HopperGemmFamily(Family[GemmProblem]):
         if uses_registers(problem):
             yield self._fixed(cached_tile(128, 128, k, cluster=(2, 1), schedule="cooperative"))
             return
-        yield self._fixed(
-            cached_tile(128, 128, k, cluster=(2, 1))
-        )  # Cooperative where ping-pong has too few registers.
+        # This one is cooperative where ping-pong has too few registers.
+        yield self._fixed(cached_tile(128, 128, k, cluster=(2, 1)))
         yield self._fixed(cached_tile(128, 192, k, None, (2, 1), "pingpong"))
         if problem.fusion.pairing and _has_steps(problem, _STEPS_TO_PAIR):
             yield self._fixed(cached_tile(64, 128, k, cluster=(2, 1), schedule="pingpong"))
