@@ -192,6 +192,8 @@ class TensorMap(NamedTuple):
     lower: tuple[int, ...] = ()
     upper: tuple[int, ...] = ()
     """Only im2col has these corners."""
+    line: int = 0
+    """The elements that a line has room for in shared memory, if the box may have fewer."""
 
     @property
     def element(self) -> int:
@@ -199,7 +201,7 @@ class TensorMap(NamedTuple):
 
     @property
     def swizzle(self) -> int:
-        return _SWIZZLES[self.box[0] * self.dtype.bytes]
+        return _SWIZZLES[(self.line or self.box[0]) * self.dtype.bytes]
 
     @property
     def is_unused(self) -> bool:

@@ -103,12 +103,12 @@ def _main_launch(schedule: Schedule) -> Launch:
     return next(launch for launch in schedule.launches if isinstance(launch.kernel, HopperGemm))
 
 
-def _variations(case: Case, plan: Callable[[Config], Schedule], generator: random.Random) -> Iterator[Config]:
+def _variations(case: Case, plan: Callable[[Config | None], Schedule], generator: random.Random) -> Iterator[Config]:
     """Each tile at the width that the model likes and at another, with its K whole, split and sliced."""
     name = case[0]
     step, asked = 128 // MEASURED[name].dtype.itemsize, MEASURED[name].plan._options.config
-    if name in ("conv", "dgrad") and 0 < case[1][2 if name == "conv" else 3] % step <= step // 2:
-        step //= 2
+    if name in CONV_SUITES:
+        step = _main_launch(plan(None)).kernel.tile.k
     for (m, n, steps, cluster, schedule), swaps in itertools.product(_WHOLE, (False, True)):
         if n == 160 and name != "TN":  # It is for a B whose lines run across the tile.
             continue

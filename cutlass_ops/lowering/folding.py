@@ -30,7 +30,7 @@ _MAX_WIDTH = 128
 _MAX_GROWTH = 64
 """The elements of the folded image for each pixel of the given one."""
 _LINE = 64
-"""The channels of a dgrad's filter that TMA loads at once. It takes twice as long if it has to fill in some."""
+"""The channels of a dgrad's filter that TMA loads at once. The folded one has whole lines, which start aligned."""
 _ONE_TAP = Window((1, 1), (0, 0), (1, 1), False)
 
 

@@ -140,6 +140,36 @@ def test_elastic_tiles_and_clusters_that_split_the_taps(kind, tile, swaps, split
         assert "conv_3x" in check_conv(plan, kind, geometry) or (kind == "dgrad" and max(geometry.stride) > 1)
 
 
+@each_kind
+@pytest.mark.parametrize(
+    ("cluster", "swaps", "splits"), [((2, 1), False, 1), ((1, 2), True, 1), sweep((1, 1), True, 3)]
+)
+def test_short_boxes_leave_no_trace_of_what_shared_memory_held(kind, cluster, swaps, splits):
+    """Every remainder of the channels and the filters, each time after a kernel that has loaded only NaN."""
+    require_hopper()
+    tile = Tile(128, 128, 64 if kind == "wgrad" else 48, cluster=cluster, schedule="cooperative")
+    nan = torch.full((2048, 2048), torch.nan, device=DEVICE, dtype=torch.float16)
+    widths = itertools.cycle((64, 128) if kind == "wgrad" and not swaps else (64, 96, 128))
+    for channels, width in zip(range(8, 200, 8), widths, strict=False):
+        plan = configured(fixed(kind, 3, tile=tile), width=width, swaps=swaps, splits=splits)
+        geometry = Geometry(2, channels, 208 - channels, (13, 10))
+        a, b, shape = geometry.shapes(kind)
+        A, B, D = tensor(a), tensor(b), guarded(shape)
+        torch.mm(nan, nan)
+        plan.run(A, B, D=D.tensor, padding=1)
+        assert_matches(D.tensor, geometry.exact(kind, A, B))
+        D.assert_intact()
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [(torch.bfloat16, 144), (torch.int8, 96), sweep(torch.float32, 24)])
+def test_steps_of_three_quarters_of_a_line(dtype, channels):
+    require_hopper()
+    plan, geometry = ops.Conv2d(allow_tf32=True), Geometry(3, channels, 80, (13, 10))
+    ab = [channels_last(quarters(*shape, dtype=dtype)) for shape in geometry.shapes("fprop")[:2]]
+    assert f"x{96 // dtype.itemsize}_" in plan.lower(*ab, padding=1).kernels[0].name
+    check_conv(plan, "fprop", geometry, dtype=dtype, ab=ab)
+
+
 STEMS = (
     Geometry(3, 3, 64, (37, 30), (7, 7), (2, 2), (3, 3)),
     Geometry(2, 4, 72, (19, 21)),

@@ -57,6 +57,8 @@ def test_every_geometry_has_kernels(kind, arch):
         ((8, 14, 12, 3), (64, 7, 7, 3), {"stride": 2}, "fold fold conv_3x"),
         ((8, 14, 12, 3), (64, 3, 3, 3), {"dilation": 2}, "conv_2x.*fewchannels"),
         ((8, 14, 12, 96), (64, 3, 3, 96), {}, r"conv_3x_f16_\d+x\d+x32_"),
+        ((8, 14, 12, 48), (64, 3, 3, 48), {}, r"conv_3x_f16_\d+x\d+x48_"),
+        ((8, 14, 12, 1056), (64, 3, 3, 1056), {}, r"conv_3x_f16_\d+x\d+x64_"),
         (X.shape, (64, 7, 7, 1), {"groups": 64}, "depthwise"),
         (X.shape, (128, 3, 3, 1), {"groups": 64}, "conv_2x"),
         ((8, 14, 12, 33), (64, 3, 3, 33), {}, "conv_2x.*analytic"),
@@ -141,7 +143,7 @@ def test_unknown_options(options):
         (lambda: nhwc().lower(X, TensorSpec(W.shape, "bf16")), "two of one type"),
         (lambda: nhwc("dgrad").lower(*(TensorSpec(s.shape, "int8") for s in (Y, W)), output_shape=X.shape), "float16"),
         (lambda: nhwc(api=3).lower(X, TensorSpec((96, 3, 3, 32), "f16"), groups=2), "no groups"),
-        (lambda: nhwc(api=3, tile=Tile(128, 128, 128)).lower(X, W), "k of 64"),
+        (lambda: nhwc(api=3, tile=Tile(128, 128, 128)).lower(X, W), r"k must be among \(64, 48, 32\)"),
         (lambda: nhwc().lower(TensorSpec((1, 5000, 5000, 64), "f16"), W), "crops"),
     ],
 )

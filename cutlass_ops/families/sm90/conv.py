@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from ctypes import c_bool
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from cutlass_ops.arguments.cutlass_structs import (
 )
 from cutlass_ops.arguments.dtypes import F32, DType
 from cutlass_ops.arguments.geometry import ConvKind
-from cutlass_ops.arguments.mirror import Field, Struct, struct
+from cutlass_ops.arguments.mirror import Array, Field, Struct, struct
 from cutlass_ops.arguments.operands import (
     KernelOperand,
     divisor,
@@ -50,14 +51,20 @@ from cutlass_ops.families.sm90.candidates import CONVOLUTIONS
 from cutlass_ops.families.sm90.cost import Model, Source
 from cutlass_ops.families.sm90.kernels import HopperGemm, Side
 from cutlass_ops.families.sm90.rules import k_step, tma_visitor, wgmma_kernel, wgmma_objection
-from cutlass_ops.families.sm90.tiling import Columns, stripe_settings, tiles_across, tiling_objection
+from cutlass_ops.families.sm90.tiling import Columns, box_settings, stripe_settings, tiles_across, tiling_objection
 
 _MAX_CORNER, _MAX_REACH, _MAX_STRIDE = 127, 254, 8
 """The limits of TMA's im2col mode in two dimensions."""
-WGRAD_CHANNELS = 64
+_LINE = 64
+"""Of an operand that is not K-major."""
+WGRAD_CHANNELS = _LINE
 """Each tap has whole lines of a tile's sums."""
 MIN_CHANNEL_BYTES = 64
 """A 3.x step takes 128 bytes of channels. With less than half of that, 2.x is faster."""
+_STEP_TIMES, _FILLING_TIME = {128: 19, 96: 17, 64: 11}, 10
+"""For each number of bytes that a step can take of the channels, and what it adds if those end within it."""
+
+Extent = ConstantValue | Setting
 
 
 def _axes(arguments: LaunchArguments, operand: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -74,8 +81,9 @@ class Gathered:
 
     operand: str
     dtype: DType
-    channels: int
-    pixels: ConstantValue | Setting
+    line: int
+    channels: Extent
+    pixels: Extent
 
     def read(self, arguments: LaunchArguments) -> TensorMap:
         (extents, strides), settings = _axes(arguments, self.operand), arguments.settings
@@ -84,8 +92,9 @@ class Gathered:
             first + (settings[f"{axis}.positions.value"] - 1) * step + 1 - extent
             for axis, first, step, extent in zip("wh", lower, steps, extents[1:], strict=False)
         )
-        address, box = Pointer(self.operand).read(arguments), (self.channels, self.pixels.read(arguments))
-        return TensorMap(address, self.dtype, extents, strides, box, (1, *steps, 1), lower, upper)
+        address = Pointer(self.operand).read(arguments)
+        box = self.channels.read(arguments), self.pixels.read(arguments)
+        return TensorMap(address, self.dtype, extents, strides, box, (1, *steps, 1), lower, upper, self.line)
 
 
 @dataclass(frozen=True)
@@ -107,31 +116,32 @@ class Taps:
 
     operand: str
     dtype: DType
-    channels: int
-    lines: ConstantValue | Setting
+    line: int
+    channels: Extent
+    lines: Extent
 
     def read(self, arguments: LaunchArguments) -> TensorMap:
         extents, strides = _axes(arguments, self.operand)
-        if (
-            self.operand == "A"
-        ):  # The output gradient's pixels are evenly spaced, so it passes for a filter with one tap.
+        if self.operand == "A":  # The output gradient's pixels are evenly spaced, so it passes for one tap of a filter.
             extents, strides = (extents[0], 1, 1, math.prod(extents[1:])), (0, 0, strides[0])
-        address, box = Pointer(self.operand).read(arguments), (self.channels, 1, 1, self.lines.read(arguments))
-        return TensorMap(address, self.dtype, extents, strides, box, (1, 1, 1, 1))
+        address = Pointer(self.operand).read(arguments)
+        box = self.channels.read(arguments), 1, 1, self.lines.read(arguments)
+        return TensorMap(address, self.dtype, extents, strides, box, (1, 1, 1, 1), line=self.line)
 
 
-def im2col_loads(gathered: Gathered, other: Taps) -> Struct:
+def im2col_loads(gathered: Sequence[Gathered], other: Sequence[Taps]) -> Struct:
     def axis(name: str) -> Struct:
         numbers = {what: setting(f"{name}.{what}") for what in ("first", "stride", "taps", "dilation")}
         return struct("Axis", positions=divisor(f"{name}.positions"), **numbers)
 
     return struct(
         "Im2colLoads",
-        gathered=Field(Encoded, gathered),
-        other=Field(Encoded, other),
+        gathered=Array(tuple(Field(Encoded, each) for each in gathered)),
+        other=Array(tuple(Field(Encoded, each) for each in other)),
         h=axis("h"),
         w=axis("w"),
         channels=setting("channels"),
+        last_box=setting("last_channels"),
         is_reversed=setting("is_reversed", c_bool),
         is_beside=setting("is_beside", c_bool),
     )
@@ -156,9 +166,17 @@ class HopperConv(HopperGemm):
         """A box of wgrad's image lies within one tap."""
         return self.tile.k if self.kind == "wgrad" and self.gathers_b else super()._granule
 
-    def _lines(self, side: Side) -> ConstantValue | Setting:
-        is_narrowed = self.is_elastic and side.operand == "B" and side.is_k_major
-        return Setting("B.wide_box") if is_narrowed else ConstantValue(side.lines)
+    @property
+    def depths(self) -> tuple[int, ...]:
+        steps = tuple(size // self.a.dtype.bytes for size in _STEP_TIMES)
+        return steps[:1] if self.kind == "wgrad" else steps
+
+    def _boxes(self, side: Side, last: str) -> list[tuple[Extent, Extent]]:
+        """The channels and the lines of the usual box, and of the one that has only the `last` rows."""
+        if not side.is_k_major:
+            return [(channels, ConstantValue(side.lines)) for channels in (ConstantValue(side.line), Setting(last))]
+        usual = Setting("B.wide_box") if self.is_elastic and side.operand == "B" else ConstantValue(side.lines)
+        return [(ConstantValue(side.depth), lines) for lines in (usual, Setting(last))]
 
     def _mirror_of(self, operand: KernelOperand) -> Struct:
         if self._map_kind(operand) != "kPixelMap" or operand not in self._staged_maps:
@@ -169,10 +187,11 @@ class HopperConv(HopperGemm):
     def _loads(self) -> tuple[str, Struct]:
         gathered, other = self.sides[::-1] if self.gathers_b else self.sides
         image, rest = "BA" if self.kind == "wgrad" else "AB"  # The operands keep the convolution's names.
-        dtype = self.a.dtype
+        dtype, windows = self.a.dtype, self._boxes(gathered, "last_channels")[: 1 + (self.kind == "wgrad")]
+        last = f"{other.operand}.last_{'box' if other.is_k_major else 'line'}"
         maps = (
-            Gathered(image, dtype, gathered.line, self._lines(gathered)),
-            Taps(rest, dtype, other.line, self._lines(other)),
+            [Gathered(image, dtype, gathered.line, *box) for box in windows],
+            [Taps(rest, dtype, other.line, *box) for box in self._boxes(other, last)],
         )
         return f"Im2colLoads<Tile, A, B, k{self.kind.capitalize()}, {boolean(self.gathers_b)}>", im2col_loads(*maps)
 
@@ -198,6 +217,13 @@ def _source(view: View, is_gathered: bool) -> Source:
     (low, high), size = view.byte_range(), view.dtype.bytes
     pitch = math.gcd(*(stride for stride, extent in zip(view.strides[:3], view.shape, strict=False) if extent > 1))
     return Source(min(view.size * size, high - low), pitch * size, is_gathered)
+
+
+def _step(image: View) -> int:
+    """The channels that fprop and dgrad take at once."""
+    size, channels = image.dtype.bytes, example(image.shape[3]) * image.dtype.bytes
+    times = {n: ceil_div(channels, n) * time + _FILLING_TIME * (channels % n > 0) for n, time in _STEP_TIMES.items()}
+    return min(times, key=times.__getitem__) // size
 
 
 class HopperConvFamily(Family[ImplicitGemm]):
@@ -243,8 +269,7 @@ class HopperConvFamily(Family[ImplicitGemm]):
         if tile:  # WGMMA is fastest on a wide tile, so few channels make its rows.
             swaps = conv.kind != "wgrad" and (tile.cluster == (1, 2) or self.problem.product.n <= tile.m < tile.n)
             return [replace(asked, swaps=swaps and can_swap)]
-        if conv.kind != "wgrad" and 0 < conv.a.shape[3] % step <= step // 2:
-            step //= 2
+        step = step if conv.kind == "wgrad" else _step(conv.a)
         may_split = asked.scheduler == "auto" and asked.slices == 1
         allowed = (each for each in CONVOLUTIONS[conv.kind] if may_split or not each.is_split)
         return [each._replace(swaps=each.swaps and can_swap).config(asked, step) for each in allowed]
@@ -275,11 +300,8 @@ class HopperConvFamily(Family[ImplicitGemm]):
 
     def objection(self, config: Config) -> str | None:
         kernel = self.kernel(config)
-        tile, line = kernel.tile, 128 // kernel.a.dtype.bytes
-        if tile.k != line and (tile.k != line // 2 or kernel.kind == "wgrad"):
-            return f"a convolution's tile has a k of {line}, or but for wgrad half of that, not {tile.k}"
-        if not kernel.sides[1].is_k_major and tile.n % 64:
-            return f"a gradient's tile has an n that is a multiple of 64, not {tile.n}"
+        if not kernel.sides[1].is_k_major and kernel.tile.n % _LINE:
+            return f"a gradient's tile has an n that is a multiple of {_LINE}, not {kernel.tile.n}"
         return wgmma_objection(kernel) or tiling_objection(kernel, config)
 
     def cost(self, config: Config, limit: float) -> Estimate:
@@ -290,11 +312,13 @@ class HopperConvFamily(Family[ImplicitGemm]):
         return model.fastest(replace(config, has_tail=False, order=config.order or order), limit)
 
     def launches(self, schedule: Schedule, config: Config) -> None:
-        kernel, (seen, _) = self.kernel(config), self._seen(config)
-        shape = seen.fusion.outputs[0].view.shape
-        columns = Columns.even(config.width or kernel.tile.n, shape[2])
-        settings = stripe_settings(kernel, shape, columns, config, self.gpu) | _window_settings(self.problem.conv)
+        kernel, (seen, _), conv = self.kernel(config), self._seen(config), self.problem.conv
+        _, m, n = shape = seen.fusion.outputs[0].view.shape
+        columns = Columns.even(config.width or kernel.tile.n, n)
+        settings = stripe_settings(kernel, shape, columns, config, self.gpu) | _window_settings(conv)
         settings |= {"k": seen.k, "slice": seen.slice, "channels": self._channels(kernel.tile.k)}
-        settings |= {"B.wide_box": columns.width // kernel.tile.cluster[0], "is_beside": self.problem.is_beside}
-        across = tiles_across(kernel, columns, config, shape[2])
+        settings |= box_settings(kernel, m, n, columns) | {"is_beside": self.problem.is_beside}
+        ends = {"A.last_line": m, "B.last_line": (n - 1) % columns.width + 1, "last_channels": conv.b.shape[3]}
+        settings |= {name: rows % _LINE for name, rows in ends.items()}
+        across = tiles_across(kernel, columns, config, n)
         add_conv_launch(schedule, kernel, self.problem, seen, settings, tiles_n=across)

@@ -109,7 +109,7 @@ def _loads(side: Side, source: Source, extent: int, width: int) -> tuple[float, 
     line = elements * size
     alignment = math.gcd(source.pitch, line)
     if side.is_k_major:
-        lines = min(width, extent) * side.branches * side.depth / elements
+        lines = min(width, extent) * side.branches * ceil_div(side.depth, elements)
     else:
         lines = ceil_div(min(width, extent), elements) * side.branches * side.depth
         alignment = math.gcd(alignment, width * size * (extent > width))

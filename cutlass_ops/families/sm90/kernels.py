@@ -113,7 +113,14 @@ class Side(NamedTuple):
 
     @property
     def line(self) -> int:
-        return math.gcd(self.depth if self.is_k_major else self.rows, _LINE_BYTES // self.matrix.dtype.bytes)
+        """The elements that one has room for in shared memory, which are a power of two."""
+        length = 1 << (self.depth - 1).bit_length() if self.is_k_major else self.rows
+        return math.gcd(length, _LINE_BYTES // self.matrix.dtype.bytes)
+
+    @property
+    def bytes(self) -> int:
+        depth = round_up(self.depth, self.line) if self.is_k_major else self.depth
+        return self.rows * self.branches * depth * self.matrix.dtype.bytes
 
     @property
     def lines(self) -> int:
@@ -224,7 +231,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     @property
     def _tile_bytes(self) -> int:
-        return sum(side.rows * side.branches * side.depth * side.matrix.dtype.bytes for side in self.sides)
+        return sum(side.bytes for side in self.sides)
 
     @property
     def stage_bytes(self) -> int:

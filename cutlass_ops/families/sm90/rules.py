@@ -102,6 +102,12 @@ class WgmmaKernel(GemmKernel):
     def accumulator_registers(self) -> int:
         return self.tile.m * self.tile.n * (1 + self.promotes) // self.team_threads
 
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """What the tile's k can be."""
+        sizes = (self.a.dtype.bytes, self.b.dtype.bytes)
+        return tuple(k for k in (16, 32, 64, 128, 256) if k * min(sizes) >= 64 and k * max(sizes) <= 512)
+
     def tile_objection(self) -> str | None:
         """Beside those to any WGMMA kernel."""
         return None
@@ -235,10 +241,8 @@ def wgmma_objection(kernel: WgmmaKernel) -> str | None:
         return f"the epilogue reads columns that a tile of {tile.label} would part"
     if reason := kernel.tile_objection():
         return reason
-    widths = (kernel.a.dtype.bytes, kernel.b.dtype.bytes)
-    depths = [k for k in (16, 32, 64, 128, 256) if k * min(widths) >= 64 and k * max(widths) <= 512]
-    if tile.k not in depths:
-        return f"for these operands the tile's k must be among {tuple(depths)}, but it is {tile.k}"
+    if tile.k not in kernel.depths:
+        return f"for these operands the tile's k must be among {kernel.depths}, but it is {tile.k}"
     if kernel.promotes and tile.k > 128:
         return f"fp8 sums are promoted to f32 every 128 columns, so the tile's k cannot be {tile.k}"
     shares = (

@@ -11,7 +11,8 @@ enum Conv { kFprop, kDgrad, kWgrad };
 // gradient in wgrad). With kGathersB it is the GEMM's B, as in wgrad or in a transposed fprop.
 //
 // An operand comes as one box of rows if it is K-major, and else as boxes of kLine rows. The blocks that share it each load a part
-// of every box's lines.
+// of every box's lines. TMA is slow on a line that is out of bounds even in part, so a second map has the box that ends with the
+// channels or the filters.
 template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2colLoads {
   using Gathered = cute::conditional_t<kGathersB, B, A>;
   using Other = cute::conditional_t<kGathersB, A, B>;
@@ -23,15 +24,16 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
     int first, stride, taps, dilation;
   };
   struct Arguments {
-    TensorMap gathered, other;
+    TensorMap gathered[1 + (kConv == kWgrad)], other[2];
     Axis h, w;
     int channels;      // in whole lines
+    int last_box;      // the channels in the last line of a wgrad's image, unless it is whole
     bool is_reversed;  // whether the window's first tap is the filter's last
     bool is_beside;    // whether the launch before is another phase of the same dgrad
   };
 
   CUTLASS_DEVICE static void prefetch_maps(Arguments const& arguments) {
-    if (int lane = threadIdx.x % 32; lane < 2) prefetch(lane == 0 ? arguments.gathered : arguments.other);
+    if (int lane = threadIdx.x % 32; lane < 3 + (kConv == kWgrad)) prefetch(lane < 2 ? arguments.other[lane] : arguments.gathered[lane - 2]);
   }
 
   // Where a window starts in the image.
@@ -52,24 +54,28 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
   template <bool kIsB> struct Share {
     using Own = cute::conditional_t<kIsB, B, A>;
     static constexpr int kSharing = kIsB ? Tile::kClusterM : Tile::kClusterN;
-    static constexpr int kRowBytes = Own::kBytes / Own::kRows;
-    static_assert(Own::kLineBytes == (Own::kIsKMajor ? kRowBytes : 2 * kLine));
-    int first, rows, own;  // the tile's first row, how many it gets, and the block's first line
+    static_assert(Own::kIsKMajor ? Own::kLineBytes >= Own::kRowBytes : Own::kLineBytes == 2 * kLine);
+    int first, rows;  // the tile's first row, and how many it gets
+    int lines, own;   // how many the block loads of a box, and the first of those
 
     CUTLASS_DEVICE explicit Share(Work const& work) : first(kIsB ? work.column : work.row), rows(kIsB ? work.width : Own::kRows) {
-      own = (kIsB ? Tile::x() : Tile::y()) * ((Own::kIsKMajor ? rows : Tile::kK) / kSharing);
-      if constexpr (!Own::kIsKMajor) rows = (max(min((kIsB ? work.n : work.m) - first, rows), 0) + kLine - 1) / kLine * kLine;
+      lines = (Own::kIsKMajor ? rows : Tile::kK) / kSharing, own = (kIsB ? Tile::x() : Tile::y()) * lines;
+      int left = max((kIsB ? work.n : work.m) - first, 0);
+      if (!Own::kIsKMajor && left > rows) rows = (rows + kLine - 1) / kLine * kLine;
+      else if (!Own::kIsKMajor || kIsB != kGathersB) rows = min(rows, left);
     }
     CUTLASS_DEVICE static uint16_t blocks() { return kIsB ? Tile::sharing_b() : Tile::sharing_a(); }
     CUTLASS_DEVICE char* target(int stage, int row) const {
-      return (kIsB ? Stages<A, B>::b(stage) : Stages<A, B>::a(stage)) + row * kRowBytes + own * Own::kLineBytes;
+      return (kIsB ? Stages<A, B>::b(stage) : Stages<A, B>::a(stage)) + row * Own::kRowBytes + own * Own::kLineBytes;
     }
 
     // From `k` of the reduction on, at one tap.
-    CUTLASS_DEVICE void load(TensorMap const& map, uint64_t* barrier, int stage, int s, int r, int k) const {
+    CUTLASS_DEVICE void load(TensorMap const* maps, uint64_t* barrier, int stage, int s, int r, int k) const {
       CUTLASS_PRAGMA_UNROLL
       for (int row = 0; row < (Own::kIsKMajor ? 1 : Own::kRows); row += kLine) {
-        if (!Own::kIsKMajor && row >= rows) break;
+        int left = rows - (Own::kIsKMajor ? own : row);
+        if (left <= 0) break;
+        TensorMap const& map = maps[left < (Own::kIsKMajor ? lines : kLine)];
         int inner = Own::kIsKMajor ? k : first + row, outer = (Own::kIsKMajor ? first : k) + own;
         if constexpr (kSharing == 1) cute::SM90_TMA_LOAD_4D::copy(&map, barrier, kNoHint, target(stage, row), inner, s, r, outer);
         else cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, blocks(), kNoHint, target(stage, row), inner, s, r, outer);
@@ -84,10 +90,10 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
   CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
     Share<kGathersB> image(work);
     Share<!kGathersB> other(work);
-    int steps = work.steps;
+    int steps = work.steps, rows = image.rows + other.rows;
     auto begin_step = [&](int s, int r, int k) {
       uint64_t* barrier = pipeline.acquire(stage);
-      pipeline.full[stage.index].arrive_and_expect_tx((image.rows + other.rows) * image.kRowBytes);
+      pipeline.full[stage.index].arrive_and_expect_tx(rows * Other::kRowBytes);
       other.load(arguments.other, barrier, stage.index, s, r, k);
       return barrier;
     };
@@ -95,7 +101,7 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
     if constexpr (kConv == kWgrad) {
       // Each kLine rows of the gathered operand lie within one tap.
       constexpr int kBoxes = Gathered::kRows / kLine;
-      int c[kBoxes];
+      int c[kBoxes], last = arguments.last_box > 0 ? arguments.channels - kLine : -1;
       uint16_t down[kBoxes], across[kBoxes];
       CUTLASS_PRAGMA_UNROLL
       for (int box = 0; box < kBoxes; ++box) {
@@ -103,6 +109,7 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
         c[box] = row % arguments.channels;
         down[box] = reach(arguments, arguments.h, tap / arguments.w.taps);
         across[box] = reach(arguments, arguments.w, tap % arguments.w.taps);
+        if (box * kLine < image.rows && c[box] == last) rows -= kLine - arguments.last_box;
       }
       CUTLASS_PRAGMA_NO_UNROLL
       for (int pixel = work.k; steps > 0; --steps, pixel += Tile::kK, ++stage) {
@@ -110,7 +117,7 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
         uint64_t* barrier = begin_step(0, 0, pixel);
         CUTLASS_PRAGMA_UNROLL
         for (int box = 0; box < kBoxes; ++box) {
-          if (box * kLine < image.rows) image.gather(arguments.gathered, barrier, stage.index, box * kLine, c[box], at, across[box], down[box]);
+          if (box * kLine < image.rows) image.gather(arguments.gathered[c[box] == last], barrier, stage.index, box * kLine, c[box], at, across[box], down[box]);
         }
       }
     } else {
@@ -120,7 +127,7 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
       CUTLASS_PRAGMA_NO_UNROLL
       for (; steps > 0; --steps, ++stage) {
         uint64_t* barrier = begin_step(s, r, c);
-        image.gather(arguments.gathered, barrier, stage.index, 0, c, at, reach(arguments, arguments.w, s), reach(arguments, arguments.h, r));
+        image.gather(arguments.gathered[0], barrier, stage.index, 0, c, at, reach(arguments, arguments.w, s), reach(arguments, arguments.h, r));
         if ((c += Tile::kK) == arguments.channels) c = 0, ++s;
         if (s == arguments.w.taps) s = 0, ++r;
       }

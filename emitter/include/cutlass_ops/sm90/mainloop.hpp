@@ -25,7 +25,7 @@ template <class Tile, class A, class B, class Sum_, Multiply kMultiply, class...
   using Sums = Register[kBlocks][kRegisters];
   using Barriers = Pipeline<Tile::kStages>;
   // An instruction takes 32 bytes of B along K.
-  static constexpr int kSlices = B::kBytes / Tile::kN / 32, kSlice = Tile::kK / kSlices;
+  static constexpr int kSlices = B::kRowBytes / 32, kSlice = Tile::kK / kSlices;
 
   template <class Operand> CUTLASS_DEVICE static uint64_t describe(char const* start) {
     cute::GmmaDescriptor descriptor;

@@ -20,10 +20,13 @@ template <int kSize, bool kIsKMajor_, int kRows_, int kBranches, int kDepth_, in
   static constexpr bool kIsKMajor = kIsKMajor_;
   static constexpr int kRows = kRows_;    // of one branch
   static constexpr int kDepth = kDepth_;  // along K. An element may hold two 4-bit codes.
-  static constexpr int kLineBytes = kLine * kSize, kBytes = kBranches * kRows * kDepth * kSize;
+  static constexpr int kLineBytes = kLine * kSize, kRowBytes = kDepth * kSize;
+  static constexpr bool kHasShortLines = kIsKMajor && kDepth < kLine;  // Each still takes a whole one's room.
+  static constexpr int kBytes = kBranches * kRows * (kHasShortLines ? kLineBytes : kRowBytes);
   static constexpr int kBoxBytes = (kIsKMajor ? kBranches * kRows : kDepth) * kLineBytes;
   static constexpr int kKinds = kBoxes == kTailBoxes ? 3 : kBoxes == kShortLastBox ? 2 : 1, kMaps = kBranches * kKinds;
-  static_assert((kIsKMajor ? kDepth : kRows) % kLine == 0 && (kIsKMajor ? kRows : kDepth) % (8 * kSharing) == 0);
+  static_assert(kHasShortLines || (kIsKMajor ? kDepth : kRows) % kLine == 0);
+  static_assert((kIsKMajor ? kRows : kDepth) % (8 * kSharing) == 0);
 
   // In bytes, before the swizzle.
   CUTLASS_DEVICE static constexpr unsigned offset(unsigned row, unsigned k) {
