@@ -46,12 +46,14 @@ MEASURED: dict[str, Suite] = {
 }
 _WHOLE = (
     *((64, n, steps, ALONE, "pingpong") for n, steps in ((32, 2), (64, 2), (128, 1), (256, 1))),
-    *((64, 128, 1, cluster, "pingpong") for cluster in (DOWN, ACROSS, (4, 1))),
+    *((64, 128, 1, cluster, "pingpong") for cluster in (DOWN, ACROSS, (4, 1), (4, 2))),
+    *((64, 256, 1, cluster, "pingpong") for cluster in (ACROSS, (4, 1), (4, 2))),
     (128, 128, 1, ALONE, "pingpong"),
     *((128, 192, 1, cluster, "pingpong") for cluster in (ALONE, DOWN, ACROSS)),
     *((128, 64, 1, cluster, "cooperative") for cluster in (ALONE, DOWN)),
     *((128, n, 1, cluster, "cooperative") for n in (128, 256) for cluster in (ALONE, DOWN, ACROSS)),
-    (128, 128, 1, (1, 4), "cooperative"),
+    *((128, 128, 1, cluster, "cooperative") for cluster in ((1, 4), (2, 2), (4, 2))),
+    (128, 256, 1, (1, 4), "cooperative"),
     *((128, 160, 1, cluster, "cooperative") for cluster in (ALONE, DOWN)),
     (256, 128, 1, DOWN, "cooperative"),
 )

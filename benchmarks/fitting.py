@@ -20,8 +20,8 @@ from benchmarks.calibration import config_of, planner
 from cutlass_ops.families import timing
 from cutlass_ops.families.timing import FITTED, Constants, Usage
 
-_BANDWIDTH = 3352
-"""Of an H100's memory, in GB/s. Times from another card count as if its operands were so much smaller or larger."""
+_BANDWIDTH = 4200
+"""In GB/s, between an H100's and an H200's. A card's times count as if its operands were so much smaller or larger."""
 _FROM_MEMORY = ("read_bytes", "tail_bytes", "written_bytes")
 _MAX_ERROR = 0.02
 """Of a result. A kernel that is further off is reported, and not fitted."""
@@ -29,8 +29,8 @@ _COMMON_SHARE = 0.8
 """Of an error that all of a shape's kernels have. It changes no choice, and so is left out."""
 _THROTTLING = 2e5
 """In nanoseconds. The times of longer kernels scatter, as the card keeps to its power limit."""
-_INERTIA = 0.05
-"""It holds a constant that the samples say nothing about."""
+_INERTIA = 0.006
+"""Against the root of the number of samples. It holds a constant that the samples say little about."""
 _NOISE = 0.04
 """In logarithms. Larger errors count less and less."""
 
@@ -92,7 +92,7 @@ class Fit:
         errors = self.errors(Constants(*np.exp(logarithms)))
         common = np.bincount(self._cases, errors * self._weights) / np.bincount(self._cases, self._weights)
         own = (errors - _COMMON_SHARE * common[self._cases]) * np.sqrt(self._weights)
-        return np.concatenate([own, _INERTIA * (logarithms - np.log(FITTED))])
+        return np.concatenate([own, _INERTIA * len(own) ** 0.5 * (logarithms - np.log(FITTED))])
 
     def solve(self) -> Constants:
         start = np.log(FITTED)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cutlass_ops.arguments.dtypes import U4, DType
-from cutlass_ops.arguments.symbolic import ceil_div, example, is_dynamic, largest, round_up, smallest
+from cutlass_ops.arguments.symbolic import ceil_div, example, is_dynamic, largest, round_up
 from cutlass_ops.arguments.views import View
 from cutlass_ops.emitter.kernels import Tile, capability_of
 from cutlass_ops.epilogues.epilogue import PARTS
@@ -49,12 +49,12 @@ class Gpu:
     def resident_blocks(self, cluster: int) -> int:
         """Of a Hopper kernel, which takes a whole SM.
 
-        A larger cluster lies within one GPC, and those differ from card to card. This is what fits both into GPCs of
-        18 SMs, and into GPCs of 16 that leave out every eleventh SM. An H200 has held only 39 clusters of three.
+        A larger cluster lies within one GPC. This is what fits into GPCs of 16 SMs that leave out every eleventh SM,
+        which is no more than an H100 holds: 39, 30, 22, 17, 15 and 15 clusters of three to eight.
         """
-        layouts = (self.sm_count, 18), (self.sm_count * 10 // 11, 16)
-        counts = (sms // size * (size // cluster) + sms % size // cluster for sms, size in layouts)
-        return largest(self.sm_count // cluster if cluster <= 2 else smallest(*counts), 1) * cluster
+        sms = self.sm_count * 10 // 11
+        count = self.sm_count // cluster if cluster <= 2 else sms // 16 * (16 // cluster) + sms % 16 // cluster
+        return largest(count, 1) * cluster
 
     @property
     def shared_bytes(self) -> int:

@@ -11,63 +11,63 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # A step along K
-    product: float = 0.000136
+    product: float = 0.000126
     """For each multiply-add, times the bytes of an element."""
-    instruction: float = 17.4
+    instruction: float = 17.5
     """Each WGMMA of a warpgroup waits for the one before."""
-    shared_byte: float = 0.0023
-    line: float = 0.623
-    gathering: float = 0.207
-    straddling: float = 1.44
+    shared_byte: float = 0.00237
+    line: float = 0.693
+    gathering: float = 0.157
+    straddling: float = 1.31
     """What a line adds if it is an image's, or starts unaligned."""
-    latency: float = 838
-    cluster_latency: float = 69.7
+    latency: float = 827
+    cluster_latency: float = 68.2
     """Of a stage's load. The stages hide it between them."""
-    queueing: float = 1.54
+    queueing: float = 1.44
     """It grows by so many times what device memory takes for a step of all SMs."""
-    step_power: float = 7
+    step_power: float = 6.69
     # An epilogue
-    epilogue: float = 188
-    subtile: float = 63.7
-    element: float = 2.41
-    operation: float = 0.287
+    epilogue: float = 221
+    subtile: float = 67.5
+    element: float = 2.05
+    operation: float = 0.28
     """For each element that a lane has."""
-    flushing: float = 4.5
+    flushing: float = 4.48
     scattering: float = 30
-    epilogue_power: float = 2.17
-    exposed: float = 1
+    epilogue_power: float = 2.18
+    exposed: float = 1.02
     """The share of a cooperative epilogue that the next tile's loads do not hide."""
     # The whole launch
-    start: float = 1720
-    crowding: float = 288
+    start: float = 1700
+    crowding: float = 418
     """With more than half of the SMs, a launch cannot set itself up beside one of its size."""
-    cluster_start: float = 58.1
+    cluster_start: float = 105
     elastic_start: float = 113
-    split_start: float = 437
-    sent_byte: float = 0.0325
-    tail: float = 310
-    read_byte: float = 0.000339
-    written_byte: float = 0.000388
-    reread_byte: float = 5.28e-5
+    split_start: float = 382
+    sent_byte: float = 0.0322
+    tail: float = 311
+    read_byte: float = 0.000271
+    written_byte: float = 0.000287
+    reread_byte: float = 4.53e-5
     """For each doubling of the clusters that read it."""
-    split_reread_byte: float = 4.23e-5
+    split_reread_byte: float = 6.43e-5
     """What that adds if clusters split K, so that no two neighbouring SMs read the same bytes."""
-    received_byte: float = 6.21e-5
+    received_byte: float = 7.03e-5
     """Into any SM. A cluster of two saves none of it."""
-    quartering: float = 0.317
+    quartering: float = 0.392
     """The share of that which a cluster of four saves."""
-    droop: float = 0.138
+    droop: float = 0.159
     """How much longer a mainloop takes if all SMs are busy."""
-    power: float = 4.74
+    power: float = 4.58
     # Parallel split-K's second kernel
-    reduce_start: float = 1400
-    reduce_byte: float = 0.000539
-    reduce_part: float = 28.2
+    reduce_start: float = 1480
+    reduce_byte: float = 0.000605
+    reduce_part: float = 28.3
 
 
 FITTED = Constants()
 
-_HEAT, _HEATING = 3e-6, 1e5
+_HEAT, _HEATING = 1.2e-5, 1e5
 """What a byte from L2 costs at the power limit, and the length of a launch that is half at it. They break the tie for
 clusters, which load less. No fit can show them, as kernels that are timed in turn share the throttling."""
 

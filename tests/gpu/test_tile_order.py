@@ -74,6 +74,24 @@ def test_a_tail_of_a_column_major_a(m):
     check_with_tail(with_tail(PINGPONG, 192), stock, A, B, {"D": torch.float16})
 
 
+@pytest.mark.parametrize("layout", ["row", "column"])
+@pytest.mark.parametrize(
+    "tile",
+    [
+        ops.Tile(64, 128, 64, cluster=(4, 2), schedule="pingpong"),
+        ops.Tile(128, 256, 64, schedule="cooperative"),
+        sweep(ops.Tile(64, 64, 128, schedule="pingpong")),
+        sweep(ops.Tile(128, 160, 32, cluster=(4, 1), schedule="cooperative")),
+    ],
+)
+def test_every_width_goes_round_its_own_stages(tile, layout):
+    """With more steps than stages, over several waves."""
+    A, B = laid_out(quarters(2312, 1096), layout), quarters(1096, 2056)
+    (kernel,) = elastic(tile, tile.n, swaps=True).lower(A, B)._spec.schedule().kernels
+    for width in kernel.widths:
+        check(elastic(tile, width, swaps=True), stock, A, B, kernels=[3], types={"D": torch.float16})
+
+
 @pytest.mark.parametrize("m", [2711, 4611])
 def test_a_tail_of_the_widest_tile(m):
     A, B = quarters(m, 520, dtype=BF16), quarters(2312, 520, dtype=BF16).T

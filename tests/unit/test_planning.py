@@ -15,6 +15,7 @@ from cutlass_ops.arguments.symbolic import ceil_div
 from cutlass_ops.emitter.source import host_source
 from cutlass_ops.families.sm90.cost import Model
 from cutlass_ops.families.sm90.tiling import Columns, with_tail
+from tests.exports import elastic
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
 
@@ -143,6 +144,20 @@ def test_a_tile_is_narrowed_to_fill_whole_waves(m, width, waves):
     (launch,) = launches(ops.Gemm(scheduler="data_parallel"), **dict(zip("AB", linear(m, 4096, 4096), strict=True)))
     assert (launch.kernel.tile.m, launch.arguments.settings["width"]) == (128, width)
     assert 0.9 * waves * 132 < 4096 // 128 * -(-m // width) <= waves * 132
+
+
+@pytest.mark.parametrize(
+    ("strides", "stages"),
+    [(None, {256: 4, 192: 5, 144: 6, 128: 6, 80: 8}), ((1, 1024), {256: 4, 192: 5, 144: 5, 128: 6, 80: 6})],
+    ids=["K-major", "in lines of 64"],
+)
+def test_a_narrower_tile_gets_more_stages(strides, stages):
+    A, B = linear(1024, 4096, 4096, strides=strides)
+    for width, expected in stages.items():
+        (launch,) = launches(elastic(Tile(128, 256, 64, schedule="cooperative"), width, swaps=True), A=A, B=B)
+        settings = launch.arguments.settings
+        assert settings["stages"] == expected and settings["stage_bytes"] % 1024 == 0
+        assert expected * settings["stage_bytes"] <= launch.kernel.ring_bytes < launch.kernel.shared_bytes <= 227 * 1024
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,9 @@ class Model:
         """To device memory. The sums of slices stay in L2 for the kernel that adds them."""
         return 0 if self.batches > self._products else self._results
 
-    def _tiles(self, waves: int, width: int, splits: int = 1, owners: int = 1) -> tuple[Tiles, float, float]:
+    def _tiles(
+        self, waves: int, width: int, stages: int, splits: int = 1, owners: int = 1
+    ) -> tuple[Tiles, float, float]:
         """With the bytes that each takes from L2, and that each receives."""
         kernel, tile, (a, b) = self.kernel, self.tile, self.kernel.sides
         a_bytes, a_lines, a_gathered, a_straddling = self._a_loads
@@ -158,7 +160,7 @@ class Model:
             a_lines + b_lines,
             a_gathered + b_gathered,
             a_straddling + b_straddling,
-            tile.stages or 1,
+            stages,
             kernel.cluster_size.bit_length() - 1,
         )
         tiles = Tiles(waves, ceil_div(self._depth, splits), elements / self._traits.subtile, elements / 128, step)
@@ -179,8 +181,9 @@ class Model:
         places = self.gpu.resident_blocks(kernel.cluster_size * splits) // splits
         first, blocks, owners = self.blocks(columns), self.blocks(columns + tail), owners_of(kernel, width, splits)
         waves, every = ceil_div(first, places), ceil_div(blocks, places)
-        wide, wide_l2, wide_in = self._tiles(waves, width, splits, owners)
-        last, last_l2, last_in = self._tiles(every - waves, tail_width) if tail else (Tiles(0, *wide[1:]), 0, 0)
+        stages = kernel.rings[width].stages
+        wide, wide_l2, wide_in = self._tiles(waves, width, stages, splits, owners)
+        last, last_l2, last_in = self._tiles(every - waves, tail_width, stages) if tail else (Tiles(0, *wide[1:]), 0, 0)
         l2, received = first * wide_l2 + (blocks - first) * last_l2, first * wide_in + (blocks - first) * last_in
         a, b = self._a.bytes, self._b.bytes
         reread = a * math.log2(ceil_div(columns + tail, self.tile.cluster[1])) + b * math.log2(self._down)
@@ -261,7 +264,8 @@ class Model:
     def _min_time(self, width: int, waves: float) -> float:
         """Of so many waves of tiles. It leaves out what takes long to work out."""
         tile, depth, c = self.tile, self.tile.k * self.kernel.b.dtype.bytes, FITTED
-        step = timing.slowest(c.step_power, tile.m * width * depth * c.product, c.latency / (tile.stages or 1))
+        stages = self.kernel.ring_bytes / ((tile.m + width) * depth) if self.kernel.is_elastic else tile.stages or 1
+        step = timing.slowest(c.step_power, tile.m * width * depth * c.product, c.latency / stages)
         busy = waves * self._depth * step * (1 + c.droop * min(self._waves(width) / waves, 1))
         receiving = self._a_time * max(self.n / width, 1) + self._b_time  # Each column of tiles receives all of A.
         return self._traits.ends + timing.slowest(c.power, busy, self._memory_time, receiving)

@@ -36,7 +36,7 @@ from cutlass_ops.emitter.cpp import boolean, template
 from cutlass_ops.emitter.kernels import CLUSTER_PARTS, DirectKernel, Matrix
 from cutlass_ops.emitter.visitor import Placement, Staged, Team, alias_of, members_of, running
 from cutlass_ops.families.sm90.copies import MAX_GROUP, Scaling, gathered_rows, joined
-from cutlass_ops.families.sm90.rules import WgmmaKernel, macros_for
+from cutlass_ops.families.sm90.rules import MAX_STAGES, SHARED_BYTES, WgmmaKernel, macros_for
 
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 """`cute::TMA::CacheHintSm90`"""
@@ -47,12 +47,13 @@ IS_ALONG_M = setting("is_along_m", c_bool)
 STRIPES = struct(
     "Stripes",
     shape=Tuple((*SHAPE, setting("batches"))),
-    **{name: setting(name) for name in ("slice", "width", "wide", "tail_width", "tiles_n")},
+    **{name: setting(name) for name in ("slice", "width", "wide", "tail_width", "tiles_n", "stages")},
     **{name: setting(name, c_int64) for name in ("count", "striped")},
     **{name: divisor(name) for name in ("batch", "stripe", "breadth", "last_breadth", "down")},
     length=setting("length"),
     last_stripe=setting("last_stripe"),
     is_along_m=IS_ALONG_M,
+    stage_bytes=setting("stage_bytes"),
 )
 CLUSTER_SPLIT_K = struct(
     "ClusterSplitK",
@@ -93,6 +94,13 @@ def operand_maps(a: Sequence[Boxes], b: Sequence[Boxes]) -> Struct:
 
 def tiled_loads(a: Sequence[Boxes], b: Sequence[Boxes]) -> Struct:
     return struct("TiledLoads", maps=operand_maps(a, b), hint_a=setting("hint_A", c_uint64), width=setting("width"))
+
+
+class Ring(NamedTuple):
+    """`Ring` in tile.hpp"""
+
+    stages: int
+    stage_bytes: int
 
 
 class Side(NamedTuple):
@@ -242,14 +250,29 @@ class HopperGemm(WgmmaKernel, DirectKernel):
         """The scales of all stages are rounded up to a whole KiB."""
         return _CONTROL_BYTES * (2 if self.scaling else 1) + self._placement.bytes
 
-    @property
-    def _stages_end(self) -> int:
-        """Shared memory has the barriers, the stages' tiles, their scales, and the epilogue."""
-        return round_up(_CONTROL_BYTES + (self.tile.stages or 0) * self.stage_bytes, _CONTROL_BYTES)
+    @cached_property
+    def ring_bytes(self) -> int:
+        """For all stages. An elastic kernel takes what there is, since narrower ones may fill it."""
+        if self.is_elastic:
+            return (SHARED_BYTES - self.epilogue_bytes) // _CONTROL_BYTES * _CONTROL_BYTES
+        return round_up((self.tile.stages or 0) * self.stage_bytes, _CONTROL_BYTES)
+
+    @cached_property
+    def rings(self) -> dict[int, Ring]:
+        """For each width. What narrower tiles leave unused at the end of a stage goes to the next."""
+        if not self.is_elastic:
+            return {self.tile.n: Ring(self.tile.stages or 1, self.stage_bytes)}
+        b, rings = self.sides[1], {}
+        for width in self.widths:
+            unused = (b.rows - width) * b.line if b.is_k_major else (b.rows - round_up(width, b.line)) * b.depth
+            size = self.stage_bytes - unused * b.matrix.dtype.bytes
+            rings[width] = Ring(min(self.ring_bytes // size, MAX_STAGES), size)
+        return rings
 
     @property
     def shared_bytes(self) -> int:
-        return self._stages_end + self._placement.bytes
+        """It has the barriers, the stages' tiles, their scales, and the epilogue."""
+        return _CONTROL_BYTES + self.ring_bytes + self._placement.bytes
 
     def _boxes_of(self, side: Side) -> BoxKinds:
         return "kNoBoxes" if self.positions[side.operand == "B"] else self._box_kinds(side)
@@ -379,7 +402,8 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     def types(self) -> str:
         tile, teams = self.tile, 256 // self.team_threads
         unrolls = boolean(self.visitor.formula.cost <= _MAX_UNROLLED_COST and not self.pairs)
-        shape = (tile.m, tile.n, tile.k, tile.stages, *tile.cluster, teams, _PAIRS[self.pairs], self.subtile_n, unrolls)
+        stages = self.rings[self.widths.start].stages
+        shape = (tile.m, tile.n, tile.k, stages, *tile.cluster, teams, _PAIRS[self.pairs], self.subtile_n, unrolls)
         shifts = (operand.constants[0] for operand in self.visitor.shifted)
         scales = (
             self.scaling.aliases(tile, _CONTROL_BYTES + (tile.stages or 0) * self._tile_bytes) if self.scaling else ""

@@ -39,9 +39,9 @@ _STAGED_TYPES = (U8, I8, I32, *FP8, F16, BF16, F32, TF32)
 """An epilogue's matrix of any other type is loaded and stored by the threads, without TMA."""
 
 _MAX_ACCUMULATOR_REGISTERS = 208
-_MIN_STAGES, _MAX_STAGES = 3, 12
+_MIN_STAGES, MAX_STAGES = 3, 12
 """A line store gives way if it would leave fewer than the first."""
-_SHARED_BYTES = Gpu.typical(HOPPER).shared_bytes
+SHARED_BYTES = Gpu.typical(HOPPER).shared_bytes
 
 
 def macros_for(widths: Iterable[int]) -> tuple[str, ...]:
@@ -260,8 +260,8 @@ def wgmma_objection(kernel: WgmmaKernel) -> str | None:
             f" {_MAX_ACCUMULATOR_REGISTERS} fit"
         )
     stages = max(tile.stages or 0, 2)
-    if (need := stages * kernel.stage_bytes + kernel.epilogue_bytes) > _SHARED_BYTES:
-        return f"{stages} stages of {tile.label} need {need} B of shared memory; {kernel.arch} has {_SHARED_BYTES}"
+    if (need := stages * kernel.stage_bytes + kernel.epilogue_bytes) > SHARED_BYTES:
+        return f"{stages} stages of {tile.label} need {need} B of shared memory; {kernel.arch} has {SHARED_BYTES}"
     if stages != tile.stages or stages > 32:
         return f"the mainloop takes 2 to 32 stages, not {tile.stages}"
     return None
@@ -278,8 +278,8 @@ def _completed(kernel: Wgmma) -> Wgmma:
         is_pingpong = fits and not kernel.shares_tiles
         kernel = changed(replace(kernel.tile, schedule="pingpong" if is_pingpong else "cooperative"))
     if kernel.tile.stages is None:
-        stages = (_SHARED_BYTES - kernel.epilogue_bytes) // kernel.stage_bytes
-        kernel = changed(replace(kernel.tile, stages=max(2, min(stages, _MAX_STAGES))))
+        stages = (SHARED_BYTES - kernel.epilogue_bytes) // kernel.stage_bytes
+        kernel = changed(replace(kernel.tile, stages=max(2, min(stages, MAX_STAGES))))
     return kernel
 
 
@@ -288,7 +288,7 @@ def _kernel(kind: Callable[..., Wgmma], /, *fields: Any, **own: Any) -> Wgmma:
     """A new size then finds the objects of the one before, with all that they have worked out."""
     kernel = _completed(whole := kind(HOPPER, *fields, **own))
     lined, stages = kernel.visitor.find("line_store"), whole.tile.stages or _MIN_STAGES
-    if lined and stages * kernel.stage_bytes + kernel.epilogue_bytes > _SHARED_BYTES:
+    if lined and stages * kernel.stage_bytes + kernel.epilogue_bytes > SHARED_BYTES:
         return _completed(
             replace(whole, visitor=_with_operands(whole.visitor, [replace(lined, kind="store", layout="row")]))
         )

@@ -56,6 +56,7 @@ def stripe_settings(
     breadth, count = ceil_div(whole_breadth, stripes), down * (across * batches + columns.tail)
     settings = {"m": m, "n": n, "batches": batches, **columns._asdict(), "tiles_n": columns.wide + columns.tail}
     settings |= {"count": count, "striped": down * across * batches, "length": length, "last_stripe": stripes - 1}
+    settings |= kernel.rings[columns.width if kernel.is_elastic else kernel.tile.n]._asdict()
     settings |= {"swizzle": swizzle, "raster": raster, "is_along_m": raster == RASTER_ALONG_M}
     divisors = {"batch": down * across, "stripe": breadth * length, "breadth": breadth, "down": down}
     for name, value in (divisors | {"last_breadth": whole_breadth - (stripes - 1) * breadth}).items():
@@ -83,15 +84,9 @@ def tiles_across(kernel: HopperGemm, columns: Columns, config: Config, n: int) -
 def split_objection(kernel: HopperGemm, width: int, splits: int) -> str | None:
     owners, tile = owners_of(kernel, width, splits), kernel.tile
     sent = (splits - (owners == 1)) * tile.m * width // owners * kernel.accumulator.bytes
-    if splits > MAX_PARTS or sent > (tile.stages or 0) * kernel.stage_bytes:
+    if splits > MAX_PARTS or sent > kernel.ring_bytes:
         return f"a cluster cannot add {splits} parts of a tile of {tile.label}, as their sums have to fit its stages"
     return None
-
-
-def _widths(kernel: HopperGemm) -> range:
-    """The blocks of a cluster share a tile in eights."""
-    step = max(kernel.widths.step, 8 * kernel.tile.cluster[0])
-    return range(round_up(kernel.widths.start, step), kernel.widths.stop, step)
 
 
 def tiling_objection(kernel: HopperGemm, config: Config) -> str | None:
@@ -108,14 +103,14 @@ def _width_objection(kernel: HopperGemm, width: int) -> str | None:
         return "an elastic tile cannot gather"
     if kernel.output_n != kernel.tile.n or kernel.tile.n not in _WIDEST:
         return f"an elastic tile needs no pairs along its columns, and an n among {_WIDEST}"
-    if width > 0 and width not in _widths(kernel):
-        return f"this elastic tile's widths are {tuple(_widths(kernel))}, not {width}"
+    if width > 0 and width not in kernel.widths:
+        return f"this elastic tile's widths are {tuple(kernel.widths)}, not {width}"
     return None
 
 
 def useful_widths(kernel: HopperGemm, n: int) -> list[int]:
     """For each count of tiles, the narrowest that covers n."""
-    return list({-(-n // width): width for width in reversed(_widths(kernel))}.values())
+    return list({-(-n // width): width for width in reversed(kernel.widths)}.values())
 
 
 def may_have_tail(kernel: HopperGemm, batches: int) -> bool:
@@ -127,7 +122,7 @@ def with_tail(kernel: HopperGemm, width: int, m: int, n: int, sm_count: int) -> 
 
     It takes no branch on a size, so that an export cuts every size in the same way.
     """
-    tile, widths, columns = kernel.tile, _widths(kernel), ceil_div(n, width)
+    tile, widths, columns = kernel.tile, kernel.widths, ceil_div(n, width)
     down, clusters = ceil_div(m, tile.m * tile.cluster[0]), largest(sm_count // tile.cluster[0], 1)
     places = round_up(down * columns, clusters)
     full = (places - clusters) // down

@@ -72,6 +72,7 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
 
   CUTLASS_DEVICE static Control& control() { return *reinterpret_cast<Control*>(shared_memory()); }
 
+  CUTLASS_DEVICE static Ring ring(Dealing const& schedule) { return Schedule::ring(schedule, {Tile::kStages, Mainloop::kStageBytes}); }
   CUTLASS_DEVICE static int subtiles(Dealing const& schedule, Work const& work) {
     return Epilogue::subtiles(Schedule::finished(schedule, work));
   }
@@ -85,14 +86,15 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     control().queue.push(position, {-1});
   }
 
-  CUTLASS_DEVICE static void load_operands(typename Loads::Arguments const& factors) {
+  CUTLASS_DEVICE static void load_operands(Dealing const& schedule, typename Loads::Arguments const& factors) {
     auto position = Queue::Position::for_consumer();
     auto stage = Stage<Tile::kStages>::for_producer();
+    stage.ring = ring(schedule);
     Loads loads;
     for (Work work; control().queue.template pop<false>(position, work);) loads.load(factors, work, control().stages, stage);
     // The other blocks of the cluster still arrive on this one's barriers.
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = 0; Tile::kCluster > 1 && i < Tile::kStages; ++i, ++stage) control().stages.acquire(stage);
+    for (int i = 0; Tile::kCluster > 1 && i < stage.ring.stages; ++i, ++stage) control().stages.acquire(stage);
   }
 
   CUTLASS_DEVICE static void assist(typename Loads::Arguments const& factors) {
@@ -130,6 +132,7 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
   CUTLASS_DEVICE static void consume(int warpgroup, Dealing const& schedule, typename Operands::Arguments const&... arguments) {
     int team = Tile::kTeams > 1 ? warpgroup : 0, thread = (threadIdx.x - 128) % Tile::Map::kThreads;
     Mainloop mainloop{control().stages, Tile::kTeams > 1 ? 0 : 64 * warpgroup};
+    mainloop.stage.ring = ring(schedule);
     Epilogue epilogue{{}, control().inputs, thread};
     auto position = Queue::Position::for_consumer();
     if (team == 1) Multiplying::pass(team), Storing::pass(team);
@@ -163,7 +166,7 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
       if (warp == 2) deal(schedule);
       if constexpr (kHasCluster) cute::cluster_wait();
       wait_for_operands();
-      if (warp == 0 && cute::elect_one_sync()) load_operands(factors);
+      if (warp == 0 && cute::elect_one_sync()) load_operands(schedule, factors);
       if constexpr (Epilogue::kHasLoads) {
         if (warp == 1 && cute::elect_one_sync()) load_inputs(schedule, arguments...);
       }

@@ -16,6 +16,7 @@ enum Conv { kFprop, kDgrad, kWgrad };
 template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2colLoads {
   using Gathered = cute::conditional_t<kGathersB, B, A>;
   using Other = cute::conditional_t<kGathersB, A, B>;
+  using Position = Stage<Tile::kStages>;
   static constexpr int kLine = 64;  // of an operand that is not K-major
 
   // Along one spatial axis.
@@ -65,12 +66,12 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
       else if (!Own::kIsKMajor || kIsB != kGathersB) rows = min(rows, left);
     }
     CUTLASS_DEVICE static uint16_t blocks() { return kIsB ? Tile::sharing_b() : Tile::sharing_a(); }
-    CUTLASS_DEVICE char* target(int stage, int row) const {
-      return (kIsB ? Stages<A, B>::b(stage) : Stages<A, B>::a(stage)) + row * Own::kRowBytes + own * Own::kLineBytes;
+    CUTLASS_DEVICE char* target(Position stage, int row) const {
+      return Stages<A, B>::a(stage.index, stage.ring.bytes) + kIsB * A::kBytes + row * Own::kRowBytes + own * Own::kLineBytes;
     }
 
     // From `k` of the reduction on, at one tap.
-    CUTLASS_DEVICE void load(TensorMap const* maps, uint64_t* barrier, int stage, int s, int r, int k) const {
+    CUTLASS_DEVICE void load(TensorMap const* maps, uint64_t* barrier, Position stage, int s, int r, int k) const {
       CUTLASS_PRAGMA_UNROLL
       for (int row = 0; row < (Own::kIsKMajor ? 1 : Own::kRows); row += kLine) {
         int left = rows - (Own::kIsKMajor ? own : row);
@@ -81,20 +82,20 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
         else cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, blocks(), kNoHint, target(stage, row), inner, s, r, outer);
       }
     }
-    CUTLASS_DEVICE void gather(TensorMap const& map, uint64_t* barrier, int stage, int row, int c, Window at, uint16_t across, uint16_t down) const {
+    CUTLASS_DEVICE void gather(TensorMap const& map, uint64_t* barrier, Position stage, int row, int c, Window at, uint16_t across, uint16_t down) const {
       if constexpr (kSharing == 1) cute::SM90_TMA_LOAD_IM2COL_4D::copy(&map, barrier, target(stage, row), c, at.w, at.h, at.n, across, down);
       else cute::SM90_TMA_LOAD_IM2COL_MULTICAST_4D::copy(&map, barrier, blocks(), target(stage, row), c, at.w, at.h, at.n, across, down);
     }
   };
 
-  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
+  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Position& stage) {
     Share<kGathersB> image(work);
     Share<!kGathersB> other(work);
     int steps = work.steps, rows = image.rows + other.rows;
     auto begin_step = [&](int s, int r, int k) {
       uint64_t* barrier = pipeline.acquire(stage);
       pipeline.full[stage.index].arrive_and_expect_tx(rows * Other::kRowBytes);
-      other.load(arguments.other, barrier, stage.index, s, r, k);
+      other.load(arguments.other, barrier, stage, s, r, k);
       return barrier;
     };
 
@@ -117,7 +118,7 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
         uint64_t* barrier = begin_step(0, 0, pixel);
         CUTLASS_PRAGMA_UNROLL
         for (int box = 0; box < kBoxes; ++box) {
-          if (box * kLine < image.rows) image.gather(arguments.gathered[c[box] == last], barrier, stage.index, box * kLine, c[box], at, across[box], down[box]);
+          if (box * kLine < image.rows) image.gather(arguments.gathered[c[box] == last], barrier, stage, box * kLine, c[box], at, across[box], down[box]);
         }
       }
     } else {
@@ -127,7 +128,7 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
       CUTLASS_PRAGMA_NO_UNROLL
       for (; steps > 0; --steps, ++stage) {
         uint64_t* barrier = begin_step(s, r, c);
-        image.gather(arguments.gathered[0], barrier, stage.index, 0, c, at, reach(arguments, arguments.w, s), reach(arguments, arguments.h, r));
+        image.gather(arguments.gathered[0], barrier, stage, 0, c, at, reach(arguments, arguments.w, s), reach(arguments, arguments.h, r));
         if ((c += Tile::kK) == arguments.channels) c = 0, ++s;
         if (s == arguments.w.taps) s = 0, ++r;
       }

@@ -24,6 +24,7 @@ template <class Tile, class A, class B, class Sum_, Multiply kMultiply, class...
   static constexpr int kBlocks = Tile::kBlocks, kRegisters = Tile::kN * sizeof(Sum) / 8;
   using Sums = Register[kBlocks][kRegisters];
   using Barriers = Pipeline<Tile::kStages>;
+  static constexpr int kStageBytes = Stages<A, B>::kBytes;
   // An instruction takes 32 bytes of B along K.
   static constexpr int kSlices = B::kRowBytes / 32, kSlice = Tile::kK / kSlices;
 
@@ -132,7 +133,7 @@ template <class Tile, class A, class B, class Sum_, Multiply kMultiply, class...
     uint64_t first_a = describe<A>(Stages<A, B>::a(0) + A::offset(row, 0)), first_b = describe<B>(Stages<A, B>::b(0));
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = 0; step < steps; ++step, last = stage.index, ++stage) {
-      uint64_t a = moved(first_a, stage.index * Stages<A, B>::kBytes), b = moved(first_b, stage.index * Stages<A, B>::kBytes);
+      uint64_t a = moved(first_a, stage.index * stage.ring.bytes), b = moved(first_b, stage.index * stage.ring.bytes);
       pipeline.wait(stage);
       if constexpr (kMultiply == kPromoting) {
         Sums partial;
@@ -144,11 +145,11 @@ template <class Tile, class A, class B, class Sum_, Multiply kMultiply, class...
         for (int i = 0; i < kBlocks * kRegisters; ++i) sums[i / kRegisters][i % kRegisters] += partial[i / kRegisters][i % kRegisters];
       } else {
         if constexpr (kMultiply == kFromShared) from_shared<Atom>(sums, a, b, step > 0);
-        else from_registers<Atom, 0>(sums, Stages<A, B>::a(stage.index), row, b, step > 0);
+        else from_registers<Atom, 0>(sums, Stages<A, B>::a(stage.index, stage.ring.bytes), row, b, step > 0);
         cute::warpgroup_wait<1>();
         if (step > 0) release(pipeline, last);
         if constexpr (kMultiply != kFromShared) {
-          from_registers<Atom, 1>(sums, Stages<A, B>::a(stage.index), row, b, true);
+          from_registers<Atom, 1>(sums, Stages<A, B>::a(stage.index, stage.ring.bytes), row, b, true);
           cute::warpgroup_wait<1>();
         }
       }

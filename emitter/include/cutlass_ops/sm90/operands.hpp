@@ -78,8 +78,8 @@ template <int kSize, bool kIsKMajor_, int kRows_, int kBranches, int kDepth_, in
 // The stages of both operands, which follow the barriers in shared memory.
 template <class A, class B> struct Stages {
   static constexpr int kBytes = A::kBytes + B::kBytes;
-  CUTLASS_DEVICE static char* a(int index) { return shared_memory() + kControlBytes + index * kBytes; }
-  CUTLASS_DEVICE static char* b(int index) { return a(index) + A::kBytes; }
+  CUTLASS_DEVICE static char* a(int index, int bytes = kBytes) { return shared_memory() + kControlBytes + index * bytes; }
+  CUTLASS_DEVICE static char* b(int index, int bytes = kBytes) { return a(index, bytes) + A::kBytes; }
 };
 
 template <class A, class B> struct OperandMaps {
@@ -117,8 +117,8 @@ template <class Tile, class A, class B> struct TiledLoads {
     for (int k = work.k; k < work.end; k += Tile::kK, ++stage) {
       uint64_t* barrier = pipeline.acquire(stage);
       pipeline.full[stage.index].arrive_and_expect_tx(bytes);
-      a.load(Stages<A, B>::a(stage.index), barrier, Tile::sharing_a(), hint_a, k / (Tile::kK / A::kDepth), work.end, batch);
-      b.load(Stages<A, B>::b(stage.index), barrier, Tile::sharing_b(), kNoHint, k, work.end, batch);
+      a.load(Stages<A, B>::a(stage.index, stage.ring.bytes), barrier, Tile::sharing_a(), hint_a, k / (Tile::kK / A::kDepth), work.end, batch);
+      b.load(Stages<A, B>::b(stage.index, stage.ring.bytes), barrier, Tile::sharing_b(), kNoHint, k, work.end, batch);
     }
   }
 };

@@ -24,6 +24,8 @@ template <class Tile, bool kIsElastic> struct ClusterSplitK : WholeTiles {
   CUTLASS_DEVICE static int part() { return cute::block_rank_in_cluster(); }
   CUTLASS_DEVICE static Meeting& meeting() { return *reinterpret_cast<Meeting*>(shared_memory() + kScheduleBarriers); }
 
+  CUTLASS_DEVICE static Ring ring(Arguments const& arguments, Ring of_whole_tiles) { return Order::ring(arguments.order, of_whole_tiles); }
+
   CUTLASS_DEVICE static void init(Arguments const& arguments) {
     if (threadIdx.x % 32 == 0) meeting().ready.init(arguments.owners * Tile::kWarps), meeting().arrived.init(1);
   }

@@ -11,6 +11,7 @@ struct WholeTiles {
 
   // For a warp, before the block's threads first meet.
   template <class Arguments> CUTLASS_DEVICE static void init(Arguments const&) {}
+  template <class Arguments> CUTLASS_DEVICE static Ring ring(Arguments const&, Ring of_whole_tiles) { return of_whole_tiles; }
   // The columns of a piece whose sums this block has in the end.
   template <class Arguments> CUTLASS_DEVICE static Work finished(Arguments const&, Work const& work) { return work; }
   // Between a piece's mainloop and its epilogue.
@@ -28,12 +29,18 @@ template <class Tile, bool kIsElastic> struct Stripes : WholeTiles {
     cute::tuple<int, int, int, int> shape;  // M, N, K and the batches
     int slice;                              // If it is not 0, each batch takes the next so many of K.
     int width, wide, tail_width, tiles_n;   // `wide` of the tiles across have `width`, and the others `tail_width`
+    int stages;                             // It and `stage_bytes` fill gaps, so that all this takes three cache lines.
     // These count clusters.
     int64_t count, striped;  // with the tail, and without
     Divisor batch, stripe, breadth, last_breadth, down;
     int length, last_stripe;
     bool is_along_m;
+    int stage_bytes;
   };
+
+  CUTLASS_DEVICE static Ring ring(Arguments const& arguments, Ring of_whole_tiles) {
+    return kIsElastic ? Ring{arguments.stages, arguments.stage_bytes} : of_whole_tiles;
+  }
 
   CUTLASS_DEVICE static Work tile(Arguments const& arguments, int64_t index) {
     int64_t m, n, batch = 0;

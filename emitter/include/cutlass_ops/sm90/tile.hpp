@@ -15,6 +15,7 @@ enum Pairs { kNoPairs, kPairedRows, kPairedColumns, kInterleaved };
 
 // kM and kN count accumulators, and the Map's sides count outputs. In ping-pong the two consumer warpgroups are two
 // teams, which take tiles in turn, so that one's epilogue hides behind the other's mainloop. Otherwise they are one.
+// kStages is the most that a launch can have.
 template <int kM_, int kN_, int kK_, int kStages_, int kClusterM_, int kClusterN_, int kTeams_, Pairs kPairs_, int kSubtileN,
           bool kUnrolls_, int... kShifts>
 struct TileOf {
@@ -48,17 +49,23 @@ struct alignas(16) Work {
   int tile_n, tiles_n;
 };
 
+// How shared memory is cut into the operands' stages. Narrower tiles get more of them, which hide more of a load's latency.
+struct Ring {
+  int stages, bytes;
+};
+
 template <int kStages> struct Stage {
   int index, phase;
+  Ring ring{kStages};
 
   CUTLASS_DEVICE static Stage for_consumer() { return {0, 0}; }
   CUTLASS_DEVICE static Stage for_producer() { return {0, 1}; }  // All stages start empty.
   CUTLASS_DEVICE void operator++() {
-    if (++index == kStages) index = 0, phase ^= 1;
+    if (++index == ring.stages) index = 0, phase ^= 1;
   }
   CUTLASS_DEVICE void skip(int steps) {
     unsigned total = index + steps;
-    index = total % kStages, phase ^= total / kStages & 1;
+    index = total % ring.stages, phase ^= total / ring.stages & 1;
   }
 };
 
@@ -66,9 +73,11 @@ template <int kStages> struct Pipeline {
   cutlass::arch::ClusterTransactionBarrier full[kStages];
   cutlass::arch::ClusterBarrier empty[kStages];
 
-  // Called by a warp.
+  // Called by a warp. If each lane took a barrier, they would take turns all the same, with a fence for each.
   CUTLASS_DEVICE void init(int readers, int writers = 1) {
-    if (int lane = threadIdx.x % 32; lane < kStages) full[lane].init(writers), empty[lane].init(readers);
+    if (!cute::elect_one_sync()) return;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kStages; ++i) full[i].init(writers), empty[i].init(readers);
   }
   CUTLASS_DEVICE uint64_t* acquire(Stage<kStages> stage) {
     empty[stage.index].wait(stage.phase);
