@@ -168,7 +168,8 @@ CASES = {
         [(130, 72, 33), (1, 1, 1), (500, 200, 7)],
     ),
     "copied": (ops.Gemm(api=2), lambda new, m, n, k: {"A": new(m, 2 * k)[:, ::2], "B": new(k, n)}, _PRODUCTS[::2]),
-    "stream_k_3x": (ops.Gemm(api=3, scheduler="stream_k"), _product, _LONG),
+    # An export keeps its example's number of parts, and this K can have only two.
+    "stream_k_3x": (ops.Gemm(api=3, scheduler="stream_k"), _product, [(256, 256, 1024), *_LONG]),
     "serial_3x": (ops.Gemm(api=3, split_k=3), _product, _LONG[:4]),
     "sliced": (configured(elastic(_WHOLE, 96, True), slices=4), _product, [(16, 24, 520), (100, 72, 8), (8, 8, 1000)]),
     "parallel_3x": (

@@ -53,7 +53,8 @@ def assert_plans_as_run_does(project, spec):
             elif isinstance(each, Mapped):
                 sizes = tuple(tuple(map(value, sizes)) for sizes in each.sizes)
                 address = Deferred(each.address.buffer, value(each.address.offset))
-                assert expected.is_unused or (expected.address, *expected[2:]) == (address, *sizes)
+                assert expected.is_unused or (expected.address, *expected[2:-1]) == (address, *sizes)
+                assert each.swizzle == expected.swizzle
             elif isinstance(each, Argument):
                 assert expected in (Deferred(each.name), True)
             elif isinstance(each, Computed):  # tests/compile runs its C++.
