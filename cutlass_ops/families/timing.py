@@ -148,15 +148,18 @@ def receiving_time(size: float, has_four: float, c: Constants = FITTED) -> float
     return size * c.received_byte * (1 - has_four * c.quartering)
 
 
+def throttled_time(time: float, l2_bytes: float) -> float:
+    return time + l2_bytes * _HEAT * time / (time + _HEATING)
+
+
 def launch_time(usage: Usage, busy: float, last: float, c: Constants = FITTED) -> float:
     """If the busiest SM takes so long before its last epilogue, and so long for that."""
     start = c.start + usage.wide.step.doublings * c.cluster_start + usage.is_elastic * c.elastic_start
     start += (usage.wide.waves + usage.tail.waves - usage.idle > 0.5) * c.crowding
     memory = usage.read_bytes * c.read_byte + usage.written_bytes * c.written_byte + usage.reread_bytes * c.reread_byte
     middle = slowest(c.power, busy, memory, receiving_time(usage.received_bytes, usage.has_four, c))
-    middle += usage.l2_bytes * _HEAT * middle / (middle + _HEATING)
     splitting = c.split_start + usage.reread_bytes * c.split_reread_byte + usage.sent_bytes * c.sent_byte
-    return start + middle + usage.is_split * splitting + last
+    return start + throttled_time(middle, usage.l2_bytes) + usage.is_split * splitting + last
 
 
 def time_of(usage: Usage, c: Constants = FITTED) -> float:

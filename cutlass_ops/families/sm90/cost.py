@@ -89,6 +89,7 @@ def _traits(kernel: HopperGemm) -> _Traits:
     outputs, subtile = kernel.tile.m / branches, kernel.team_threads // 2 * kernel.subtile_n
     fewest = outputs * kernel.widths.start / (MAX_PARTS if kernel.is_split else 1)
     start = c.start + kernel.is_elastic * c.elastic_start + kernel.is_split * c.split_start
+    start += math.log2(kernel.cluster_size) * c.cluster_start
     usage = (
         kernel.visitor.formula.cost + len(operands),
         kernel.tile.schedule == "pingpong",
@@ -133,9 +134,9 @@ class Model:
         self._memory_time = self._scale * (
             (self._a.bytes + self._b.bytes) * FITTED.read_byte + self._written * FITTED.written_byte
         )
-        each = self._scale * self.batches * self._depth * timing.receiving_time(1, kernel.cluster_size >= 4)
-        self._a_time = each * a.depth * a.matrix.dtype.bytes * self.m
-        self._b_time = each * b.depth * b.matrix.dtype.bytes * self.n * ceil_div(self.m, self.tile.m)
+        each = self._scale * self.batches * self._depth
+        self._a_received = each * a.depth * a.matrix.dtype.bytes * self.m  # By each column of tiles
+        self._b_received = each * b.depth * b.matrix.dtype.bytes * self.n * ceil_div(self.m, self.tile.m)
 
     @property
     def _written(self) -> float:
@@ -267,8 +268,10 @@ class Model:
         stages = self.kernel.ring_bytes / ((tile.m + width) * depth) if self.kernel.is_elastic else tile.stages or 1
         step = timing.slowest(c.step_power, tile.m * width * depth * c.product, c.latency / stages)
         busy = waves * self._depth * step * (1 + c.droop * min(self._waves(width) / waves, 1))
-        receiving = self._a_time * max(self.n / width, 1) + self._b_time  # Each column of tiles receives all of A.
-        return self._traits.ends + timing.slowest(c.power, busy, self._memory_time, receiving)
+        a, b, (down, across) = self._a_received * max(self.n / width, 1), self._b_received, tile.cluster
+        middle = timing.slowest(c.power, busy, self._memory_time, timing.receiving_time(a + b, down * across >= 4))
+        ends = self._traits.ends + (self._waves(width) > 0.5) * c.crowding
+        return ends + timing.throttled_time(middle, a / across + b / down)
 
     def _waves(self, width: int) -> float:
         """If they were all full."""
