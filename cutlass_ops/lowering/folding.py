@@ -20,7 +20,7 @@ from cutlass_ops.families.fold import FoldProblem
 from cutlass_ops.families.fusion import storing_accumulator
 from cutlass_ops.families.problem import Config, Gpu
 from cutlass_ops.families.schedule import SCRATCH, Schedule
-from cutlass_ops.families.sm90.conv import MIN_CHANNEL_BYTES
+from cutlass_ops.families.sm90.conv import LINE, MIN_CHANNEL_BYTES
 from cutlass_ops.lowering.elementwise import add_after_product
 
 Adding = Callable[[Schedule, ConvProblem, Config, Gpu], None]
@@ -29,8 +29,6 @@ _MAX_WIDTH = 128
 """Of a folded pixel, which one thread holds."""
 _MAX_GROWTH = 64
 """The elements of the folded image for each pixel of the given one."""
-_LINE = 64
-"""The channels of a dgrad's filter that TMA loads at once. The folded one has whole lines, which start aligned."""
 _ONE_TAP = Window((1, 1), (0, 0), (1, 1), False)
 
 
@@ -66,7 +64,7 @@ def add_folded(schedule: Schedule, problem: ConvProblem, config: Config, gpu: Gp
     (down, across), width, sizes = problem.forward_sweeps, _width(problem), problem.sizes
     shape = (sizes["N"], down.positions, (across.positions - 1) * across.stride + across.taps, width)
     if problem.kind == "dgrad":
-        weight = _folded_filter(schedule, problem, round_up(width, _LINE), gpu)
+        weight = _folded_filter(schedule, problem, round_up(width, LINE), gpu)  # Whole lines start aligned.
         window = replace(_ONE_TAP, stride=(1, across.stride))
         folded, sums = (schedule.reserve(SCRATCH, F32, each) for each in (shape, problem.shape))
         add_conv(

@@ -55,9 +55,9 @@ from cutlass_ops.families.sm90.tiling import Columns, box_settings, stripe_setti
 
 _MAX_CORNER, _MAX_REACH, _MAX_STRIDE = 127, 254, 8
 """The limits of TMA's im2col mode in two dimensions."""
-_LINE = 64
-"""Of an operand that is not K-major."""
-WGRAD_CHANNELS = _LINE
+LINE = 64
+"""The channels that TMA loads at once of an operand that is not K-major."""
+WGRAD_CHANNELS = LINE
 """Each tap has whole lines of a tile's sums."""
 MIN_CHANNEL_BYTES = 64
 """A 3.x step takes 128 bytes of channels. With less than half of that, 2.x is faster."""
@@ -300,8 +300,8 @@ class HopperConvFamily(Family[ImplicitGemm]):
 
     def objection(self, config: Config) -> str | None:
         kernel = self.kernel(config)
-        if not kernel.sides[1].is_k_major and kernel.tile.n % _LINE:
-            return f"a gradient's tile has an n that is a multiple of {_LINE}, not {kernel.tile.n}"
+        if not kernel.sides[1].is_k_major and kernel.tile.n % LINE:
+            return f"a gradient's tile has an n that is a multiple of {LINE}, not {kernel.tile.n}"
         return wgmma_objection(kernel) or tiling_objection(kernel, config)
 
     def cost(self, config: Config, limit: float) -> Estimate:
@@ -319,6 +319,6 @@ class HopperConvFamily(Family[ImplicitGemm]):
         settings |= {"k": seen.k, "slice": seen.slice, "channels": self._channels(kernel.tile.k)}
         settings |= box_settings(kernel, m, n, columns) | {"is_beside": self.problem.is_beside}
         ends = {"A.last_line": m, "B.last_line": (n - 1) % columns.width + 1, "last_channels": conv.b.shape[3]}
-        settings |= {name: rows % _LINE for name, rows in ends.items()}
+        settings |= {name: rows % LINE for name, rows in ends.items()}
         across = tiles_across(kernel, columns, config, n)
         add_conv_launch(schedule, kernel, self.problem, seen, settings, tiles_n=across)

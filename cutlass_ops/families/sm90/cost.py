@@ -19,6 +19,7 @@ from cutlass_ops.families import timing
 from cutlass_ops.families.family import Estimate
 from cutlass_ops.families.problem import ANY, Config, GemmProblem, Gpu
 from cutlass_ops.families.sm90.kernels import MAX_PARTS, HopperGemm, Side
+from cutlass_ops.families.sm90.rules import MAX_COLUMNS
 from cutlass_ops.families.sm90.tiling import Order, may_have_tail, owners_of, split_objection, useful_widths, with_tail
 from cutlass_ops.families.stream_k import Sharing
 from cutlass_ops.families.timing import FITTED, Step, Tiles, Usage
@@ -153,11 +154,11 @@ class Model:
             b, self._b, ceil_div(self.n, b.branches), width // b.branches
         )
         depth, received = tile.k * kernel.b.dtype.bytes, a_bytes + b_bytes
-        elements = self._traits.outputs * width / owners
+        elements, across = self._traits.outputs * width / owners, ceil_div(width, MAX_COLUMNS)
         step = Step(
             tile.m * max(width, decoding_columns(kernel)) * depth,
-            depth // 32 * tile.m * 2 // kernel.team_threads,
-            received + tile.m // 64 * (64 + width) * depth,
+            across * depth // 32 * tile.m * 2 // kernel.team_threads,
+            received + tile.m // 64 * (64 * across + width) * depth,
             a_lines + b_lines,
             a_gathered + b_gathered,
             a_straddling + b_straddling,

@@ -36,7 +36,7 @@ from cutlass_ops.emitter.cpp import boolean, template
 from cutlass_ops.emitter.kernels import CLUSTER_PARTS, DirectKernel, Matrix
 from cutlass_ops.emitter.visitor import Placement, Staged, Team, alias_of, members_of, running
 from cutlass_ops.families.sm90.copies import MAX_GROUP, Scaling, gathered_rows, joined
-from cutlass_ops.families.sm90.rules import MAX_STAGES, SHARED_BYTES, WgmmaKernel, macros_for
+from cutlass_ops.families.sm90.rules import MAX_COLUMNS, MAX_STAGES, SHARED_BYTES, WgmmaKernel, macros_for
 
 EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 """`cute::TMA::CacheHintSm90`"""
@@ -78,6 +78,11 @@ _PAIRS = {None: "kNoPairs", "rows": "kPairedRows", "columns": "kPairedColumns", 
 
 BoxKinds = Literal["kWholeBoxes", "kShortLastBox", "kTailBoxes", "kRaggedK", "kNoBoxes"]
 """`Boxes` in operands.hpp"""
+
+
+def _instructions(width: int) -> tuple[int, ...]:
+    """The columns of each that a tile takes. A second one starts with a line of B in either layout."""
+    return (width,) if width <= MAX_COLUMNS else (MAX_COLUMNS // 2, width - MAX_COLUMNS // 2)
 
 
 def _take_turns(windows: Sequence[KernelOperand]) -> bool:
@@ -174,7 +179,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     @property
     def macros(self) -> tuple[str, ...]:
-        return macros_for([self._chunk] if self.scaling else self.widths)
+        return macros_for([self._chunk] if self.scaling else itertools.chain(*map(_instructions, self.widths)))
 
     @property
     def cluster_size(self) -> int:
@@ -194,8 +199,15 @@ class HopperGemm(WgmmaKernel, DirectKernel):
         decoded = _DECODED_REGISTERS * (self.b.dtype.bytes == 2)
         return super().accumulator_registers + (self._chunk // 2 + decoded if self.scaling else 0)
 
+    @property
+    def max_n(self) -> int:
+        is_plain = self._multiply == "kFromShared" and not (self.scaling or self.pairs or self.is_split)
+        return MAX_COLUMNS * 3 // 2 if is_plain and self.tile.schedule == "cooperative" else MAX_COLUMNS
+
     def tile_objection(self) -> str | None:
         tile, blocks = self.tile, self.visitor.blocks
+        if self.sides[1].lines > MAX_COLUMNS:
+            return f"a block loads {MAX_COLUMNS} columns at most, so a tile of {tile.label} needs a cluster along M"
         if self.scaling and tile.k % MAX_GROUP:
             return f"for quantised operands the tile's k must be 128 or 256, but it is {tile.k}"
         if self.is_split and (tile.cluster != (1, 1) or (self.scaling and tile.schedule != "cooperative")):
@@ -226,6 +238,8 @@ class HopperGemm(WgmmaKernel, DirectKernel):
         """That a launch can give its tiles. A far narrower one would waste the stages."""
         if not self.is_elastic:
             return range(self.tile.n, self.tile.n + 1)
+        if self.tile.n > MAX_COLUMNS:
+            return range(MAX_COLUMNS + self._granule, self.tile.n + 1, self._granule)
         return range(max(self.tile.n // 4 // self._granule, 1) * self._granule, self.tile.n + 1, self._granule)
 
     @cached_property
@@ -376,6 +390,8 @@ class HopperGemm(WgmmaKernel, DirectKernel):
         return "kPromoting" if self.promotes else "kFromShared"
 
     def _atom(self, width: int) -> str:
+        if width > MAX_COLUMNS:
+            return template("SideBySide", map(self._atom, _instructions(width)))
         source = "SS" if self._multiply in ("kFromShared", "kPromoting") else "RS"
         types: list[DType] = [self.accumulator, self.a.dtype if source == "SS" else self.b.dtype, self.b.dtype]
         atom = (

@@ -38,6 +38,8 @@ _SLOTS: dict[OperandKind, OperandKind] = {"load": "C", "store": "D"}
 _STAGED_TYPES = (U8, I8, I32, *FP8, F16, BF16, F32, TF32)
 """An epilogue's matrix of any other type is loaded and stored by the threads, without TMA."""
 
+MAX_COLUMNS = 256
+"""Of a WGMMA instruction. A TMA box has as many lines at most."""
 _MAX_ACCUMULATOR_REGISTERS = 208
 _MIN_STAGES, MAX_STAGES = 3, 12
 """A line store gives way if it would leave fewer than the first."""
@@ -107,6 +109,11 @@ class WgmmaKernel(GemmKernel):
         """What the tile's k can be."""
         sizes = (self.a.dtype.bytes, self.b.dtype.bytes)
         return tuple(k for k in (16, 32, 64, 128, 256) if k * min(sizes) >= 64 and k * max(sizes) <= 512)
+
+    @property
+    def max_n(self) -> int:
+        """Of the tile."""
+        return MAX_COLUMNS
 
     def tile_objection(self) -> str | None:
         """Beside those to any WGMMA kernel."""
@@ -232,10 +239,10 @@ def wgmma_objection(kernel: WgmmaKernel) -> str | None:
             f'stream-K and serial split-K need a cooperative tile, such as {nearest}; split_k=("parallel", n) takes any'
         )
     rows, columns = kernel.team_threads // (1 if kernel.pairs == "rows" else 2), 16 if kernel.output_n == tile.n else 32
-    if tile.m not in (64, 128, 256) or tile.m % rows or tile.n % columns or tile.n > 256:
+    if tile.m not in (64, 128, 256) or tile.m % rows or tile.n % columns or tile.n > kernel.max_n:
         return (
             f"a {tile.schedule} tile needs an m of {rows} to 256 in powers of two and an n that is a multiple of"
-            f" {columns} up to 256, but it is {tile.label}"
+            f" {columns} up to {kernel.max_n}, but it is {tile.label}"
         )
     if any(not each.constants[1] or tile.n % each.constants[1] for each in kernel.visitor.shifted):
         return f"the epilogue reads columns that a tile of {tile.label} would part"

@@ -67,7 +67,7 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
     }
     CUTLASS_DEVICE static uint16_t blocks() { return kIsB ? Tile::sharing_b() : Tile::sharing_a(); }
     CUTLASS_DEVICE char* target(Position stage, int row) const {
-      return Stages<A, B>::a(stage.index, stage.ring.bytes) + kIsB * A::kBytes + row * Own::kRowBytes + own * Own::kLineBytes;
+      return (kIsB ? Stages<A, B>::b : Stages<A, B>::a)(stage.index, stage.ring.bytes) + row * Own::kRowBytes + own * Own::kLineBytes;
     }
 
     // From `k` of the reduction on, at one tap.

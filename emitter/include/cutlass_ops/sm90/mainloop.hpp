@@ -17,6 +17,11 @@ enum Multiply {
   kTransposing,  // and tf32 that is not K-major, which WGMMA cannot read.
 };
 
+// An instruction has at most 256 columns, so a wider tile takes two.
+template <class Left, class Right> struct SideBySide {
+  using CRegisters = char[sizeof(typename Left::CRegisters) + sizeof(typename Right::CRegisters)];
+};
+
 // There is an atom for each width that a launch can give its tiles.
 template <class Tile, class A, class B, class Sum_, Multiply kMultiply, class... Atoms> struct MainloopOf {
   using Sum = Sum_;
@@ -27,6 +32,7 @@ template <class Tile, class A, class B, class Sum_, Multiply kMultiply, class...
   static constexpr int kStageBytes = Stages<A, B>::kBytes;
   // An instruction takes 32 bytes of B along K.
   static constexpr int kSlices = B::kRowBytes / 32, kSlice = Tile::kK / kSlices;
+  template <class Atom> static constexpr int kColumns = 2 * sizeof(typename Atom::CRegisters) / sizeof(Sum);
 
   template <class Operand> CUTLASS_DEVICE static uint64_t describe(char const* start) {
     cute::GmmaDescriptor descriptor;
@@ -91,13 +97,20 @@ template <class Tile, class A, class B, class Sum_, Multiply kMultiply, class...
     Atom::fma(factors..., sums[kIndices]..., gmma::ScaleOut(adds));
   }
 
+  template <class Atom> CUTLASS_DEVICE static void issue(Atom, Register* sums, bool adds, uint64_t a, uint64_t b) {
+    issue<Atom>(cute::make_int_sequence<sizeof(typename Atom::CRegisters) / 4>{}, sums, adds, a, b);
+  }
+  template <class Left, class Right> CUTLASS_DEVICE static void issue(SideBySide<Left, Right>, Register* sums, bool adds, uint64_t a, uint64_t b) {
+    issue(Left{}, sums, adds, a, b);
+    issue(Right{}, sums + sizeof(typename Left::CRegisters) / 4, adds, a, moved(b, B::offset(kColumns<Left>, 0)));
+  }
+
   template <class Atom> CUTLASS_DEVICE static void from_shared(Sums& sums, uint64_t a, uint64_t b, bool adds) {
     cute::warpgroup_arrive();
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kSlices * kBlocks; ++i) {
       int k = i / kBlocks * kSlice, block = i % kBlocks;
-      issue<Atom>(cute::make_int_sequence<sizeof(typename Atom::CRegisters) / 4>{}, sums[block], adds || k > 0,
-                  moved(a, A::offset(block * Tile::Map::kSubtileM, k)), moved(b, B::offset(0, k)));
+      issue(Atom{}, sums[block], adds || k > 0, moved(a, A::offset(block * Tile::Map::kSubtileM, k)), moved(b, B::offset(0, k)));
     }
     cute::warpgroup_commit_batch();
   }
@@ -129,7 +142,7 @@ template <class Tile, class A, class B, class Sum_, Multiply kMultiply, class...
   int last = 0;
 
   template <class Atom> CUTLASS_DEVICE bool multiply(Sums& sums, int width, int steps) {
-    if (sizeof...(Atoms) > 1 && width != 2 * sizeof(typename Atom::CRegisters) / sizeof(Sum)) return false;
+    if (sizeof...(Atoms) > 1 && width != kColumns<Atom>) return false;
     uint64_t first_a = describe<A>(Stages<A, B>::a(0) + A::offset(row, 0)), first_b = describe<B>(Stages<A, B>::b(0));
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = 0; step < steps; ++step, last = stage.index, ++stage) {
