@@ -51,7 +51,7 @@ _WHOLE = (
     (128, 128, 1, ALONE, "pingpong"),
     *((128, 192, 1, cluster, "pingpong") for cluster in (ALONE, DOWN, ACROSS)),
     *((128, 64, 1, cluster, "cooperative") for cluster in (ALONE, DOWN)),
-    *((128, n, 1, cluster, "cooperative") for n in (128, 256) for cluster in (ALONE, DOWN, ACROSS)),
+    *((128, n, 1, cluster, "cooperative") for n in (128, 256, 320) for cluster in (ALONE, DOWN, ACROSS)),
     *((128, 128, 1, cluster, "cooperative") for cluster in ((1, 4), (2, 2), (4, 2))),
     (128, 256, 1, (1, 4), "cooperative"),
     *((128, 160, 1, cluster, "cooperative") for cluster in (ALONE, DOWN)),

@@ -72,6 +72,8 @@ _CONTROL_BYTES, _LINE_BYTES = 1024, 128
 _MAX_CHUNK, _DECODED_REGISTERS = 128, 32
 _MAX_GATHERING_N = 192
 """Four warpgroups start with 128 registers a thread, and ptxas wants one WGMMA to fit in those."""
+_MAX_WIDE_N = 320
+"""A wider tile gains next to nothing over two of ping-pong."""
 _MAX_UNROLLED_COST = 16
 """Of a formula. Unrolling gains up to a tenth where K is short, but next to nothing for a gated one."""
 _PAIRS = {None: "kNoPairs", "rows": "kPairedRows", "columns": "kPairedColumns", "interleaved": "kInterleaved"}
@@ -202,7 +204,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     @property
     def max_n(self) -> int:
         is_plain = self._multiply == "kFromShared" and not (self.scaling or self.pairs or self.is_split)
-        return MAX_COLUMNS * 3 // 2 if is_plain and self.tile.schedule == "cooperative" else MAX_COLUMNS
+        return _MAX_WIDE_N if is_plain and self.tile.schedule == "cooperative" else MAX_COLUMNS
 
     def tile_objection(self) -> str | None:
         tile, blocks = self.tile, self.visitor.blocks

@@ -14,7 +14,7 @@ from cutlass_ops.families.sm90.kernels import MAX_PARTS, HopperGemm
 Order = tuple[int, int]
 """The swizzle, which is the most clusters across a stripe, and the raster order, which is its direction."""
 
-_WIDEST = (32, 64, 96, 128, 160, 192, 256, 320, 384)
+_WIDEST = (32, 64, 96, 128, 160, 192, 256, 320)
 
 
 class Columns(NamedTuple):

@@ -30,8 +30,8 @@ template <class Tile, class A, class B, class Copies> struct AssistedLoads {
 
   CUTLASS_DEVICE static void prefetch_maps(Arguments const& arguments) { Tiled::prefetch_maps(arguments.tiled); }
 
-  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
-    Tiled{}.load(arguments.tiled, work, pipeline, stage);
+  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Producer<Tile>& producer) {
+    Tiled{}.load(arguments.tiled, work, producer);
   }
 
   CUTLASS_DEVICE static void assist(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {

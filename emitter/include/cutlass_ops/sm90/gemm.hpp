@@ -12,7 +12,7 @@
 
 namespace cutlass_ops::sm90 {
 
-// From the warp that deals out the work to all others, each of which reads every piece.
+// From the warp that deals out the work to the others, each of which reads every piece.
 struct Queue {
   static constexpr int kLength = 4;
   using Position = Stage<kLength>;
@@ -86,15 +86,21 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
     control().queue.push(position, {-1});
   }
 
-  CUTLASS_DEVICE static void load_operands(Dealing const& schedule, typename Loads::Arguments const& factors) {
-    auto position = Queue::Position::for_consumer();
-    auto stage = Stage<Tile::kStages>::for_producer();
-    stage.ring = ring(schedule);
+  // It works out its own pieces where one thread can, which is sooner than the queue would bring the first.
+  CUTLASS_DEVICE static void load_operands(Dealing const& schedule, typename Loads::Arguments const& factors, bool is_beside) {
+    Producer<Tile> producer{control().stages, is_beside};
+    producer.stage.ring = ring(schedule);
     Loads loads;
-    for (Work work; control().queue.template pop<false>(position, work);) loads.load(factors, work, control().stages, stage);
+    if constexpr (Schedule::kReadsGroups) {
+      producer.start();
+      auto position = Queue::Position::for_consumer();
+      for (Work work; control().queue.template pop<false>(position, work);) loads.load(factors, work, producer);
+    } else {
+      Schedule::deal(schedule, [&](Work const& work) { loads.load(factors, work, producer); });
+    }
     // The other blocks of the cluster still arrive on this one's barriers.
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = 0; Tile::kCluster > 1 && i < stage.ring.stages; ++i, ++stage) control().stages.acquire(stage);
+    for (int i = 0; Tile::kCluster > 1 && i < producer.stage.ring.stages; ++i, ++producer.stage) control().stages.acquire(producer.stage);
   }
 
   CUTLASS_DEVICE static void assist(typename Loads::Arguments const& factors) {
@@ -149,13 +155,10 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
 
   CUTLASS_DEVICE static void run(Dealing const& schedule, typename Loads::Arguments const& factors, typename Operands::Arguments const&... arguments) {
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    // A launch that runs beside the one before may start at once, as that has waited. But it must not end sooner.
     bool is_beside = false;
     if constexpr (kMayRunBeside<Loads>) is_beside = factors.is_beside;
-    auto wait_for_operands = [=] { is_beside ? let_successor_start() : wait_for_predecessor(); };
-    if (warp == 0) Loads::prefetch_maps(factors);
     if (warp == 1) control().inputs.init(Tile::kWarps), Schedule::init(schedule);
-    if (warp == 2) control().queue.pipeline.init(8 + 1 + Epilogue::kHasLoads + kAssistants<Loads>);
+    if (warp == 2) control().queue.pipeline.init(8 + Schedule::kReadsGroups + Epilogue::kHasLoads + kAssistants<Loads>);
     if (warp == 3) control().stages.init(Tile::kWarps * Tile::kCluster, 1 + 32 * kAssistants<Loads>);
     cutlass::arch::fence_barrier_init();
     if constexpr (kHasCluster) cute::cluster_arrive_relaxed();
@@ -163,10 +166,13 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
 
     if (warp < 4) {
       cutlass::arch::warpgroup_reg_dealloc<kHasFourth ? kSpare : 40>();
+      if (warp == 0) {
+        if (cute::elect_one_sync()) load_operands(schedule, factors, is_beside);
+        return;
+      }
       if (warp == 2) deal(schedule);
       if constexpr (kHasCluster) cute::cluster_wait();
-      wait_for_operands();
-      if (warp == 0 && cute::elect_one_sync()) load_operands(schedule, factors);
+      wait_for_operands(is_beside);
       if constexpr (Epilogue::kHasLoads) {
         if (warp == 1 && cute::elect_one_sync()) load_inputs(schedule, arguments...);
       }
@@ -179,13 +185,14 @@ template <class Tile, class Schedule, class Loads, class Mainloop, class Formula
       if constexpr (kHasFourth) {
         cutlass::arch::warpgroup_reg_dealloc<kSpare>();
         if constexpr (kHasCluster) cute::cluster_wait();
-        wait_for_operands();
+        wait_for_operands(is_beside);
         assist(factors);
       }
     } else {
+      if (warp == 4 && cute::elect_one_sync()) Loads::prefetch_maps(factors);
       cutlass::arch::warpgroup_reg_alloc<kHasFourth ? 256 - kSpare : 232>();
       if constexpr (kHasCluster) cute::cluster_wait();
-      wait_for_operands();
+      wait_for_operands(is_beside);
       consume(warp / 4 - 1, schedule, arguments...);
     }
   }

@@ -54,7 +54,7 @@ enum Cut { kCutRows, kCutColumns, kCutK };
 
 // One product that running totals cut. With kHasRest, what lies past the last group is one more, whose sums are zero.
 template <class Tile, Cut kCut, bool kHasRest, int kRemainders> struct CutGroups : WholeTiles {
-  static constexpr bool kMayBeEmpty = kCut == kCutK || kHasRest;
+  static constexpr bool kMayBeEmpty = kCut == kCutK || kHasRest, kReadsGroups = true;
   struct Arguments {
     cute::tuple<int, int, int> shape;
     bool is_along_m;
@@ -87,7 +87,7 @@ template <class Tile, Cut kCut, bool kHasRest, int kRemainders> struct CutGroups
 
 // Lists of matrices, whose shapes are in a table on the device.
 template <class Tile> struct ListedGroups : WholeTiles {
-  static constexpr bool kMayBeEmpty = true;
+  static constexpr bool kMayBeEmpty = true, kReadsGroups = true;
   struct Arguments {
     cute::tuple<int, int, int> const* shapes;
     int groups;

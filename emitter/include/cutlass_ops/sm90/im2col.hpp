@@ -34,7 +34,8 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
   };
 
   CUTLASS_DEVICE static void prefetch_maps(Arguments const& arguments) {
-    if (int lane = threadIdx.x % 32; lane < 3 + (kConv == kWgrad)) prefetch(lane < 2 ? arguments.other[lane] : arguments.gathered[lane - 2]);
+    for (TensorMap const& map : arguments.other) prefetch(map);
+    for (TensorMap const& map : arguments.gathered) prefetch(map);
   }
 
   // Where a window starts in the image.
@@ -88,13 +89,13 @@ template <class Tile, class A, class B, Conv kConv, bool kGathersB> struct Im2co
     }
   };
 
-  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Position& stage) {
+  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Producer<Tile>& producer) {
+    Position& stage = producer.stage;
     Share<kGathersB> image(work);
     Share<!kGathersB> other(work);
     int steps = work.steps, rows = image.rows + other.rows;
     auto begin_step = [&](int s, int r, int k) {
-      uint64_t* barrier = pipeline.acquire(stage);
-      pipeline.full[stage.index].arrive_and_expect_tx(rows * Other::kRowBytes);
+      uint64_t* barrier = producer.begin_step(rows * Other::kRowBytes);
       other.load(arguments.other, barrier, stage, s, r, k);
       return barrier;
     };

@@ -51,26 +51,37 @@ template <int kSize, bool kIsKMajor_, int kRows_, int kBranches, int kDepth_, in
     }
     CUTLASS_DEVICE int bytes() const { return kBoxes == kNoBoxes ? 0 : real * (kBytes / kRows); }
 
-    CUTLASS_DEVICE void load(char* stage, uint64_t* barrier, uint16_t blocks, uint64_t hint, int k, int end, int batch) const {
+    // Calls transfer(map, place, x) for each box. Its place is within the stage.
+    template <class Transfer> CUTLASS_DEVICE void for_each_box(int k, Transfer transfer) const {
       if (kBoxes == kNoBoxes || (kIsKMajor && map == nullptr)) return;
-      int line = (kIsKMajor ? row : k) + own;
-      Ragged ragged(line, end, kDepth / kSharing);
       CUTLASS_PRAGMA_UNROLL
       for (int along = 0; along < (kIsKMajor ? kDepth : kRows); along += kLine) {
         if (!kIsKMajor && along >= real) break;
         CUTLASS_PRAGMA_UNROLL
         for (int branch = 0; branch < kBranches; ++branch) {
-          char* target = stage + own * kLineBytes + (kIsKMajor ? offset(branch * kRows, along) : offset(branch * kRows + along, 0));
-          TensorMap const* from = map + branch * kKinds;
-          int x = (kIsKMajor ? k : row) + along;
-          auto copy = [&](auto... rest) {
-            if constexpr (kSharing == 1) cute::SM90_TMA_LOAD::copy(from, barrier, hint, target, x, rest...);
-            else cute::SM90_TMA_LOAD_MULTICAST::copy(from, barrier, blocks, hint, target, x, rest...);
-          };
-          if constexpr (kBoxes == kRaggedK) copy(ragged.line, ragged.end, int(Ragged::kFar));
-          else copy(line, batch);
+          unsigned place = own * kLineBytes + (kIsKMajor ? offset(branch * kRows, along) : offset(branch * kRows + along, 0));
+          transfer(map + branch * kKinds, place, (kIsKMajor ? k : row) + along);
         }
       }
+    }
+    CUTLASS_DEVICE int line(int k) const { return (kIsKMajor ? row : k) + own; }
+
+    CUTLASS_DEVICE void prefetch(int k, int batch) const {
+      if constexpr (kBoxes != kRaggedK) {
+        for_each_box(k, [&](TensorMap const* from, unsigned, int x) { cute::SM90_TMA_LOAD_3D::PREFETCH::copy(from, x, line(k), batch); });
+      }
+    }
+
+    CUTLASS_DEVICE void load(char* stage, uint64_t* barrier, uint16_t blocks, uint64_t hint, int k, int end, int batch) const {
+      Ragged ragged(line(k), end, kDepth / kSharing);
+      for_each_box(k, [&](TensorMap const* from, unsigned place, int x) {
+        auto copy = [&](auto... rest) {
+          if constexpr (kSharing == 1) cute::SM90_TMA_LOAD::copy(from, barrier, hint, stage + place, x, rest...);
+          else cute::SM90_TMA_LOAD_MULTICAST::copy(from, barrier, blocks, hint, stage + place, x, rest...);
+        };
+        if constexpr (kBoxes == kRaggedK) copy(ragged.line, ragged.end, int(Ragged::kFar));
+        else copy(line(k), batch);
+      });
     }
   };
 };
@@ -91,6 +102,33 @@ template <class Loads> constexpr int kAssistants = 0;
 // Whether their arguments have `is_beside`.
 template <class Loads> constexpr bool kMayRunBeside = false;
 
+// A launch that runs beside the one before may start at once, as that has waited. But it must not end sooner.
+CUTLASS_DEVICE void wait_for_operands(bool is_beside) { is_beside ? let_successor_start() : wait_for_predecessor(); }
+
+// The thread that loads the operands. It waits for the launch before only when its first step is ready to go, since
+// all that leads there takes half a microsecond.
+template <class Tile> struct Producer {
+  Pipeline<Tile::kStages>& pipeline;
+  bool is_beside, has_started = false;
+  Stage<Tile::kStages> stage = Stage<Tile::kStages>::for_producer();
+
+  CUTLASS_DEVICE void start() {
+    if (has_started) return;
+    // It is alone in its warp, which CuTe's wait does not allow.
+    if constexpr (Tile::kCluster > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
+    wait_for_operands(is_beside);
+    has_started = true;
+  }
+
+  // Returns the barrier on which so many bytes are to arrive.
+  CUTLASS_DEVICE uint64_t* begin_step(int bytes) {
+    uint64_t* barrier = pipeline.acquire(stage);
+    pipeline.full[stage.index].arrive_and_expect_tx(bytes);
+    start();
+    return barrier;
+  }
+};
+
 template <class Tile, class A, class B> struct TiledLoads {
   using Maps = OperandMaps<A, B>;
   struct Arguments {
@@ -100,23 +138,25 @@ template <class Tile, class A, class B> struct TiledLoads {
   };
 
   CUTLASS_DEVICE static void prefetch_maps(Arguments const& arguments) {
-    if (int lane = threadIdx.x % 32; lane < A::kMaps + B::kMaps) prefetch(reinterpret_cast<TensorMap const*>(&arguments.maps)[lane]);
+    for (TensorMap const& map : arguments.maps.a) prefetch(map);
+    for (TensorMap const& map : arguments.maps.b) prefetch(map);
   }
 
-  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
-    load(arguments.maps, arguments.hint_a, work.width != arguments.width, work.batch, work, pipeline, stage);
+  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Producer<Tile>& producer) {
+    load(arguments.maps, arguments.hint_a, work.width != arguments.width, work.batch, work, producer);
   }
 
-  CUTLASS_DEVICE static void load(Maps const& maps, uint64_t hint_a, bool is_tail, int batch, Work const& work,
-                                  Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
+  CUTLASS_DEVICE static void load(Maps const& maps, uint64_t hint_a, bool is_tail, int batch, Work const& work, Producer<Tile>& producer) {
     constexpr int kSpread = Tile::kPairs == kInterleaved ? 2 : 1;
     typename A::Share a(maps.a, work.row, work.m, A::kRows, false, Tile::y());
     typename B::Share b(maps.b, kSpread * work.column, kSpread * work.n, kSpread * work.width, is_tail, Tile::x());
     int bytes = a.bytes() + b.bytes();
+    // L2 always has the latest bytes, so this need not wait. Further steps would hold up the first.
+    if (!producer.has_started && work.k < work.end) a.prefetch(work.k / (Tile::kK / A::kDepth), batch), b.prefetch(work.k, batch);
+    auto& stage = producer.stage;
     CUTLASS_PRAGMA_NO_UNROLL
     for (int k = work.k; k < work.end; k += Tile::kK, ++stage) {
-      uint64_t* barrier = pipeline.acquire(stage);
-      pipeline.full[stage.index].arrive_and_expect_tx(bytes);
+      uint64_t* barrier = producer.begin_step(bytes);
       a.load(Stages<A, B>::a(stage.index, stage.ring.bytes), barrier, Tile::sharing_a(), hint_a, k / (Tile::kK / A::kDepth), work.end, batch);
       b.load(Stages<A, B>::b(stage.index, stage.ring.bytes), barrier, Tile::sharing_b(), kNoHint, k, work.end, batch);
     }
@@ -134,14 +174,14 @@ template <class Tile, class A, class B> struct SummedLoads {
 
   CUTLASS_DEVICE static void prefetch_maps(Arguments const& arguments) { First::prefetch_maps(arguments.first); }
 
-  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
+  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Producer<Tile>& producer) {
     CUTLASS_PRAGMA_NO_UNROLL
     for (int second = 0; second < 2; ++second) {
       Work part = work;
       if (second) part.k = max(work.k - arguments.border, 0), part.end -= arguments.border;
       else part.end = min(work.end, arguments.border);
       First::load(second ? arguments.second : arguments.first.maps, arguments.first.hint_a, work.width != arguments.first.width,
-                  work.batch, part, pipeline, stage);
+                  work.batch, part, producer);
     }
   }
 };
@@ -155,14 +195,14 @@ template <class Tile, class A, class B> struct ListedLoads {
 
   CUTLASS_DEVICE static void prefetch_maps(Arguments const&) {}
 
-  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Pipeline<Tile::kStages>& pipeline, Stage<Tile::kStages>& stage) {
+  CUTLASS_DEVICE void load(Arguments const& arguments, Work const& work, Producer<Tile>& producer) {
     auto const& maps = arguments.table[work.batch];
     if (work.batch != acquired) {
       for (TensorMap const& map : maps.a) acquire(map);
       for (TensorMap const& map : maps.b) acquire(map);
       acquired = work.batch;
     }
-    TiledLoads<Tile, A, B>::load(maps, kNoHint, false, 0, work, pipeline, stage);
+    TiledLoads<Tile, A, B>::load(maps, kNoHint, false, 0, work, producer);
   }
 };
 

@@ -6,8 +6,9 @@ namespace cutlass_ops::sm90 {
 
 // What most schedules leave as it is.
 struct WholeTiles {
-  static constexpr bool kMayBeEmpty = false;  // whether a piece can have no steps
-  static constexpr bool kSplits = false;      // whether the blocks of a cluster each take a stretch of one tile's K
+  static constexpr bool kMayBeEmpty = false;   // whether a piece can have no steps
+  static constexpr bool kSplits = false;       // whether the blocks of a cluster each take a stretch of one tile's K
+  static constexpr bool kReadsGroups = false;  // whether dealing takes a whole warp, and waits for the launch before
 
   // For a warp, before the block's threads first meet.
   template <class Arguments> CUTLASS_DEVICE static void init(Arguments const&) {}
