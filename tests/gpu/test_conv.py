@@ -123,6 +123,15 @@ def test_clusters(kind):
 
 
 @each_kind
+@pytest.mark.parametrize("swaps", [False, sweep(True)])
+def test_a_tile_that_takes_two_instructions(kind, swaps):
+    require_hopper()
+    for geometry in geometries(6, (64, 200, 392), (72, 328)):
+        plan = configured(fixed(kind, 3, tile=Tile(128, 320, 64, cluster=(2, 1))), width=320, swaps=swaps)
+        assert "conv_3x" in check_conv(plan, kind, geometry) or (kind == "dgrad" and max(geometry.stride) > 1)
+
+
+@each_kind
 @pytest.mark.parametrize(
     ("tile", "swaps", "splits"),
     [

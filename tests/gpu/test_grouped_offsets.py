@@ -266,7 +266,9 @@ def test_other_types_in_both_forms(a, b, options):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    "tile", [Tile(128, 256, 64, cluster=(2, 1)), Tile(128, 192, 64, cluster=(2, 2)), Tile(64, 64, 128)], ids=str
+    "tile",
+    [*(Tile(128, n, 64, cluster=(2, 1)) for n in (256, 320)), Tile(128, 192, 64, cluster=(2, 2)), Tile(64, 64, 128)],
+    ids=str,
 )
 def test_other_tiles(tile):
     require_hopper()

@@ -1,4 +1,4 @@
-"""Streams, graphs and refusals. All of it runs on the plain f16 kernels."""
+"""Streams, graphs and refusals."""
 
 import os
 import subprocess
@@ -6,8 +6,11 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cutlass_ops as ops
+from tests.convolutions import channels_last
+from tests.exports import elastic
 from tests.gpu.support import DEVICE, Guarded, assert_matches, launched, ones, product, quarters, require_hopper
 
 BUSY_CYCLES = 400_000_000
@@ -35,18 +38,47 @@ def test_run_is_ordered_on_its_stream_and_does_not_wait(api, how):
     assert (D == 64).all()
 
 
-def test_a_chain_of_dependent_launches(api):
+def chained(step, start):
     """Hopper kernels start before their predecessor ends, and must still see all that it wrote."""
-    plan = ops.Gemm(api=api, element_D="f16")
-    shift = torch.eye(512, device=DEVICE).roll(1, 1).half()
-    start = quarters(512, 512)
     x, y = start.clone(), torch.empty_like(start)
-    plan.run(x, shift, D=y)
+    step(x, y)
     torch.cuda._sleep(BUSY_CYCLES // 10)  # So that they queue up behind each other.
     for _ in range(100):
-        plan.run(x, shift, D=y)
+        step(x, y)
         x, y = y, x
-    assert torch.equal(x, start.roll(100, 1))
+    return x
+
+
+def shifting(size):
+    return torch.eye(size, device=DEVICE).roll(1, 1).half()
+
+
+def test_a_chain_of_dependent_launches(api):
+    plan, shift, start = ops.Gemm(api=api), shifting(512), quarters(512, 512)
+    assert torch.equal(chained(lambda x, y: plan.run(x, shift, D=y), start), start.roll(100, 1))
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        elastic(ops.Tile(128, 128, 64, cluster=(2, 2), schedule="cooperative"), 128),
+        elastic(ops.Tile(64, 128, 64, schedule="pingpong"), 128, splits=2),
+        ops.Gemm(api=3, split_k=2),
+        ops.Gemm(api=3, split_k=("parallel", 2)),
+    ],
+    ids=["cluster", "split", "serial", "parallel"],
+)
+def test_a_chain_through_either_operand_however_blocks_share_their_work(plan):
+    require_hopper()
+    shift, start = shifting(256), quarters(256, 256)
+    assert torch.equal(chained(lambda x, y: plan.run(x, shift, D=y), start), start.roll(100, 1))
+    assert torch.equal(chained(lambda x, y: plan.run(shift, x, D=y), start), start.roll(-100, 0))
+
+
+def test_a_chain_of_convolutions(api):
+    plan, start = ops.Conv2d(api=api), channels_last(quarters(2, 128, 16, 16))
+    weight = channels_last(F.pad(shifting(128)[:, :, None, None], (1, 1, 1, 1)))
+    assert torch.equal(chained(lambda x, y: plan.run(x, weight, D=y, padding=1), start), start.roll(-100, 1))
 
 
 def test_graph_replays_with_new_data_and_its_own_workspace(api):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import cutlass_ops as ops
 from cutlass_ops import Tile
+from tests.exports import elastic
 from tests.gpu.marks import sweep
 from tests.gpu.support import (
     E4M3,
@@ -34,6 +35,29 @@ def test_large_default_tiles(n):
         check(plan, stock, A, B, kernels=[3], types={"D": BF16})
 
 
+@pytest.mark.parametrize(
+    ("dtype", "layout", "options"),
+    [
+        (BF16, "row", {}),
+        (BF16, "column", {}),
+        (E4M3, "row", {"fast_accum": True}),
+        sweep(torch.float16, "row", {"element_accumulator": "f16"}),
+    ],
+)
+def test_each_width_of_a_tile_that_takes_two_instructions(dtype, layout, options):
+    require_hopper()
+    A, B = laid_out(quarters(1000, 112, dtype=dtype), layout), quarters(392, 112, dtype=dtype).T
+    for width in (272, 288, 304, 320):
+        plan = elastic(Tile(128, 320, 128 // dtype.itemsize, cluster=(2, 1)), width, swaps=True, **options)
+        check(plan, stock, A, B, kernels=[3])
+
+
+def test_stream_k_with_a_tile_that_takes_two_instructions():
+    require_hopper()
+    plan = ops.Gemm(tile=Tile(128, 320, 64, cluster=(2, 1)), scheduler="stream_k")
+    check(plan, stock, quarters(520, 4104), quarters(712, 4104).T, kernels=[3])
+
+
 def test_c_and_d_share_a_buffer_in_different_layouts():
     require_hopper()
     plan, A, B = ops.Gemm(tile=Tile(128, 128, 64, cluster=(2, 1))), quarters(3000, 72), quarters(72, 2504)
@@ -55,6 +79,8 @@ def gated_mixture(accum, bias, C, scale):
     ("api", "tile", "function", "layout"),
     [
         (3, Tile(128, 160, 64, cluster=(2, 1)), mixture, "row"),
+        (3, Tile(128, 320, 64, cluster=(2, 1)), mixture, "column"),
+        sweep(3, Tile(128, 272, 64), mixture, "row"),
         (3, Tile(256, 160, 32, stages=3, cluster=(1, 2)), gated_mixture, "column"),
         sweep(3, Tile(128, 128, 64, cluster=(2, 1)), gated_mixture, "row"),
         (2, Tile(256, 64, 64, stages=2), mixture, "row"),
