@@ -11,58 +11,62 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # A step along K
-    product: float = 0.000126
+    product: float = 0.000133
     """For each multiply-add, times the bytes of an element."""
-    instruction: float = 17.5
+    instruction: float = 15.1
     """Each WGMMA of a warpgroup waits for the one before."""
-    shared_byte: float = 0.00237
-    line: float = 0.693
-    gathering: float = 0.157
-    straddling: float = 1.31
+    shared_byte: float = 0.00269
+    line: float = 0.708
+    gathering: float = 0.168
+    straddling: float = 0.886
     """What a line adds if it is an image's, or starts unaligned."""
-    latency: float = 827
-    cluster_latency: float = 68.2
+    latency: float = 1110
+    cluster_latency: float = 60.1
     """Of a stage's load. The stages hide it between them."""
-    queueing: float = 1.44
+    queueing: float = 0.483
     """It grows by so many times what device memory takes for a step of all SMs."""
-    step_power: float = 6.69
+    step_power: float = 11.7
     # An epilogue
-    epilogue: float = 221
-    subtile: float = 67.5
-    element: float = 2.05
+    epilogue: float = 239
+    subtile: float = 62.9
+    element: float = 1.97
     operation: float = 0.28
     """For each element that a lane has."""
-    flushing: float = 4.48
+    flushing: float = 4.55
     scattering: float = 30
-    epilogue_power: float = 2.18
-    exposed: float = 1.02
+    epilogue_power: float = 2
+    exposed: float = 1.07
     """The share of a cooperative epilogue that the next tile's loads do not hide."""
+    refilling: float = 0.0182
+    """How much longer a further wave takes with four stages. With fewer it is twice that."""
     # The whole launch
-    start: float = 1700
-    crowding: float = 418
+    start: float = 1360
+    crowding: float = 185
     """With more than half of the SMs, a launch cannot set itself up beside one of its size."""
-    cluster_start: float = 105
+    cluster_start: float = 72.9
     elastic_start: float = 113
-    split_start: float = 382
-    sent_byte: float = 0.0322
-    tail: float = 311
-    read_byte: float = 0.000271
-    written_byte: float = 0.000287
-    reread_byte: float = 4.53e-5
+    split_start: float = 241
+    sent_byte: float = 0.0362
+    tail: float = 305
+    read_byte: float = 0.000265
+    unevenness: float = 0.183
+    """A single wave on more than half of the SMs takes longer to read them, by so many times the share that is idle."""
+    written_byte: float = 0.000298
+    reread_byte: float = 4.76e-5
     """For each doubling of the clusters that read it."""
-    split_reread_byte: float = 6.43e-5
+    split_reread_byte: float = 6.79e-5
     """What that adds if clusters split K, so that no two neighbouring SMs read the same bytes."""
-    received_byte: float = 7.03e-5
+    received_byte: float = 5.61e-5
     """Into any SM. A cluster of two saves none of it."""
-    quartering: float = 0.392
+    quartering: float = 0.401
     """The share of that which a cluster of four saves."""
-    droop: float = 0.159
+    droop: float = 0.109
     """How much longer a mainloop takes if all SMs are busy."""
-    power: float = 4.58
+    power: float = 4.01
     # Parallel split-K's second kernel
-    reduce_start: float = 1480
-    reduce_byte: float = 0.000605
-    reduce_part: float = 28.3
+    reduce_start: float = 1430
+    reduce_byte: float = 0.000596
+    reduce_part: float = 28.1
 
 
 FITTED = Constants()
@@ -144,6 +148,12 @@ def epilogue_time(usage: Usage, tiles: Tiles, c: Constants = FITTED) -> float:
     return c.epilogue + tiles.subtiles * c.subtile + tiles.elements * each
 
 
+def further_waves_time(tiles: Tiles, wave: float, c: Constants = FITTED) -> float:
+    """Of all but one, if a wave on its own takes so long."""
+    stages = tiles.step.stages
+    return (tiles.waves - 1) * wave * (1 + (stages <= 4) * c.refilling + (stages <= 3) * c.refilling)
+
+
 def receiving_time(size: float, has_four: float, c: Constants = FITTED) -> float:
     return size * c.received_byte * (1 - has_four * c.quartering)
 
@@ -155,8 +165,11 @@ def throttled_time(time: float, l2_bytes: float) -> float:
 def launch_time(usage: Usage, busy: float, last: float, c: Constants = FITTED) -> float:
     """If the busiest SM takes so long before its last epilogue, and so long for that."""
     start = c.start + usage.wide.step.doublings * c.cluster_start + usage.is_elastic * c.elastic_start
-    start += (usage.wide.waves + usage.tail.waves - usage.idle > 0.5) * c.crowding
-    memory = usage.read_bytes * c.read_byte + usage.written_bytes * c.written_byte + usage.reread_bytes * c.reread_byte
+    waves = usage.wide.waves + usage.tail.waves
+    is_crowded = waves - usage.idle > 0.5
+    start += is_crowded * c.crowding
+    reading = usage.read_bytes * c.read_byte * (1 + is_crowded * (waves == 1) * usage.idle * c.unevenness)
+    memory = reading + usage.written_bytes * c.written_byte + usage.reread_bytes * c.reread_byte
     middle = slowest(c.power, busy, memory, receiving_time(usage.received_bytes, usage.has_four, c))
     splitting = c.split_start + usage.reread_bytes * c.split_reread_byte + usage.sent_bytes * c.sent_byte
     return start + throttled_time(middle, usage.l2_bytes) + usage.is_split * splitting + last
@@ -174,7 +187,7 @@ def time_of(usage: Usage, c: Constants = FITTED) -> float:
     mainloop, _, wave = times(wide)
     _, tail_epilogue, tail_wave = times(tail)
     ending = slowest(c.power, tail.waves * tail_wave, usage.tail_bytes * c.read_byte) + has_tail * c.tail
-    busy = (wide.waves - 1) * wave + mainloop + ending
+    busy = further_waves_time(wide, wave, c) + mainloop + ending
     busy *= 1 + c.droop * (1 - usage.idle / (wide.waves + tail.waves))
     return launch_time(usage, busy, tail_epilogue, c)
 

@@ -41,6 +41,8 @@ def test_large_default_tiles(n):
         (BF16, "row", {}),
         (BF16, "column", {}),
         (E4M3, "row", {"fast_accum": True}),
+        sweep(torch.int8, "row", {"element_D": "f32"}),
+        sweep(torch.float32, "row", {"allow_tf32": True}),
         sweep(torch.float16, "row", {"element_accumulator": "f16"}),
     ],
 )

@@ -142,7 +142,9 @@ def test_a_dynamic_m_of_a_column_major_a_lists_the_kernels_for_its_copy_too():
         assert {kernel.source for kernel in ops.Gemm().lower(*linear(m, 4096, 4096, strides=(1, m))).kernels} <= listed
 
 
-@pytest.mark.parametrize(("m", "width", "waves"), [(1280, 160, 2), (384, 96, 1), (512, 128, 1), (8192, 192, 11)])
+@pytest.mark.parametrize(
+    ("m", "width", "waves"), [(1200, 304, 1), (1408, 176, 2), (384, 96, 1), (512, 128, 1), (8192, 192, 11)]
+)
 def test_a_tile_is_narrowed_to_fill_whole_waves(m, width, waves):
     (launch,) = launches(ops.Gemm(scheduler="data_parallel"), **dict(zip("AB", linear(m, 4096, 4096), strict=True)))
     assert (launch.kernel.tile.m, launch.arguments.settings["width"]) == (128, width)
@@ -167,8 +169,8 @@ def test_a_narrower_tile_gets_more_stages(strides, stages):
     ("shape", "cut"),
     [
         ((8192, 4096, 4096), [192, 41, 80, 4]),
-        ((8192, 4096, 14336), [256, 28, 208, 5]),
-        ((1280, 4096, 4096), [160, 8, 160, 0]),  # Its waves are full.
+        ((8192, 6144, 4096), [192, 41, 112, 3]),
+        ((1408, 4096, 4096), [176, 8, 176, 0]),  # Its waves are full.
     ],
 )
 def test_a_tail_spreads_the_last_wave_over_the_gpu(shape, cut):

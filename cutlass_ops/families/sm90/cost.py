@@ -156,7 +156,7 @@ class Model:
         depth, received = tile.k * kernel.b.dtype.bytes, a_bytes + b_bytes
         elements, across = self._traits.outputs * width / owners, ceil_div(width, MAX_COLUMNS)
         step = Step(
-            tile.m * max(width, decoding_columns(kernel)) * depth,
+            tile.m * (width + decoding_columns(kernel)) * depth,
             across * depth // 32 * tile.m * 2 // kernel.team_threads,
             received + tile.m // 64 * (64 * across + width) * depth,
             a_lines + b_lines,
@@ -255,9 +255,9 @@ class Model:
                 steps, parts = float(ceil_div(tiles * splits, sharing.wave) * ceil_div(depth, splits)), splits
             else:
                 steps, parts = tiles * depth / sharing.wave, 2 if tiles >= sharing.wave else 3
-            busy = (steps * step + (usage.wide.waves - 1) * epilogue) * (
-                1 + FITTED.droop * tiles * depth / steps / sharing.wave
-            )
+            mainloop = steps * step / usage.wide.waves
+            busy = timing.further_waves_time(usage.wide, mainloop + epilogue) + mainloop
+            busy *= 1 + FITTED.droop * tiles * depth / steps / sharing.wave
             time = timing.launch_time(usage, busy, epilogue)
             yield Trial(
                 (time + _STREAM_K_START + (parts - 1) * handover) * slowdown, width, config.splits, parts=wanted
@@ -270,7 +270,8 @@ class Model:
         step = timing.slowest(c.step_power, tile.m * width * depth * c.product, c.latency / stages)
         busy = waves * self._depth * step * (1 + c.droop * min(self._waves(width) / waves, 1))
         a, b, (down, across) = self._a_received * max(self.n / width, 1), self._b_received, tile.cluster
-        middle = timing.slowest(c.power, busy, self._memory_time, timing.receiving_time(a + b, down * across >= 4))
+        *_, has_four = self._traits.usage
+        middle = timing.slowest(c.power, busy, self._memory_time, timing.receiving_time(a + b, has_four))
         ends = self._traits.ends + (self._waves(width) > 0.5) * c.crowding
         return ends + timing.throttled_time(middle, a / across + b / down)
 

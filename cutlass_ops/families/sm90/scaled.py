@@ -71,7 +71,10 @@ class HopperScaledFamily(HopperGemmFamily):
             yield from (replace(self._fixed(tile, can_swap), splits=self._parts(tile)) for tile in tiles)
             if not problem.may_be("m", tiles[-1].n + 1):
                 return
-        for tile in large_tiles(problem):
+        tiles = large_tiles(problem)
+        if not problem.is_mixed and asked.splits == 1:  # With one row of tiles, half of each cluster would be idle.
+            tiles.append(replace(tiles[-1], cluster=(1, 2)))
+        for tile in tiles:
             yield self._fixed(tile if asked.splits == 1 else replace(tile, cluster=(1, 1)))
 
     def problem_objection(self) -> str | None:
