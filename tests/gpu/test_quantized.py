@@ -20,7 +20,9 @@ def hopper(gpu):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(3, 4100, 4112), (29, 14340, 1040), (61, 2056, 8192), (2711, 4360, 1168)])
+@pytest.mark.parametrize(
+    "shape", [(3, 4100, 4112), (29, 14340, 1040), (61, 2056, 8192), (121, 12040, 2064), (2711, 4360, 1168)]
+)
 def test_a_layer_is_one_kernel_and_needs_no_memory(kind, shape):
     (a, w, left, right), D = operands(kind, *shape), Guarded(shape[:2])
     assert kinds_launched(lambda: GEMM.run(a, w.T, D=D.tensor)) == [3]

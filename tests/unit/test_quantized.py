@@ -34,6 +34,13 @@ def names(program):
     return [kernel.name.split("_")[2] for kernel in program.kernels]
 
 
+def test_one_row_of_fp8_tiles_has_no_cluster_along_m():
+    x = ops.Quantized(ops.TensorSpec((128, 2048), "e4m3"), ops.TensorSpec((128, 16), "f32"), (1, 128))
+    w = ops.Quantized(ops.TensorSpec((2048, 12288), "e4m3", (1, 2048)), ops.TensorSpec((16, 96), "f32"), (128, 128))
+    (kernel,) = ops.Gemm(arch="sm_90a").lower(x, w).kernels
+    assert (kernel.tile.m, kernel.tile.n, kernel.tile.cluster) == (128, 128, (1, 2))
+
+
 def test_each_block_has_its_own_scale():
     a = ops.Quantized(ones(256, 256), tensor([[1.0, 2], [3, 4]]), (128, 128))
     w = ops.Quantized(ones(128, 256), tensor([[0.5, 2]]), (128, 128))
