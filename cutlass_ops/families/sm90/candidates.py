@@ -48,7 +48,7 @@ _WIDE = _cooperative(128, 320, cluster=DOWN, swaps=False)
 ROW_MAJOR = (
     _pingpong(128, 192, cluster=DOWN),  # For many waves
     _pingpong(128, 192),
-    _pingpong(128, 192, cluster=DOWN, swaps=False, layers=(6145, math.inf)),
+    *(_pingpong(128, 192, cluster=DOWN, swaps=False, layers=each) for each in ((0, 511), (6145, math.inf))),
     _pingpong(128, 192, cluster=ACROSS, layers=(6145, math.inf)),
     _cooperative(128, 256, layers=(768, math.inf)),  # For one
     _cooperative(128, 256, cluster=ACROSS, swaps=False, layers=(0, 767)),
@@ -68,7 +68,7 @@ ROW_MAJOR = (
     _SHORT[0]._replace(is_split=True, layers=(0, 2048)),
     _SHORT[1]._replace(is_split=True, layers=(0, 767)),
     _pingpong(64, 128, is_split=True, layers=(768, 6144)),
-    *(_cooperative(128, 256, is_split=True, layers=each) for each in ((0, 767), (2049, 6144))),
+    _cooperative(128, 256, is_split=True, layers=(2049, 6144)),
 )
 """For an A whose rows are contiguous. The likely winners come first, so that the others are soon ruled out."""
 COLUMN_MAJOR = (
