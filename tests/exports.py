@@ -152,6 +152,7 @@ CASES = {
     "gemm_3x": (ops.Gemm(activation="relu", api=3), _stock, _PRODUCTS),
     "gemm_2x": (ops.Gemm(activation="relu", api=2), _stock, _PRODUCTS),
     "elastic": (elastic(ops.Tile(128, 192, 64, cluster=(2, 1)), 96), _stock, [*_WITH_TAILS, *_PRODUCTS]),
+    "wide": (elastic(ops.Tile(128, 320, 64, cluster=(2, 1)), 304, True), _product, [*_WITH_TAILS, *_PRODUCTS]),
     "split": (elastic(_WHOLE, 96, True, 3), _stock, [_LONG[2], *_PRODUCTS]),
     "odd_output": (ops.Gemm(api=3), _product, [(136, 201, 72), (1, 3, 8), (300, 1001, 136)]),
     "fp8": (ops.Gemm(epilogue=scaled), lambda *a: _scaled(*a, E4M3), [(128, 128, 128), (3, 48, 16), (300, 16, 1024)]),

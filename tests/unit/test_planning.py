@@ -178,6 +178,12 @@ def test_a_tail_spreads_the_last_wave_over_the_gpu(shape, cut):
     assert [launch.arguments.settings[name] for name in Columns._fields] == cut
 
 
+def test_a_cooperative_tile_has_a_tail_too():
+    plan = elastic(Tile(128, 256, 64, schedule="cooperative"), 256, swaps=True)
+    (launch,) = launches(plan, **dict(zip("AB", linear(8192, 4096, 14336), strict=True)))
+    assert [launch.arguments.settings[name] for name in Columns._fields] == [256, 28, 208, 5]
+
+
 @pytest.mark.parametrize("sm_count", [2, 114, 132])
 def test_a_tail_covers_the_rest_in_legal_tiles_and_adds_no_wave(sm_count):
     (launch,) = launches(ops.Gemm(), **dict(zip("AB", linear(8192, 4096, 4096), strict=True)))

@@ -43,7 +43,7 @@ def test_auto_takes_parallel_slices_for_a_few_tiles_of_a_very_long_k():
     """A weight's gradient. The last slice is shorter, and still of the same launch."""
     A, B = TensorSpec((512, 24001), "bf16", (1, 512)), TensorSpec((24001, 512), "bf16")
     product, reduction = (launch.arguments.settings for launch in launches(ops.Gemm(), A=A, B=B))
-    assert product["batches"] == reduction["parts"] == -(-24001 // product["slice"]) >= 4
+    assert product["batches"] == reduction["parts"] == -(-24001 // product["slice"]) == 7  # 112 blocks
 
 
 @pytest.mark.parametrize("shape", [(8, 1024, 8192), (128, 4096, 14336), (40, 1536, 8960)])
