@@ -18,8 +18,7 @@ from cutlass_ops.emitter.kernels import HOPPER
 from cutlass_ops.families import timing
 from cutlass_ops.families.family import Estimate
 from cutlass_ops.families.problem import ANY, Config, GemmProblem, Gpu
-from cutlass_ops.families.sm90.kernels import MAX_PARTS, HopperGemm, Side
-from cutlass_ops.families.sm90.rules import MAX_COLUMNS
+from cutlass_ops.families.sm90.kernels import MAX_PARTS, HopperGemm, Side, instructions_of
 from cutlass_ops.families.sm90.tiling import Order, may_have_tail, owners_of, split_objection, useful_widths, with_tail
 from cutlass_ops.families.stream_k import Sharing
 from cutlass_ops.families.timing import FITTED, Step, Tiles, Usage
@@ -154,7 +153,7 @@ class Model:
             b, self._b, ceil_div(self.n, b.branches), width // b.branches
         )
         depth, received = tile.k * kernel.b.dtype.bytes, a_bytes + b_bytes
-        elements, across = self._traits.outputs * width / owners, ceil_div(width, MAX_COLUMNS)
+        elements, across = self._traits.outputs * width / owners, len(instructions_of(width))
         step = Step(
             tile.m * (width + decoding_columns(kernel)) * depth,
             across * depth // 32 * tile.m * 2 // kernel.team_threads,

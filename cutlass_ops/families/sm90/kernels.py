@@ -72,7 +72,7 @@ _CONTROL_BYTES, _LINE_BYTES = 1024, 128
 _MAX_CHUNK, _DECODED_REGISTERS = 128, 32
 _MAX_GATHERING_N = 192
 """Four warpgroups start with 128 registers a thread, and ptxas wants one WGMMA to fit in those."""
-_MAX_WIDE_N = 320
+MAX_WIDE_N = 320
 """A wider tile gains next to nothing over two of ping-pong."""
 _MAX_UNROLLED_COST = 16
 """Of a formula. Unrolling gains up to a tenth where K is short, but next to nothing for a gated one."""
@@ -82,7 +82,7 @@ BoxKinds = Literal["kWholeBoxes", "kShortLastBox", "kTailBoxes", "kRaggedK", "kN
 """`Boxes` in operands.hpp"""
 
 
-def _instructions(width: int) -> tuple[int, ...]:
+def instructions_of(width: int) -> tuple[int, ...]:
     """The columns of each that a tile takes. A second one starts with a line of B in either layout."""
     return (width,) if width <= MAX_COLUMNS else (MAX_COLUMNS // 2, width - MAX_COLUMNS // 2)
 
@@ -181,7 +181,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     @property
     def macros(self) -> tuple[str, ...]:
-        return macros_for([self._chunk] if self.scaling else itertools.chain(*map(_instructions, self.widths)))
+        return macros_for([self._chunk] if self.scaling else itertools.chain(*map(instructions_of, self.widths)))
 
     @property
     def cluster_size(self) -> int:
@@ -204,7 +204,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
     @property
     def max_n(self) -> int:
         is_plain = self._multiply == "kFromShared" and not (self.scaling or self.pairs or self.is_split)
-        return _MAX_WIDE_N if is_plain and self.tile.schedule == "cooperative" else MAX_COLUMNS
+        return MAX_WIDE_N if is_plain and self.tile.schedule == "cooperative" else MAX_COLUMNS
 
     def tile_objection(self) -> str | None:
         tile, blocks = self.tile, self.visitor.blocks
@@ -393,7 +393,7 @@ class HopperGemm(WgmmaKernel, DirectKernel):
 
     def _atom(self, width: int) -> str:
         if width > MAX_COLUMNS:
-            return template("SideBySide", map(self._atom, _instructions(width)))
+            return template("SideBySide", map(self._atom, instructions_of(width)))
         source = "SS" if self._multiply in ("kFromShared", "kPromoting") else "RS"
         types: list[DType] = [self.accumulator, self.a.dtype if source == "SS" else self.b.dtype, self.b.dtype]
         atom = (

@@ -9,12 +9,12 @@ from cutlass_ops.arguments.operands import divisor_settings
 from cutlass_ops.arguments.symbolic import ceil_div, largest, round_up, select, smallest
 from cutlass_ops.emitter.kernels import BLOCKS, CLUSTER_PARTS
 from cutlass_ops.families.problem import Config, Gpu
-from cutlass_ops.families.sm90.kernels import MAX_PARTS, HopperGemm
+from cutlass_ops.families.sm90.kernels import MAX_PARTS, MAX_WIDE_N, HopperGemm
 
 Order = tuple[int, int]
 """The swizzle, which is the most clusters across a stripe, and the raster order, which is its direction."""
 
-_WIDEST = (32, 64, 96, 128, 160, 192, 256, 320)
+_WIDEST = (32, 64, 96, 128, 160, 192, 256, MAX_WIDE_N)
 
 
 class Columns(NamedTuple):

@@ -151,13 +151,14 @@ template <class Tile, class A, class B> struct TiledLoads {
     typename A::Share a(maps.a, work.row, work.m, A::kRows, false, Tile::y());
     typename B::Share b(maps.b, kSpread * work.column, kSpread * work.n, kSpread * work.width, is_tail, Tile::x());
     int bytes = a.bytes() + b.bytes();
+    auto in_a = [](int k) { return k / (Tile::kK / A::kDepth); };
     // L2 always has the latest bytes, so this need not wait. Further steps would hold up the first.
-    if (!producer.has_started && work.k < work.end) a.prefetch(work.k / (Tile::kK / A::kDepth), batch), b.prefetch(work.k, batch);
+    if (!producer.has_started && work.k < work.end) a.prefetch(in_a(work.k), batch), b.prefetch(work.k, batch);
     auto& stage = producer.stage;
     CUTLASS_PRAGMA_NO_UNROLL
     for (int k = work.k; k < work.end; k += Tile::kK, ++stage) {
       uint64_t* barrier = producer.begin_step(bytes);
-      a.load(Stages<A, B>::a(stage.index, stage.ring.bytes), barrier, Tile::sharing_a(), hint_a, k / (Tile::kK / A::kDepth), work.end, batch);
+      a.load(Stages<A, B>::a(stage.index, stage.ring.bytes), barrier, Tile::sharing_a(), hint_a, in_a(k), work.end, batch);
       b.load(Stages<A, B>::b(stage.index, stage.ring.bytes), barrier, Tile::sharing_b(), kNoHint, k, work.end, batch);
     }
   }
