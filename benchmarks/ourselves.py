@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import random
 from collections.abc import Iterator, Mapping
+from functools import partial
+from unittest import mock
 
 from benchmarks.layers import Shape
 from benchmarks.measuring import check
@@ -39,11 +42,12 @@ def tuned_cases(suites: Mapping[str, Suite], seed: int) -> Iterator[tuple[str, S
 
 
 def tuned(suites: Mapping[str, Suite], seed: int) -> Iterator[Row]:
-    """By the times of `tune` itself. Its winner is the least of many, and so looks a little better than it is."""
+    """Both are timed again. By `tune`'s own times the winner, as the least of many, looks better than it is."""
     for name, shape in tuned_cases(suites, seed):
-        timings = suites[name].plan.lower(**suites[name].specs(shape)).tune()
-        default, case = next(each for each in timings if each.is_default), "x".join(map(str, shape))
-        times = default.microseconds, timings[0].microseconds
-        yield Row(
-            "tuned", "what tune finds", f"{suites[name].layout} {case}", *times, note=" + ".join(timings[0].kernels)
-        )
+        suite, untuned = suites[name], copy.copy(suites[name].plan)
+        timings, calls = suite.plan.lower(**suite.specs(shape)).tune(), rotating(partial(suite.operands, shape))
+        with mock.patch.object(untuned, "_tuned", return_value=None):
+            times = microseconds({"ours": untuned.run, "peer": suite.plan.run}, calls)
+        own = timings[0].microseconds / next(each for each in timings if each.is_default).microseconds
+        case, note = "x".join(map(str, shape)), f"{' + '.join(timings[0].kernels)}, {own:.3f} by tune's own times"
+        yield Row("tuned", "what tune finds", f"{suite.layout} {case}", times["ours"], times["peer"], note=note)
