@@ -49,12 +49,12 @@ _WHOLE = (
     *((64, 128, 1, cluster, "pingpong") for cluster in (DOWN, ACROSS, (4, 1), (4, 2))),
     *((64, 256, 1, cluster, "pingpong") for cluster in (ACROSS, (4, 1), (4, 2))),
     (128, 128, 1, ALONE, "pingpong"),
-    *((128, 192, 1, cluster, "pingpong") for cluster in (ALONE, DOWN, ACROSS)),
-    *((128, 64, 1, cluster, "cooperative") for cluster in (ALONE, DOWN)),
+    *((128, 192, 1, cluster, "pingpong") for cluster in (ALONE, DOWN, ACROSS, (4, 2), (2, 4))),
+    *((128, 64, 1, cluster, "cooperative") for cluster in (ALONE, DOWN, (1, 4))),
     *((128, n, 1, cluster, "cooperative") for n in (128, 256, 320) for cluster in (ALONE, DOWN, ACROSS)),
-    *((128, 128, 1, cluster, "cooperative") for cluster in ((1, 4), (2, 2), (4, 2))),
-    (128, 256, 1, (1, 4), "cooperative"),
-    *((128, 160, 1, cluster, "cooperative") for cluster in (ALONE, DOWN)),
+    *((128, n, 1, cluster, "cooperative") for n in (128, 160, 256) for cluster in ((1, 4), (4, 2), (2, 4))),
+    (128, 128, 1, (2, 2), "cooperative"),
+    *((128, 160, 1, cluster, "cooperative") for cluster in (ALONE, DOWN, (4, 1))),
     (256, 128, 1, DOWN, "cooperative"),
 )
 _SPLIT = (
@@ -112,7 +112,7 @@ def _variations(case: Case, plan: Callable[[Config | None], Schedule], generator
     if name in CONV_SUITES:
         step = _main_launch(plan(None)).kernel.tile.k
     for (m, n, steps, cluster, schedule), swaps in itertools.product(_WHOLE, (False, True)):
-        if n == 160 and name != "TN":  # It is for a B whose lines run across the tile.
+        if n == 160 and name != "TN" and math.prod(cluster) < 4:  # Those are for a B whose lines run across the tile.
             continue
         tile = ops.Tile(m, n, step * (1 if name in CONV_SUITES else steps), None, cluster, schedule)
         whole = replace(asked, api=3, scheduler="data_parallel", tile=tile, swaps=swaps, width=ANY)

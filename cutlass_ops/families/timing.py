@@ -11,61 +11,63 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # A step along K
-    product: float = 0.000133
+    product: float = 0.000132
     """For each multiply-add, times the bytes of an element."""
-    instruction: float = 15.1
+    instruction: float = 14.9
     """Each WGMMA of a warpgroup waits for the one before."""
-    shared_byte: float = 0.00269
-    line: float = 0.708
-    gathering: float = 0.168
-    straddling: float = 0.886
+    shared_byte: float = 0.00266
+    line: float = 0.721
+    gathering: float = 0.162
+    straddling: float = 1.58
     """What a line adds if it is an image's, or starts unaligned."""
-    latency: float = 1110
-    cluster_latency: float = 60.1
+    latency: float = 1100
+    cluster_latency: float = 58.2
     """Of a stage's load. The stages hide it between them."""
-    queueing: float = 0.483
+    queueing: float = 0.43
     """It grows by so many times what device memory takes for a step of all SMs."""
-    step_power: float = 11.7
+    step_power: float = 11.6
     # An epilogue
-    epilogue: float = 239
-    subtile: float = 62.9
-    element: float = 1.97
-    operation: float = 0.28
+    epilogue: float = 248
+    subtile: float = 61.4
+    element: float = 1.96
+    operation: float = 0.281
     """For each element that a lane has."""
-    flushing: float = 4.55
+    flushing: float = 4.56
     scattering: float = 30
-    epilogue_power: float = 2
-    exposed: float = 1.07
+    epilogue_power: float = 2.02
+    exposed: float = 1.09
     """The share of a cooperative epilogue that the next tile's loads do not hide."""
-    refilling: float = 0.0182
+    refilling: float = 0.0184
     """How much longer a further wave takes with four stages. With fewer it is twice that."""
+    lockstep: float = 0.04
+    """The same in clusters of four or more, where each block waits for the slowest."""
     # The whole launch
-    start: float = 1360
-    crowding: float = 185
+    start: float = 1370
+    crowding: float = 181
     """With more than half of the SMs, a launch cannot set itself up beside one of its size."""
-    cluster_start: float = 72.9
+    cluster_start: float = 75.9
     elastic_start: float = 113
-    split_start: float = 241
-    sent_byte: float = 0.0362
-    tail: float = 305
-    read_byte: float = 0.000265
-    unevenness: float = 0.183
+    split_start: float = 235
+    sent_byte: float = 0.0366
+    tail: float = 306
+    read_byte: float = 0.000264
+    unevenness: float = 0.18
     """A single wave on more than half of the SMs takes longer to read them, by so many times the share that is idle."""
     written_byte: float = 0.000298
-    reread_byte: float = 4.76e-5
+    reread_byte: float = 4.84e-5
     """For each doubling of the clusters that read it."""
-    split_reread_byte: float = 6.79e-5
+    split_reread_byte: float = 6.91e-5
     """What that adds if clusters split K, so that no two neighbouring SMs read the same bytes."""
-    received_byte: float = 5.61e-5
+    received_byte: float = 5.71e-5
     """Into any SM. A cluster of two saves none of it."""
     quartering: float = 0.401
     """The share of that which a cluster of four saves."""
-    droop: float = 0.109
+    droop: float = 0.106
     """How much longer a mainloop takes if all SMs are busy."""
-    power: float = 4.01
+    power: float = 3.78
     # Parallel split-K's second kernel
-    reduce_start: float = 1430
-    reduce_byte: float = 0.000596
+    reduce_start: float = 1380
+    reduce_byte: float = 0.000604
     reduce_part: float = 28.1
 
 
@@ -187,7 +189,7 @@ def time_of(usage: Usage, c: Constants = FITTED) -> float:
     mainloop, _, wave = times(wide)
     _, tail_epilogue, tail_wave = times(tail)
     ending = slowest(c.power, tail.waves * tail_wave, usage.tail_bytes * c.read_byte) + has_tail * c.tail
-    busy = further_waves_time(wide, wave, c) + mainloop + ending
+    busy = further_waves_time(wide, wave, c) * (1 + usage.has_four * c.lockstep) + mainloop + ending
     busy *= 1 + c.droop * (1 - usage.idle / (wide.waves + tail.waves))
     return launch_time(usage, busy, tail_epilogue, c)
 

@@ -128,12 +128,12 @@ def with_sums(accum):
         *(({"fast_accum": is_fast}, "e4m3") for is_fast in (False, True)),
     ],
 )
-def test_a_dynamic_m_lists_thirteen_kernels_at_most_and_every_one_that_it_can_select(options, dtype, layer):
+def test_a_dynamic_m_lists_fourteen_kernels_at_most_and_every_one_that_it_can_select(options, dtype, layer):
     plan = ops.Gemm(**options)
     listed = {kernel.source for kernel in plan.lower(*linear("M", *layer, dtype)).kernels}
     for m in (1, 2, 7, 40, 64, 100, 256, 513, 2000, 8192, 16384):
         assert {kernel.source for kernel in plan.lower(*linear(m, *layer, dtype)).kernels} <= listed
-    assert len(listed) <= 13
+    assert len(listed) <= 14
 
 
 def test_a_dynamic_m_of_a_column_major_a_lists_the_kernels_for_its_copy_too():

@@ -47,7 +47,7 @@ _WIDE = _cooperative(128, 320, cluster=DOWN, swaps=False)
 """For a product that is a little too large for one wave of 256 columns, or has a side such as 320 or 640."""
 ROW_MAJOR = (
     _pingpong(128, 192, cluster=DOWN),  # For many waves
-    _pingpong(128, 192),
+    _pingpong(128, 192, layers=(0, 2048)),
     *(_pingpong(128, 192, cluster=DOWN, swaps=False, layers=each) for each in ((0, 511), (6145, math.inf))),
     _pingpong(128, 192, cluster=ACROSS, layers=(6145, math.inf)),
     _cooperative(128, 256, layers=(768, math.inf)),  # For one
@@ -56,15 +56,18 @@ ROW_MAJOR = (
     _cooperative(128, 256, swaps=False, layers=(2049, math.inf)),
     _cooperative(128, 256, cluster=DOWN, swaps=False, layers=(6145, math.inf)),
     _WIDE._replace(swaps=True, layers=(2049, 6144)),
+    _cooperative(128, 160, cluster=(4, 1), layers=(768, 6144)),
     _cooperative(128, 128, layers=(0, 6144)),
     _cooperative(128, 128, swaps=False, layers=(6145, math.inf)),
     _cooperative(128, 128, cluster=ACROSS, layers=(2049, 6144)),
     _pingpong(64, 256, cluster=(4, 1), layers=(768, math.inf)),  # For small ones, which L2 limits
     _pingpong(64, 128, cluster=(4, 1), swaps=False, layers=(0, 767)),
     _pingpong(64, 128, cluster=ACROSS, layers=(768, 6144)),
+    _pingpong(64, 128, cluster=(4, 2), layers=(6145, math.inf)),
     _cooperative(128, 128, cluster=(1, 4), swaps=False, layers=(6145, math.inf)),
     _SMALL,
-    *_SHORT,  # For decoding
+    _cooperative(128, 64, layers=(2049, 6144)),  # For decoding
+    *_SHORT,
     _SHORT[0]._replace(is_split=True, layers=(0, 2048)),
     _SHORT[1]._replace(is_split=True, layers=(0, 767)),
     _pingpong(64, 128, is_split=True, layers=(768, 6144)),
@@ -75,17 +78,19 @@ COLUMN_MAJOR = (
     _pingpong(128, 192, cluster=DOWN, swaps=False),
     _pingpong(128, 192, layers=(0, 767)),
     _pingpong(128, 192, swaps=False, layers=(2049, math.inf)),
+    _pingpong(128, 192, cluster=DOWN, layers=(2049, math.inf)),
+    _pingpong(128, 192, cluster=(4, 2), layers=(2049, 6144)),
     _cooperative(128, 256, cluster=DOWN, swaps=False),
-    _cooperative(128, 256, cluster=DOWN, layers=(2049, math.inf)),
+    _cooperative(128, 256, cluster=DOWN, layers=(768, math.inf)),
     _cooperative(128, 256),
     _WIDE._replace(layers=(768, math.inf)),
     _cooperative(128, 160, cluster=DOWN, swaps=False),  # Its lines are half as long, and so aligned at more widths.
-    _cooperative(128, 160, cluster=DOWN, layers=(768, 2048)),
+    _cooperative(128, 160, cluster=(4, 1), swaps=False, layers=(768, 2048)),
     _pingpong(128, 128, swaps=False, layers=(2049, math.inf)),
     _pingpong(64, 256, cluster=(4, 1), swaps=False, layers=(768, 2048)),
+    _pingpong(64, 256, cluster=ACROSS, layers=(768, 2048)),
     _pingpong(64, 128, cluster=(4, 1), swaps=False, layers=(0, 2048)),
     _SMALL,
-    _cooperative(128, 64, cluster=DOWN, swaps=False, layers=(768, 2048)),
     *_SHORT,
     _SHORT[1]._replace(is_split=True, layers=(0, 767)),
 )
@@ -95,14 +100,16 @@ SLICED = {
     "row": (_cooperative(128, 128, layers=(0, 767)), _pingpong(128, 192, cluster=ACROSS, layers=(768, math.inf))),
     "column": (
         _cooperative(128, 256, layers=(2049, math.inf)),
-        _cooperative(128, 256, cluster=ACROSS, swaps=False, layers=(0, 767)),
         _cooperative(128, 256, cluster=(1, 4), layers=(0, 767)),
+        _cooperative(128, 160, cluster=(1, 4), layers=(0, 767)),
+        _cooperative(128, 160, cluster=(4, 1), swaps=False, layers=(0, 767)),
         _WIDE._replace(layers=(0, 767)),
         _WIDE._replace(swaps=True, layers=(768, 2048)),
-        _pingpong(128, 192, cluster=DOWN, layers=(0, 767)),
         _pingpong(128, 192, cluster=ACROSS, layers=(768, math.inf)),
         _cooperative(128, 128, layers=(0, 767)),
-        _cooperative(128, 128, cluster=ACROSS, layers=(768, math.inf)),
+        _cooperative(128, 128, cluster=DOWN, layers=(0, 767)),
+        _cooperative(128, 128, cluster=(2, 2), swaps=False, layers=(768, 2048)),
+        _cooperative(128, 128, cluster=ACROSS, layers=(2049, math.inf)),
         _pingpong(64, 128, cluster=DOWN, swaps=False, layers=(0, 767)),
     ),
 }
@@ -113,12 +120,12 @@ _GATHERING = (
     _pingpong(128, 192, cluster=DOWN, swaps=False),
     _pingpong(64, 256),
     _pingpong(64, 256, cluster=(4, 1), swaps=False),
+    _pingpong(64, 256, cluster=(4, 2)),
     _pingpong(64, 128),
     _cooperative(256, 128, cluster=DOWN, swaps=False),
     _cooperative(128, 256),
     _WIDE,
     _cooperative(128, 128, cluster=(1, 4)),
-    _cooperative(128, 256, swaps=False, is_split=True),
     _cooperative(128, 256, is_split=True),
 )
 _WGRAD = (
