@@ -11,64 +11,65 @@ from typing import NamedTuple
 
 class Constants(NamedTuple):
     # A step along K
-    product: float = 0.000132
+    product: float = 0.00013
     """For each multiply-add, times the bytes of an element."""
-    instruction: float = 14.9
-    """Each WGMMA of a warpgroup waits for the one before."""
-    shared_byte: float = 0.00266
-    line: float = 0.721
-    gathering: float = 0.162
-    straddling: float = 1.58
+    step: float = 88.7
+    instruction: float = 5.85
+    """However narrow the tile, a warpgroup takes so long for a step's barriers, and for each WGMMA."""
+    shared_byte: float = 0.00259
+    line: float = 0.708
+    gathering: float = 0.159
+    straddling: float = 1.56
     """What a line adds if it is an image's, or starts unaligned."""
-    latency: float = 1100
-    cluster_latency: float = 58.2
+    latency: float = 981
+    cluster_latency: float = 59.5
     """Of a stage's load. The stages hide it between them."""
-    queueing: float = 0.43
+    queueing: float = 0.437
     """It grows by so many times what device memory takes for a step of all SMs."""
-    step_power: float = 11.6
+    step_power: float = 9.59
     # An epilogue
-    epilogue: float = 248
-    subtile: float = 61.4
-    element: float = 1.96
-    operation: float = 0.281
+    epilogue: float = 246
+    subtile: float = 58.9
+    element: float = 1.98
+    operation: float = 0.285
     """For each element that a lane has."""
-    flushing: float = 4.56
+    flushing: float = 4.58
     scattering: float = 30
-    epilogue_power: float = 2.02
-    exposed: float = 1.09
+    epilogue_power: float = 2.13
+    exposed: float = 1.06
     """The share of a cooperative epilogue that the next tile's loads do not hide."""
-    refilling: float = 0.0184
+    refilling: float = 0.0191
     """How much longer a further wave takes with four stages. With fewer it is twice that."""
-    lockstep: float = 0.04
+    lockstep: float = 0.0261
     """The same in clusters of four or more, where each block waits for the slowest."""
     # The whole launch
-    start: float = 1370
-    crowding: float = 181
+    start: float = 1330
+    crowding: float = 180
     """With more than half of the SMs, a launch cannot set itself up beside one of its size."""
-    cluster_start: float = 75.9
+    cluster_start: float = 79.1
     elastic_start: float = 113
-    split_start: float = 235
-    sent_byte: float = 0.0366
-    tail: float = 306
-    read_byte: float = 0.000264
-    unevenness: float = 0.18
+    split_start: float = 243
+    sent_byte: float = 0.0399
+    tail: float = 312
+    read_byte: float = 0.000265
+    unevenness: float = 0.208
     """A single wave on more than half of the SMs takes longer to read them, by so many times the share that is idle."""
-    written_byte: float = 0.000298
-    reread_byte: float = 4.84e-5
+    written_byte: float = 0.000302
+    reread_byte: float = 4.62e-5
     """For each doubling of the clusters that read it."""
-    split_reread_byte: float = 6.91e-5
+    split_reread_byte: float = 7.23e-5
     """What that adds if clusters split K, so that no two neighbouring SMs read the same bytes."""
-    received_byte: float = 5.71e-5
+    received_byte: float = 5.67e-5
     """Into any SM. A cluster of two saves none of it."""
-    quartering: float = 0.401
+    quartering: float = 0.417
     """The share of that which a cluster of four saves."""
-    droop: float = 0.106
+    droop: float = 0.108
     """How much longer a mainloop takes if all SMs are busy."""
-    power: float = 3.78
+    power: float = 3.72
     # Parallel split-K's second kernel
-    reduce_start: float = 1380
-    reduce_byte: float = 0.000604
-    reduce_part: float = 28.1
+    reduce_start: float = 1490
+    reduce_byte: float = 0.000613
+    reduce_part: float = 28.2
 
 
 FITTED = Constants()
@@ -140,7 +141,8 @@ def mainloop_time(usage: Usage, tiles: Tiles, c: Constants = FITTED) -> float:
     loading = lines * c.line + gathered * c.gathering + straddling * c.straddling
     fetching = usage.read_bytes * c.read_byte / (tiles.steps * (usage.wide.waves + usage.tail.waves))
     waiting = (c.latency + doublings * c.cluster_latency + fetching * c.queueing) / stages
-    limits = products * c.product, instructions * c.instruction, shared_bytes * c.shared_byte, loading, waiting
+    issuing = c.step + instructions * c.instruction
+    limits = products * c.product, issuing, shared_bytes * c.shared_byte, loading, waiting
     return tiles.steps * slowest(c.step_power, *limits)
 
 

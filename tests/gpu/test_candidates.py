@@ -65,7 +65,8 @@ def test_a_gated_formula(candidate):
 @pytest.mark.sweep
 @pytest.mark.parametrize(("kind", "candidate"), [(kind, each) for kind in CONVOLUTIONS for each in CONVOLUTIONS[kind]])
 def test_a_convolution(kind, candidate):
-    assert "conv_3x" in check_conv(choosing(ops.Conv2d(kind), candidate), kind, Geometry(3, 136, 200, (13, 10)))
+    for geometry in [Geometry(3, 136, 200, (13, 10)), *[Geometry(9, 136, 200, (45, 38))] * (not candidate.is_split)]:
+        assert "conv_3x" in check_conv(choosing(ops.Conv2d(kind), candidate), kind, geometry)
 
 
 @pytest.mark.parametrize(("m", "n"), [(453, 2312), (2711, 2312), (9001, 392)])

@@ -178,6 +178,16 @@ def test_a_tail_spreads_the_last_wave_over_the_gpu(shape, cut):
     assert [launch.arguments.settings[name] for name in Columns._fields] == cut
 
 
+@pytest.mark.parametrize(
+    ("shape", "cluster", "blocks"),
+    [((3072, 768, 14208), 4, 120), ((640, 2560, 2048), 8, 120), ((50304, 2560, 2456), 2, 132)],
+)
+def test_a_gradient_gives_up_sms_for_large_clusters_only_where_l2_limits_it(shape, cluster, blocks):
+    m, n, k = shape
+    (launch,) = launches(ops.Gemm(), A=TensorSpec((m, k), "bf16", (1, m)), B=TensorSpec((k, n), "bf16"))
+    assert (launch.kernel.cluster_size, launch.arguments.settings["blocks"]) == (cluster, blocks)
+
+
 def test_a_cooperative_tile_has_a_tail_too():
     plan = elastic(Tile(128, 256, 64, schedule="cooperative"), 256, swaps=True)
     (launch,) = launches(plan, **dict(zip("AB", linear(8192, 4096, 14336), strict=True)))

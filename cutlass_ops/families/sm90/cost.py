@@ -25,6 +25,8 @@ from cutlass_ops.families.timing import FITTED, Step, Tiles, Usage
 
 _DECODING = {U4: 40, I8: 64, E4M3: 64}
 """What a quantised operand takes to be decoded, in columns of a tile."""
+_SCALING = 0.1
+"""What it takes to scale and add the partial sums of block-scaled fp8, as a share of the product."""
 _STREAM_K_START, _HANDOVER_RATE = 4600, 48
 """Clearing and waiting for barriers, and the bytes of sums that one block hands to the next in a nanosecond."""
 _RESIDENT_BYTES = 24 * 2**20
@@ -66,6 +68,10 @@ class Trial(NamedTuple):
 
 def decoding_columns(kernel: HopperGemm) -> int:
     return _DECODING[kernel.a.dtype] if kernel.scaling and kernel.b.dtype.bytes == 2 else 0
+
+
+def _scales_sums(kernel: HopperGemm) -> bool:
+    return bool(kernel.scaling) and kernel.b.dtype.bytes == 1
 
 
 class _Traits(NamedTuple):
@@ -155,7 +161,7 @@ class Model:
         depth, received = tile.k * kernel.b.dtype.bytes, a_bytes + b_bytes
         elements, across = self._traits.outputs * width / owners, len(instructions_of(width))
         step = Step(
-            tile.m * (width + decoding_columns(kernel)) * depth,
+            tile.m * (width * (1 + _scales_sums(kernel) * _SCALING) + decoding_columns(kernel)) * depth,
             across * depth // 32 * tile.m * 2 // kernel.team_threads,
             received + tile.m // 64 * (64 * across + width) * depth,
             a_lines + b_lines,
