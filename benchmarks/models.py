@@ -18,6 +18,7 @@ from benchmarks.results import Row
 from benchmarks.training import check, peak_mib
 
 ROUNDS, ROUND_MS, MIN_STEPS, MAX_STEPS = 7, 100, 3, 20
+_SLEEP_CYCLES, _GPU_ROUNDS = 10**8, 3
 BACKENDS = "cutlass_ops", "inductor"
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 """Llama 3 8B's."""
@@ -169,6 +170,17 @@ def _milliseconds(step: Callable[[], object], count: int) -> float:
     return (time.perf_counter() - start) * 1000 / count
 
 
+def _gpu_milliseconds(step: Callable[[], object]) -> float:
+    """The step is queued behind a sleeping kernel, so the host's time does not count."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_SLEEP_CYCLES)
+    start.record()
+    step()
+    end.record()
+    torch.cuda.synchronize()
+    return start.elapsed_time(end)
+
+
 def compiled(work: Work, backend: str) -> Callable[[], torch.Tensor]:
     return partial(_step, work, torch.compile(work.function, backend=backend, mode=work.mode, dynamic=False))
 
@@ -182,6 +194,11 @@ def median_times(steps: Sequence[Callable[[], object]]) -> list[float]:
     return [*map(statistics.median, zip(*rounds, strict=True))]
 
 
+def gpu_times(steps: Sequence[Callable[[], object]]) -> list[float]:
+    """As `median_times`, but of single steps, which are too short to reach the power limit."""
+    return [statistics.median(_gpu_milliseconds(step) for _ in range(_GPU_ROUNDS)) for step in steps]
+
+
 def measured(case: str) -> Row:
     torch.compiler.reset()
     work = WORK[case]()
@@ -190,7 +207,9 @@ def measured(case: str) -> Row:
     if work.mode is None:  # Each step of decoding has another cache.
         check(case, *([step().float()] for step in steps))
     peaks = [peak_mib(step) for step in steps]
-    return Row("models", "torch.compile", case, ours, peer, "ms", f"peak {peaks[0]:.0f} MiB, against {peaks[1]:.0f}")
+    gpu = gpu_times(steps)
+    note = f"peak {peaks[0]:.0f} MiB, against {peaks[1]:.0f}; on the GPU {gpu[0]:.2f} ms, against {gpu[1]:.2f}"
+    return Row("models", "torch.compile", case, ours, peer, "ms", note)
 
 
 def rows() -> Iterator[Row]:

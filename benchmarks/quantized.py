@@ -134,6 +134,8 @@ def decode() -> Iterator[Row]:
     torch.compiler.reset()
     works = [models.WORK[case := "Llama decode, batch 8"]() for _ in range(2)]
     ops.nn.quantize_(works[0].model, "int4")
-    ours, peer = models.median_times([models.compiled(work, "inductor") for work in works])
+    steps = [models.compiled(work, "inductor") for work in works]
+    (ours, peer), gpu = models.median_times(steps), models.gpu_times(steps)
     share = linear_bytes(works[0].model) / linear_bytes(works[1].model)
-    yield Row("int4 decode", "bf16", case, ours, peer, "ms", f"the linear layers take {share:.3f} of their memory")
+    note = f"the linear layers take {share:.3f} of their memory; on the GPU {gpu[0]:.2f} ms, against {gpu[1]:.2f}"
+    yield Row("int4 decode", "bf16", case, ours, peer, "ms", note)
