@@ -18,7 +18,7 @@ def hopper(gpu):
 
 def assert_swapped(plan, A, B, **operands):
     (launch,) = plan.lower(A, B, **operands)._spec.schedule().launches
-    assert launch.arguments.settings["m"] > launch.arguments.settings["n"] == len(A)
+    assert launch.arguments.settings["m"] > launch.arguments.settings["n"] == A.shape[-2]
 
 
 @pytest.mark.parametrize("m", [1, 2, 7, 16, 17, 32])
